@@ -1,0 +1,1 @@
+"""Train one PyTorch model on whatever machines share a LAN."""

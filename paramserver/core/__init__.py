@@ -1,0 +1,1 @@
+"""Every decision of a run, with no torch, socket, thread or clock: `handle(event, now) -> instructions`."""

@@ -1,0 +1,1 @@
+"""Carries out what the core decides: sockets, tensors, the optimizer and the run directory."""

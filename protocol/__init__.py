@@ -1,0 +1,1 @@
+"""What the server and its workers agree on. It imports neither."""

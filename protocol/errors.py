@@ -1,0 +1,16 @@
+"""One error for the user to act on, and one for a peer that breaks the protocol."""
+
+
+class Error(Exception):
+    """The run cannot go on. The message names the cause and the next step."""
+
+
+class UsageError(Error, ValueError):
+    """The script or the command line asks for something that cannot work.
+
+    It is also a ValueError, since that is what a bad argument raises elsewhere in Python.
+    """
+
+
+class ProtocolError(Exception):
+    """A peer sent something that the protocol does not allow."""

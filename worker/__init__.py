@@ -1,0 +1,1 @@
+"""Pulls weights, hands shares to the script, and pushes gradients."""
