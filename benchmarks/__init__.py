@@ -1,0 +1,1 @@
+"""Speed and accuracy measurements. Run them from the root of the checkout."""
