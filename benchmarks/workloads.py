@@ -101,7 +101,7 @@ def _conv() -> nn.Module:
     def halve(inputs: int, outputs: int) -> list[nn.Module]:
         return [nn.Conv2d(inputs, outputs, 3, stride=2, padding=1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU()]
 
-    return nn.Sequential(*halve(1, 16), *halve(16, 64), *halve(64, 128), nn.Flatten(), nn.Linear(128 * 4 * 4, 10))
+    return nn.Sequential(*halve(1, 16), *halve(16, 32), *halve(32, 128), nn.Flatten(), nn.Linear(128 * 4 * 4, 10))
 
 
 class LanguageModel(nn.Module):
@@ -158,7 +158,7 @@ def _adam(rate: float) -> Callable[[Iterable[nn.Parameter]], torch.optim.Optimiz
 WORKLOADS = {
     "mlp": Workload(_mlp, lambda: _images("train"), _cross_entropy, _test_accuracy, _adam(1e-3), 256, 700, "accuracy"),
     "conv": Workload(
-        _conv, lambda: _images("train"), _cross_entropy, _test_accuracy, _adam(2e-3), 128, 600, "accuracy"
+        _conv, lambda: _images("train"), _cross_entropy, _test_accuracy, _adam(2e-3), 128, 500, "accuracy"
     ),
     "transformer": Workload(
         LanguageModel, lambda: _passages("train"), _cross_entropy, _test_loss, _adam(2e-3), 16, 500, "loss"

@@ -1,0 +1,135 @@
+"""A tensor, read as a matrix, as the product of two thin factors.
+
+The factors come from subspace iteration, warm-started as in PowerSGD (Vogels, Karimireddy and Jaggi, 2019). Each row
+and each column of the matrix is sent as `rank` 4-bit codes and a one-byte scale. At equal bytes, more directions
+known roughly beat fewer known well, since error feedback repairs the rounding.
+
+An entry of the product is two scales times a sum of small integers. Every partial sum is exact in float32 and none
+is subnormal, so the product has the same bits whatever order, kernel or thread count a matrix library chooses.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from paramserver.protocol.codecs.base import (
+    Layout,
+    Memory,
+    Parts,
+    Shape,
+    pack_nibbles,
+    piece_rows,
+    saturate,
+    unpack_nibbles,
+)
+
+_TOP_CODE = 7
+# What a scale byte means. With a rank of at most MAX_RANK, these bounds keep every product normal and finite.
+# The other bytes mean NaN.
+_FINITE_SCALES = torch.tensor(
+    [step * 2.0**power for power in range(-62, 55) for step in (1, 1.5)], dtype=torch.float32, device="cpu"
+)
+_SCALES = torch.cat([_FINITE_SCALES, _FINITE_SCALES.new_full((256 - len(_FINITE_SCALES),), torch.nan)])
+_NAN_SCALE = 255
+# Taking the scale just below the ideal one clips a value or two, and rounds all the others more finely.
+_CLIP = 0.85
+# Sums over a row or column of values up to this size cannot overflow.
+_LARGEST = 2.0**90
+# Noise in the start keeps the iteration from staying in a subspace that the tensor has left.
+_NOISE = 0.01
+PASSES = 2
+
+
+def matrix_shape(shape: Shape) -> tuple[int, int]:
+    """Split the dimensions where the factors come out smallest. For most convolutions that is after the first."""
+    splits = [(math.prod(shape[:cut]), math.prod(shape[cut:])) for cut in range(len(shape) + 1)]
+    return min(splits, key=sum)
+
+
+@dataclass(frozen=True)
+class LowRank:
+    rank: int
+    form = "lowrank"
+
+    def layout(self, shape: Shape) -> Layout:
+        lines = sum(matrix_shape(shape))
+        return [((self.rank, (lines + 1) // 2), torch.int8), ((lines,), torch.uint8)]
+
+    def encode(self, tensor: Tensor, memory: Memory) -> Parts:
+        matrix = tensor.reshape(matrix_shape(tuple(tensor.shape)))
+        # The user's script may be inside autocast, which would round the products to 16 bits.
+        with torch.autocast(matrix.device.type, enabled=False):
+            factors = self._factors(matrix.float(), memory)
+            if factors is None:
+                factors = self._factors(saturate(matrix, _LARGEST).float(), memory)
+        if factors is None:
+            codes, scales = (matrix.new_zeros(shape, dtype=dtype) for shape, dtype in self.layout(tuple(tensor.shape)))
+            return codes, scales.fill_(_NAN_SCALE)
+        return _quantize(factors)
+
+    def decode(self, parts: Parts, shape: Shape) -> Iterator[Tensor]:
+        codes, scales = parts
+        rows, columns = matrix_shape(shape)
+        factors = unpack_nibbles(codes)[:, : rows + columns].float().mul_(_SCALES.to(codes.device)[scales.long()])
+        left, right = factors[:, :rows].t().contiguous(), factors[:, rows:].contiguous()
+        step = min(rows, piece_rows(columns, codes.device))
+        scratch = factors.new_empty(step, columns)
+        for piece in left.split(step):
+            # Libraries disagree on the sign of a sum of zeros. Adding zero makes it positive.
+            yield torch.mm(piece, right, out=scratch[: len(piece)]).add_(0.0).view(-1)
+
+    def _factors(self, matrix: Tensor, memory: Memory) -> Tensor | None:
+        """The rows' and the columns' factors side by side, or None if they are not finite.
+
+        The basis spans the short side, and each line of the long side is projected on it. So a row of an embedding
+        that no sample touched stays exactly zero, where noise would be blown up to a full step by Adam.
+        """
+        tall = matrix.shape[0] >= matrix.shape[1]
+        matrix = matrix if tall else matrix.t()
+        key = (self.rank, matrix.shape, matrix.device)
+        if memory.get("key") != key:
+            memory.update(key=key, **self._cold_start(matrix))
+
+        start = memory["start"]
+        for _ in range(PASSES // 2):
+            sketch = start @ matrix
+            basis = memory["rotation"] @ _orthonormal(sketch)
+            weights = basis @ matrix.t()
+            peak = weights.abs().max().item()
+            if not math.isfinite(peak + sketch.sum().item()):
+                return None
+            peak = max(peak, 2.0**-120)
+            start = torch.add(memory["noise"], weights, alpha=1 / peak)
+        memory["start"] = start
+        # Factors of like size make the most of the scales' range.
+        basis, weights = basis.mul_(peak**0.5), weights.mul_(peak**-0.5)
+        return torch.cat([weights, basis] if tall else [basis, weights], 1)
+
+    def _cold_start(self, matrix: Tensor) -> Memory:
+        generator = torch.Generator().manual_seed(0)  # The user's random stream is left alone.
+
+        def random(columns: int) -> Tensor:
+            return torch.randn(self.rank, columns, generator=generator, dtype=torch.float32, device="cpu").to(matrix)
+
+        noise = random(len(matrix)).mul_(_NOISE)
+        # The rotation spreads the strongest direction over all the codes, so that it does not set the scale alone.
+        return {"noise": noise, "start": noise, "rotation": _orthonormal(random(self.rank))}
+
+
+def _orthonormal(vectors: Tensor) -> Tensor:
+    """Orthonormal rows with the span of these. The matrix is thin, and not every accelerator has a QR."""
+    basis: Tensor = torch.linalg.qr(vectors.t().cpu()).Q
+    return basis.t().to(vectors.device)
+
+
+def _quantize(factors: Tensor) -> Parts:
+    table = _FINITE_SCALES.to(factors.device)
+    ideal = factors.abs().amax(0).mul_(_CLIP / _TOP_CODE)
+    scales = torch.bucketize(ideal, table).clamp_max_(len(table) - 1)
+    lines = len(scales)
+    codes = factors.new_zeros(len(factors), lines + lines % 2, dtype=torch.int8)
+    codes[:, :lines] = factors.div_(table[scales]).round_().clamp_(-_TOP_CODE, _TOP_CODE)
+    return pack_nibbles(codes), scales.to(torch.uint8)
