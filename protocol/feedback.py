@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from paramserver.protocol.codecs import WHOLE, Encoded, add_to, encode, subtract_from
+from paramserver.protocol.codecs import WHOLE, Encoded, add_scaled, add_to, encode
 from paramserver.protocol.codecs.base import Memory
 
 
@@ -58,7 +58,7 @@ class Residuals:
     def settle(self) -> None:
         """Do the arithmetic of `accept` ahead of the verdict. Call it while the push travels, to hide its cost."""
         while self._unsettled:
-            subtract_from(*self._unsettled.pop())
+            add_scaled(*self._unsettled.pop(), -1)
 
     def accept(self) -> None:
         """The server applied the push: keep what it left out."""

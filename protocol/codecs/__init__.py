@@ -19,7 +19,7 @@ from paramserver.protocol.codecs.lowrank import LowRank, matrix_shape
 from paramserver.protocol.errors import ProtocolError
 from paramserver.protocol.schemes import MAX_RANK
 
-__all__ = ["WHOLE", "Encoded", "add_to", "decode", "encode", "subtract_from", "wire_bytes"]
+__all__ = ["WHOLE", "Encoded", "add_scaled", "add_to", "decode", "encode", "wire_bytes"]
 
 WHOLE = "whole"
 # Below this, the few hundred bytes saved are not worth the time to encode.
@@ -56,6 +56,9 @@ def decode(encoded: Encoded, shape: Sequence[int], dtype: torch.dtype) -> Tensor
     if codec is None:
         return encoded.parts[0]
     result = encoded.parts[0].new_empty(shape, dtype=dtype)
+    if factors := _factors(codec, encoded, result):
+        torch.mm(*factors, out=result.view(matrix_shape(shape)))
+        return result
     for destination, piece in _pieces(codec, encoded, result):
         destination.copy_(piece)
     return result
@@ -66,9 +69,13 @@ def add_to(target: Tensor, encoded: Encoded) -> None:
     _accumulate(target.detach(), encoded, 1)
 
 
-def subtract_from(target: Tensor, encoded: Encoded) -> None:
-    """`target -= decode(encoded)`."""
-    _accumulate(target.detach(), encoded, -1)
+def add_scaled(target: Tensor, encoded: Encoded, scale: float) -> None:
+    """`target += scale * decode(encoded)`. It is faster than `add_to`, but machines may round it differently."""
+    target = target.detach()
+    if factors := _factors(_check(encoded, tuple(target.shape), target.dtype), encoded, target):
+        target.view(matrix_shape(tuple(target.shape))).addmm_(*factors, alpha=scale)
+    else:
+        _accumulate(target, encoded, scale)
 
 
 def wire_bytes(spec: str, shape: Sequence[int], dtype: torch.dtype) -> int:
@@ -128,6 +135,13 @@ def _check(encoded: Encoded, shape: Shape, dtype: torch.dtype) -> Codec | None:
     return codec
 
 
+def _factors(codec: Codec | None, encoded: Encoded, tensor: Tensor) -> tuple[Tensor, Tensor] | None:
+    """The factors of `encoded`, if it has any and their product can be written straight into `tensor`."""
+    if isinstance(codec, LowRank) and tensor.dtype == torch.float32 and tensor.is_contiguous():
+        return codec.factors(tuple(part.to(tensor.device) for part in encoded.parts), tuple(tensor.shape))
+    return None
+
+
 def _pieces(codec: Codec, encoded: Encoded, tensor: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     """Each decoded piece in the dtype of the contiguous `tensor`, after the stretch of `tensor` that it belongs to."""
     flat, offset = tensor.view(-1), 0
@@ -138,11 +152,11 @@ def _pieces(codec: Codec, encoded: Encoded, tensor: Tensor) -> Iterator[tuple[Te
         offset += len(piece)
 
 
-def _accumulate(target: Tensor, encoded: Encoded, sign: int) -> None:
-    # The addition is an operation of its own, and so rounds once on any machine.
+def _accumulate(target: Tensor, encoded: Encoded, scale: float) -> None:
+    # The addition is an operation of its own, so with a scale of 1 it rounds once on any machine.
     codec = _check(encoded, tuple(target.shape), target.dtype)
     if codec is None or not target.is_contiguous():
-        target.add_(decode(encoded, target.shape, target.dtype).to(target.device), alpha=sign)
+        target.add_(decode(encoded, target.shape, target.dtype).to(target.device), alpha=scale)
         return
     for destination, piece in _pieces(codec, encoded, target):
-        destination.add_(piece, alpha=sign)
+        destination.add_(piece, alpha=scale)

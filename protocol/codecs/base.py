@@ -15,7 +15,7 @@ Layout = list[tuple[Shape, torch.dtype]]
 Memory = dict[str, Any]
 
 # Decoding goes piece by piece, so that a piece is still in the processor's cache when it is added to its target.
-_CPU_PIECE_ELEMENTS = 1 << 17
+_CPU_PIECE_ELEMENTS = 1 << 18
 _ACCELERATOR_PIECE_ELEMENTS = 1 << 24
 
 

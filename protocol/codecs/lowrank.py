@@ -11,6 +11,7 @@ is subnormal, so the product has the same bits whatever order, kernel or thread 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -43,6 +44,7 @@ _NOISE = 0.01
 PASSES = 2
 
 
+@lru_cache(maxsize=4096)
 def matrix_shape(shape: Shape) -> tuple[int, int]:
     """Split the dimensions where the factors come out smallest. For most convolutions that is after the first."""
     splits = [(math.prod(shape[:cut]), math.prod(shape[cut:])) for cut in range(len(shape) + 1)]
@@ -62,26 +64,31 @@ class LowRank:
         matrix = tensor.reshape(matrix_shape(tuple(tensor.shape)))
         # The user's script may be inside autocast, which would round the products to 16 bits.
         with torch.autocast(matrix.device.type, enabled=False):
-            factors = self._factors(matrix.float(), memory)
+            factors = self._fit(matrix.float(), memory)
             if factors is None:
-                factors = self._factors(saturate(matrix, _LARGEST).float(), memory)
+                factors = self._fit(saturate(matrix, _LARGEST).float(), memory)
         if factors is None:
             codes, scales = (matrix.new_zeros(shape, dtype=dtype) for shape, dtype in self.layout(tuple(tensor.shape)))
             return codes, scales.fill_(_NAN_SCALE)
         return _quantize(factors)
 
     def decode(self, parts: Parts, shape: Shape) -> Iterator[Tensor]:
-        codes, scales = parts
-        rows, columns = matrix_shape(shape)
-        factors = unpack_nibbles(codes)[:, : rows + columns].float().mul_(_SCALES.to(codes.device)[scales.long()])
-        left, right = factors[:, :rows].t().contiguous(), factors[:, rows:].contiguous()
-        step = min(rows, piece_rows(columns, codes.device))
-        scratch = factors.new_empty(step, columns)
+        left, right = self.factors(parts, shape)
+        step = min(len(left), piece_rows(right.shape[1], right.device))
+        scratch = right.new_empty(step, right.shape[1])
         for piece in left.split(step):
             # Libraries disagree on the sign of a sum of zeros. Adding zero makes it positive.
             yield torch.mm(piece, right, out=scratch[: len(piece)]).add_(0.0).view(-1)
 
-    def _factors(self, matrix: Tensor, memory: Memory) -> Tensor | None:
+    def factors(self, parts: Parts, shape: Shape) -> tuple[Tensor, Tensor]:
+        """The two float32 matrices whose product is the tensor."""
+        codes, scales = parts
+        rows, columns = matrix_shape(shape)
+        steps = _SCALES.to(codes.device).index_select(0, scales.int())
+        both = unpack_nibbles(codes)[:, : rows + columns].float().mul_(steps)
+        return both[:, :rows].t(), both[:, rows:]
+
+    def _fit(self, matrix: Tensor, memory: Memory) -> Tensor | None:
         """The rows' and the columns' factors side by side, or None if they are not finite.
 
         The basis spans the short side, and each line of the long side is projected on it. So a row of an embedding
@@ -131,5 +138,5 @@ def _quantize(factors: Tensor) -> Parts:
     scales = torch.bucketize(ideal, table).clamp_max_(len(table) - 1)
     lines = len(scales)
     codes = factors.new_zeros(len(factors), lines + lines % 2, dtype=torch.int8)
-    codes[:, :lines] = factors.div_(table[scales]).round_().clamp_(-_TOP_CODE, _TOP_CODE)
+    codes[:, :lines] = factors.div_(table.index_select(0, scales)).round_().clamp_(-_TOP_CODE, _TOP_CODE)
     return pack_nibbles(codes), scales.to(torch.uint8)
