@@ -1,0 +1,257 @@
+"""The one way into the core.
+
+Its rules:
+- A worker holds at most one lease, and keeps it until it answers or is lost.
+- A push counts only if it names the sender's lease and its share is still open. So each share counts once.
+- Weights go to one remote worker at a time, and a lease takes the version that is current when its turn comes.
+"""
+
+from collections import deque
+from itertools import count
+
+from paramserver.core import events as ev
+from paramserver.core.blame import Blame
+from paramserver.core.pace import Pace
+from paramserver.core.policies.base import Policy
+from paramserver.core.roster import Member, Roster
+from paramserver.core.work import Failure, Kind, Lease, Rules, WorkerId
+
+LATENESS_SLACK = 0.3
+"""Seconds beyond twice the expected time, to cover a busy machine's scheduling."""
+
+WARM_UP_SLACK = 1.5
+"""The same for a worker's first share."""
+
+GATHERING = 0.5
+"""Seconds that a loop waits for the rest of the workers once one is at it."""
+
+COUNTED_GATHERING = 10.0
+"""The same where each worker adds an item to the update, so that the result depends on who is there."""
+
+RESUMED_GATHERING = 2.0
+"""Seconds that a resumed run waits for `min_workers`, some of whom may be gone for good."""
+
+
+class Coordinator:
+    def __init__(self, policy: type[Policy], rules: Rules, *, version: int = 0, first_lease: int = 0) -> None:
+        """`first_lease` differs between server processes, so that no lease from before a restart matches."""
+        self.version = version
+        self.roster = Roster()
+        self.policy: Policy | None = None
+        """None between loops."""
+        self.gathering = False
+        self._policy_type = policy
+        self._rules = rules
+        self._blame = Blame(self.roster)
+        self._lease_ids = count(first_lease)
+        self._kind: Kind | None = None
+        self._begun = False
+        self._first_ready_at: float | None = None
+        self._weight = 0.0
+        self._latest_pace = Pace()
+        self._link_holder: WorkerId | None = None
+        self._link_queue: deque[Lease] = deque()
+        self._out: list[ev.Instruction] = []
+
+    @property
+    def workers_needed(self) -> int:
+        return 1 if self._begun else self._rules.min_workers
+
+    def handle(self, event: ev.Event, now: float) -> list[ev.Instruction]:
+        match event:
+            case ev.Opened():
+                self._open(event)
+            case ev.Tick():
+                self._find_late(now)
+            case ev.Joined(worker, remote):
+                self.roster.refile(Member(worker, remote))
+                if self.policy:
+                    self._blame.pardon(worker, self.policy.ledger)
+            case _ if member := self.roster.members.get(event.worker):
+                self._hear(member, event, now)
+        if self.policy:
+            self._advance(self.policy, now)
+        instructions, self._out = self._out, []
+        return instructions
+
+    def _open(self, event: ev.Opened) -> None:
+        self.policy = self._policy_type(event.ledger, self.roster, self._rules)
+        self.gathering, self._first_ready_at = True, None
+        for member in self.roster:
+            member.ready = member.exhausted = False
+            if event.ledger.work.kind is not self._kind:
+                member.pace, self._latest_pace = Pace(), Pace()
+            self.roster.refile(member)
+        self._kind = event.ledger.work.kind
+
+    def _hear(self, member: Member, event: ev.Event, now: float) -> None:
+        lease = member.lease
+        match event:
+            case ev.Lost(failure=failure):
+                self._lose(member, failure)
+                return
+            case ev.Ready(lookahead=lookahead):
+                member.ready, member.lookahead = True, lookahead
+            case ev.Silent():
+                member.silent = True
+                self._pass_link(member)
+                self._work_around(member)
+            case ev.Heard():
+                member.silent = False
+            case ev.LinkFree():
+                self._pass_link(member)
+            case ev.Uploading() if lease:
+                lease.uploading, lease.due = True, None
+            case ev.Delivered() if lease and lease.id == event.lease:
+                self._pass_link(member)
+                lease.delivered_at = now
+                lease.due = self._due(member, lease, now)
+            case ev.Started() if lease and lease.id == event.lease:
+                lease.started = True
+            case ev.Pushed() if lease and lease.id == event.lease and lease.version is not None:
+                self._take_push(member, lease, event, self.version - lease.version, now)
+            case ev.Spoiled() if lease and lease.id == event.lease:
+                if not lease.share.closed:
+                    self._sentence(self._blame.spoiled(member, lease.share, Failure(member.id, event.reason)))
+                self._end_lease(member, lease)
+            case ev.HandedBack() if lease and lease.id == event.lease:
+                member.exhausted |= event.exhausted and not lease.share.closed
+                if event.positions:
+                    member.pace.record(min(event.positions, lease.share.size), event.busy, member.pace.transfer, 0.0)
+                self._end_lease(member, lease)
+        self.roster.refile(member)
+        if self.policy and member.id in self.roster.idle:
+            self.policy.freed(member)
+
+    def _take_push(self, member: Member, lease: Lease, push: ev.Pushed, staleness: int, now: float) -> None:
+        # An answer that comes too late still tells how slow the worker is.
+        delay = 0.0 if lease.delivered_at is None else now - lease.delivered_at - push.busy
+        member.pace.record(lease.share.size, push.busy, push.transfer, max(0.0, delay))
+        member.spoiled_in_a_row = 0
+        if self.policy and not lease.share.closed and self.policy.admits(staleness):
+            self._latest_pace = member.pace
+            self._weight += push.weight
+            self.policy.accept(lease.share)
+            self._out.append(ev.Accept(lease, staleness))
+            for rival in [other for other in lease.share.leases if other is not lease]:
+                self._cancel(rival)
+        self._end_lease(member, lease)
+
+    def _cancel(self, lease: Lease) -> None:
+        if lease.version is not None:
+            self._out.append(ev.Cancel(lease))
+            return
+        member = self.roster.members[lease.worker]
+        self._end_lease(member, lease)
+        self.roster.refile(member)
+
+    def _end_lease(self, member: Member, lease: Lease) -> None:
+        member.lease = None
+        lease.share.leases.remove(lease)
+        self._pass_link(member)
+        if self.policy and not lease.share.closed:
+            self.policy.abandon(lease.share)
+
+    def _lose(self, member: Member, failure: Failure | None) -> None:
+        """Return the worker's unanswered work to the others. What it already pushed still counts."""
+        self.roster.remove(member)
+        if lease := member.lease:
+            if failure and lease.started and not lease.share.closed:
+                self._sentence(self._blame.died(lease.share, failure))
+            self._end_lease(member, lease)
+        if self.policy:
+            self.policy.release(member)
+
+    def _sentence(self, verdict: ev.Halt | ev.Dismiss | None) -> None:
+        if verdict:
+            self._out.append(verdict)
+
+    def _due(self, member: Member, lease: Lease, now: float) -> float | None:
+        pace, slack = (member.pace, LATENESS_SLACK) if member.pace.measurements else (self._latest_pace, WARM_UP_SLACK)
+        if not pace.measurements:
+            return None
+        return now + 2 * (pace.per_position * lease.share.size + pace.worst_delay) + slack
+
+    def _find_late(self, now: float) -> None:
+        for member in self.roster:
+            lease = member.lease
+            # A first share has no deadline until some worker has shown how long a share takes.
+            if lease and lease.delivered_at is not None and lease.due is None and not lease.uploading:
+                lease.due = self._due(member, lease, lease.delivered_at)
+            if member.late(now):
+                self._work_around(member)
+
+    def _work_around(self, member: Member) -> None:
+        if self.policy:
+            self.policy.release(member)
+            if member.lease and not member.lease.share.closed and self.policy.duplicates(member):
+                self.policy.abandon(member.lease.share)
+
+    def _pass_link(self, member: Member) -> None:
+        if self._link_holder == member.id:
+            self._link_holder = None
+
+    def _advance(self, policy: Policy, now: float) -> None:
+        if any(isinstance(instruction, ev.Halt) for instruction in self._out):
+            return
+        if policy.update_due(self.version, now):
+            self._update(policy)
+        if policy.ledger.finished or self._all_ran_out(policy):
+            self.policy = None
+            self._out.append(ev.Finish())
+            return
+        if self.gathering and not self._gathered(now):
+            return
+        for member, share in policy.assign(self.version, now):
+            member.lease = lease = Lease(next(self._lease_ids), member.id, share)
+            share.leases.append(lease)
+            self.roster.refile(member)
+            if member.remote:
+                self._link_queue.append(lease)
+            else:
+                self._grant(policy, member, lease)
+        while self._link_holder is None and self._link_queue:
+            lease = self._link_queue.popleft()
+            if (holder := self.roster.members.get(lease.worker)) and holder.lease is lease:
+                self._link_holder = None if holder.silent else holder.id
+                self._grant(policy, holder, lease)
+        self._out += policy.notices
+        policy.notices.clear()
+
+    def _grant(self, policy: Policy, member: Member, lease: Lease) -> None:
+        lease.version = self.version
+        self._out.append(ev.Grant(lease, policy.upcoming(member)))
+
+    def _update(self, policy: Policy) -> None:
+        if self._weight > 0:
+            self.version += policy.versions_in(policy.answered)
+        self._weight = 0.0
+        self._blame.updated()
+        beats = policy.apply()
+        others_computing = any(
+            member.lease and member.lease.version is not None and not member.lease.share.closed
+            for member in self.roster
+        )
+        self._out.append(ev.Update(beats, others_computing))
+
+    def _all_ran_out(self, policy: Policy) -> bool:
+        return (
+            policy.ledger.work.kind is Kind.OWN
+            and not policy.ledger.outstanding
+            and bool(self.roster.members)
+            and all(member.exhausted for member in self.roster)
+        )
+
+    def _gathered(self, now: float) -> bool:
+        ready = len(self.roster.idle)
+        if not ready:
+            return False
+        if self._first_ready_at is None:
+            self._first_ready_at = now
+        waited = now - self._first_ready_at
+        if ready < self.workers_needed and not (self.version and waited > RESUMED_GATHERING):
+            return False
+        if self.roster.awaited and waited < (GATHERING if self._kind is Kind.BATCHES else COUNTED_GATHERING):
+            return False
+        self.gathering, self._begun = False, True
+        return True

@@ -1,0 +1,190 @@
+"""What the core is told, and what it answers."""
+
+from dataclasses import dataclass
+
+from paramserver.core.ledger import Ledger
+from paramserver.core.work import Failure, Lease, Share, WorkerId
+
+
+@dataclass(frozen=True)
+class Opened:
+    """The server's script entered `batches` or `steps`."""
+
+    ledger: Ledger
+
+
+@dataclass(frozen=True)
+class Tick:
+    """Time has passed."""
+
+
+@dataclass(frozen=True)
+class Joined:
+    worker: WorkerId
+    remote: bool = True
+    """Whether its weights cross the server's link, and so wait their turn."""
+
+
+@dataclass(frozen=True)
+class Ready:
+    """The worker's script reached the open loop, and wants to know `lookahead` shares in advance."""
+
+    worker: WorkerId
+    lookahead: int = 1
+
+
+@dataclass(frozen=True)
+class Lost:
+    worker: WorkerId
+    failure: Failure | None = None
+    """Set where the share it was computing may be to blame."""
+
+
+@dataclass(frozen=True)
+class Silent:
+    """Nothing has come from the worker for a moment. It may yet return."""
+
+    worker: WorkerId
+
+
+@dataclass(frozen=True)
+class Heard:
+    worker: WorkerId
+
+
+@dataclass(frozen=True)
+class LinkFree:
+    """The next worker's weights may follow this one's."""
+
+    worker: WorkerId
+
+
+@dataclass(frozen=True)
+class Delivered:
+    """The lease has reached the worker. This frees the link too."""
+
+    worker: WorkerId
+    lease: int
+
+
+@dataclass(frozen=True)
+class Started:
+    worker: WorkerId
+    lease: int
+
+
+@dataclass(frozen=True)
+class Uploading:
+    worker: WorkerId
+
+
+@dataclass(frozen=True)
+class Pushed:
+    """A whole, valid push has arrived."""
+
+    worker: WorkerId
+    lease: int
+    weight: float
+    busy: float = 0.0
+    """Seconds that the worker spent on it."""
+    transfer: float = 0.0
+    """Seconds that its bytes need on the worker's own link, both ways."""
+
+
+@dataclass(frozen=True)
+class Spoiled:
+    """A push has arrived that must not be applied."""
+
+    worker: WorkerId
+    lease: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class HandedBack:
+    worker: WorkerId
+    lease: int
+    exhausted: bool = False
+    """The worker has run out of its own data."""
+    busy: float = 0.0
+    positions: int = 0
+    """How much of a cancelled lease it had computed in `busy` seconds."""
+
+
+Event = (
+    Opened
+    | Tick
+    | Joined
+    | Ready
+    | Lost
+    | Silent
+    | Heard
+    | LinkFree
+    | Delivered
+    | Started
+    | Uploading
+    | Pushed
+    | Spoiled
+    | HandedBack
+)
+
+
+@dataclass(frozen=True)
+class Grant:
+    """Send the lease with the current weights. Report Delivered when they have arrived."""
+
+    lease: Lease
+    upcoming: tuple[Share, ...]
+
+
+@dataclass(frozen=True)
+class Cancel:
+    """Tell the worker that its answer is no longer needed."""
+
+    lease: Lease
+
+
+@dataclass(frozen=True)
+class Accept:
+    """Add the push that has just arrived to the next update."""
+
+    lease: Lease
+    staleness: int
+
+
+@dataclass(frozen=True)
+class Update:
+    """Apply every push accepted since the last update, and advance schedules by `beats`."""
+
+    beats: int
+    look_ahead: bool
+    """Other workers are computing on older weights, so the next pushes will arrive stale."""
+
+
+@dataclass(frozen=True)
+class Finish:
+    """The loop is done."""
+
+
+@dataclass(frozen=True)
+class Halt:
+    """Stop the run: the work itself is at fault."""
+
+    share: Share | None
+    failures: tuple[Failure, ...]
+
+
+@dataclass(frozen=True)
+class Dismiss:
+    worker: WorkerId
+    reason: str
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    """The worker would only delay the step. It will be tried again."""
+
+    worker: WorkerId
+
+
+Instruction = Grant | Cancel | Accept | Update | Finish | Halt | Dismiss | LeftOut

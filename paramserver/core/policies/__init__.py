@@ -1,0 +1,1 @@
+"""Who works on what, and when to step: one policy for each mode."""

@@ -1,0 +1,66 @@
+"""Who is in the run, and who can take a share now."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from paramserver.core.pace import Pace
+from paramserver.core.work import Lease, WorkerId
+
+
+@dataclass(eq=False)
+class Member:
+    id: WorkerId
+    remote: bool
+    ready: bool = False
+    silent: bool = False
+    exhausted: bool = False
+    lookahead: int = 1
+    lease: Lease | None = None
+    pace: Pace = field(default_factory=Pace)
+    left_out_until: float | None = None
+    on_trial: bool = False
+    """It was left out, and one more slow share leaves it out again."""
+    spoiled_in_a_row: int = 0
+
+    @property
+    def available(self) -> bool:
+        return self.ready and not self.silent and not self.exhausted
+
+    def late(self, now: float) -> bool:
+        return self.silent or (self.lease is not None and self.lease.due is not None and now > self.lease.due)
+
+
+class Roster:
+    """The members, with two views kept current so that no event has to scan them all."""
+
+    def __init__(self) -> None:
+        self.members: dict[WorkerId, Member] = {}
+        self.idle: dict[WorkerId, Member] = {}
+        self.awaited: set[WorkerId] = set()
+        """Alive, but not yet at the open loop."""
+
+    def __iter__(self) -> Iterator[Member]:
+        return iter(self.members.values())
+
+    def __len__(self) -> int:
+        return len(self.members)
+
+    def available(self) -> list[Member]:
+        return [member for member in self if member.available]
+
+    def refile(self, member: Member) -> None:
+        """Call after any change to a member."""
+        self.members[member.id] = member
+        if member.available and member.lease is None:
+            self.idle[member.id] = member
+        else:
+            self.idle.pop(member.id, None)
+        if member.ready or member.silent:
+            self.awaited.discard(member.id)
+        else:
+            self.awaited.add(member.id)
+
+    def remove(self, member: Member) -> None:
+        del self.members[member.id]
+        self.idle.pop(member.id, None)
+        self.awaited.discard(member.id)

@@ -1,0 +1,94 @@
+"""The words of the core: the work of one loop, its shares, and the leases on them."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+WorkerId = int
+
+
+class Kind(StrEnum):
+    BATCHES = "batches"
+    """A DataLoader. Positions are samples, in the epoch's order."""
+    ITEMS = "items"
+    """A sequence. Positions are its items, and each goes whole to one worker."""
+    STEPS = "steps"
+    """No dataset."""
+    OWN = "own"
+    """Each worker reads its own data, until all have run out."""
+
+
+@dataclass(frozen=True)
+class Work:
+    """One call of `batches` or `steps`.
+
+    It is counted in beats. A beat is what one process would call a step, and schedules advance once for each.
+    """
+
+    kind: Kind
+    size: int = 0
+    """How many positions there are to deal out."""
+    batch_ends: tuple[int, ...] = ()
+    """For BATCHES, the position after each global batch."""
+    limit: int | None = None
+    """The most beats to do."""
+
+    @property
+    def portable(self) -> bool:
+        """Whether any worker can compute any share."""
+        return self.kind in (Kind.BATCHES, Kind.ITEMS)
+
+
+@dataclass(frozen=True)
+class Progress:
+    """What of a loop is in the weights."""
+
+    beats: int
+    remaining: tuple[range, ...]
+
+
+@dataclass(frozen=True)
+class Failure:
+    worker: WorkerId
+    reason: str
+    crash: bool = False
+
+
+@dataclass(eq=False)
+class Share:
+    """A fixed piece of work. However many workers hold a lease on it, one answer counts."""
+
+    turns: tuple[range, ...]
+    """The positions for each of the worker's steps. Without a dataset they number the beats."""
+    beats: tuple[int, ...]
+    """The beat whose learning rate each turn uses."""
+    leases: list["Lease"] = field(default_factory=list)
+    failures: list[Failure] = field(default_factory=list)
+    closed: bool = False
+    """Answered, or given up."""
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.turns))
+
+
+@dataclass(eq=False)
+class Lease:
+    id: int
+    worker: WorkerId
+    share: Share
+    version: int | None = None
+    """The version of the weights sent with it; None while it waits for its turn on the link."""
+    due: float | None = None
+    """When it becomes late. The clock does not run while its bytes are moving."""
+    delivered_at: float | None = None
+    started: bool = False
+    uploading: bool = False
+
+
+@dataclass(frozen=True)
+class Rules:
+    """The settings that decisions depend on."""
+
+    min_workers: int = 1
+    max_staleness: int | None = None
+    local_steps: int = 1
