@@ -12,5 +12,9 @@ class UsageError(Error, ValueError):
     """
 
 
+class ServerStopped(Error):
+    """The server ended the run early, and has said why."""
+
+
 class ProtocolError(Exception):
     """A peer sent something that the protocol does not allow."""

@@ -1,0 +1,181 @@
+"""Moves a message's tensors across one connection, whichever way suits their size. It does no I/O of its own.
+
+Small parcels ride in the message's second frame. Large ones are offered, sent in chunks against credit, and
+committed by the message itself, so a transfer that is cut off delivers nothing. Between processes on one machine
+the message only names a segment of shared memory.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import count
+
+import msgspec
+import numpy as np
+
+from paramserver.protocol.errors import ProtocolError
+from paramserver.protocol.messages import Cargo, Chunk, Credit, Entry, Lease, Message, Offer, Push, SegmentName
+from paramserver.protocol.shared import Segment
+
+ALIGNMENT = 64
+CHUNK = 128 << 10
+"""Small enough that one arrives every few tenths of a second on a 5 Mbit link, which shows that the sender lives."""
+
+WINDOW = 2 << 20
+"""Bytes in flight on one connection. It fills 1 Gbit at 16 ms of round trip."""
+
+INLINE = 256 << 10
+"""Parcels up to this size save the round trip of asking for credit."""
+
+_SEGMENTS_KEPT_OPEN = 2
+
+
+def aligned_bytes(size: int) -> memoryview:
+    raw = np.empty(size + ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % ALIGNMENT
+    return raw[start : start + size].data
+
+
+@dataclass(eq=False)
+class Parcel:
+    """Tensors laid end to end. Nobody writes to it once it is packed."""
+
+    entries: list[Entry]
+    data: memoryview
+    segment: Segment | None = None
+
+    def shared_cargo(self) -> Cargo:
+        assert self.segment
+        return Cargo(self.entries, len(self.data), segment=self.segment.name)
+
+
+@dataclass
+class Outgoing:
+    id: int
+    message: Lease | Push
+    parcel: Parcel
+    sent: int = 0
+    received: int = 0
+    committed: bool = False
+
+
+@dataclass
+class Incoming:
+    id: int
+    size: int
+    data: memoryview | None = None
+    """None until it is admitted."""
+    received: int = 0
+
+
+class Channel:
+    """Both directions of one connection, with at most one transfer under way in each."""
+
+    def __init__(self, emit: Callable[[Message, memoryview | None], None], largest_parcel: int) -> None:
+        self.shares_memory = False
+        self.outgoing: Outgoing | None = None
+        self.incoming: Incoming | None = None
+        self._emit = emit
+        self._largest_parcel = largest_parcel
+        self._ids = count()
+        self._segments: dict[SegmentName, Segment] = {}
+
+    def send(self, message: Message, parcel: Parcel | None = None) -> None:
+        if parcel is None:
+            self._emit(message, None)
+            return
+        assert isinstance(message, Lease | Push)
+        size = len(parcel.data)
+        if parcel.segment and self.shares_memory:
+            self._emit(msgspec.structs.replace(message, cargo=parcel.shared_cargo()), None)
+        elif size <= INLINE:
+            self._emit(msgspec.structs.replace(message, cargo=Cargo(parcel.entries, size)), parcel.data)
+        else:
+            self.outgoing = Outgoing(next(self._ids), message, parcel)
+            self._emit(Offer(self.outgoing.id, size), None)
+
+    def close(self) -> None:
+        """Let go of all memory now, without waiting for the garbage collector."""
+        self.outgoing = self.incoming = None
+        self._segments.clear()
+
+    def admit(self) -> None:
+        """Set memory aside for the offered transfer, and let it begin."""
+        assert self.incoming
+        self.incoming.data = aligned_bytes(self.incoming.size)
+        self._emit(Credit(self.incoming.id, 0), None)
+
+    def receive(self, message: Message, frame: memoryview | None) -> Parcel | None:
+        """Take note of any message, and return the parcel that it delivers."""
+        match message:
+            case Offer(transfer, size):
+                if self.incoming:
+                    raise ProtocolError("a second transfer before the first was committed")
+                self.incoming = Incoming(transfer, self._checked(size))
+            case Chunk():
+                self._take_chunk(message, frame)
+            case Credit():
+                self._spend(message)
+            case Lease(cargo=Cargo() as cargo) | Push(cargo=Cargo() as cargo):
+                return self.open(cargo, frame)
+        return None
+
+    def open(self, cargo: Cargo, frame: memoryview | None) -> Parcel:
+        size = self._checked(cargo.size)
+        if cargo.segment:
+            segment = self._attach(cargo.segment)
+            data: memoryview | None = segment.data[:size]
+        elif cargo.transfer is not None:
+            incoming, self.incoming = self.incoming, None
+            whole = incoming and incoming.id == cargo.transfer and incoming.received == incoming.size
+            segment, data = None, incoming.data if incoming and whole else None
+        elif frame is not None:
+            # ZeroMQ's own buffers may sit at any address.
+            segment, data = None, aligned_bytes(len(frame))
+            data[:] = frame
+        else:
+            segment, data = None, None
+        if data is None or len(data) != size:
+            raise ProtocolError(f"a message that declares {size:,} bytes of tensors and does not deliver them")
+        return Parcel(cargo.entries, data, segment)
+
+    def _checked(self, size: int) -> int:
+        if size > self._largest_parcel:
+            raise ProtocolError(f"{size:,} bytes of tensors, over this model's limit of {self._largest_parcel:,}")
+        return size
+
+    def _attach(self, name: SegmentName) -> Segment:
+        if not self.shares_memory:
+            raise ProtocolError("shared memory from another machine")
+        self._segments[name] = self._segments.pop(name) if name in self._segments else Segment.attach(name)
+        if len(self._segments) > _SEGMENTS_KEPT_OPEN:
+            del self._segments[next(iter(self._segments))]
+        return self._segments[name]
+
+    def _take_chunk(self, chunk: Chunk, frame: memoryview | None) -> None:
+        incoming = self.incoming
+        if not incoming or incoming.data is None or (chunk.transfer, chunk.offset) != (incoming.id, incoming.received):
+            raise ProtocolError("a chunk out of turn")
+        if not frame or chunk.offset + len(frame) > incoming.size:
+            raise ProtocolError("a chunk that does not fit its transfer")
+        incoming.received += len(frame)
+        incoming.data[chunk.offset : incoming.received] = frame
+        self._emit(Credit(incoming.id, incoming.received), None)
+
+    def _spend(self, credit: Credit) -> None:
+        outgoing = self.outgoing
+        if not outgoing or credit.transfer != outgoing.id:
+            return
+        if not outgoing.received <= credit.received <= outgoing.sent:
+            raise ProtocolError("credit for bytes that were not sent")
+        outgoing.received = credit.received
+        data = outgoing.parcel.data
+        while outgoing.sent < min(len(data), outgoing.received + WINDOW):
+            piece = data[outgoing.sent : outgoing.sent + CHUNK]
+            self._emit(Chunk(outgoing.id, outgoing.sent), piece)
+            outgoing.sent += len(piece)
+        if outgoing.sent == len(data) and not outgoing.committed:
+            outgoing.committed = True
+            cargo = Cargo(outgoing.parcel.entries, len(data), transfer=outgoing.id)
+            self._emit(msgspec.structs.replace(outgoing.message, cargo=cargo), None)
+        if outgoing.received == len(data):
+            self.outgoing = None
