@@ -1,0 +1,45 @@
+"""One lease, from loading its weights to its push."""
+
+import time
+from collections import deque
+from dataclasses import dataclass, field
+
+from paramserver.protocol.average import Totals
+from paramserver.protocol.messages import Hyperparameters, Lease
+from paramserver.worker.loading import Feed, Keys
+
+
+@dataclass
+class Piece:
+    """One turn of the script's loop."""
+
+    keys: Keys
+    rates: Hyperparameters
+    """To adopt before it."""
+    ends_step: bool
+
+
+@dataclass
+class Job:
+    lease: Lease
+    connection: int
+    arrived: float
+    pieces: deque[Piece]
+    totals: Totals = field(default_factory=Totals)
+    weight: float = 0.0
+    samples: int = 0
+    loading: float = 0.0
+    cancelled: bool = False
+
+    @classmethod
+    def plan(cls, lease: Lease, connection: int, arrived: float, feed: Feed) -> "Job":
+        pieces: deque[Piece] = deque()
+        for keys, rates in zip(lease.turns, lease.rates, strict=True):
+            parts = feed.pieces(keys)
+            pieces += [Piece(part, [] if at else rates, at == len(parts) - 1) for at, part in enumerate(parts)]
+        feed.expect([piece.keys for piece in pieces] + [part for keys in lease.upcoming for part in feed.pieces(keys)])
+        return cls(lease, connection, arrived, pieces)
+
+    @property
+    def busy(self) -> float:
+        return time.monotonic() - self.arrived

@@ -1,0 +1,93 @@
+"""The worker's copy of the model: weights in, gradients and changed buffers out."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from paramserver.protocol import codecs, tensors
+from paramserver.protocol.errors import ProtocolError, UsageError
+from paramserver.protocol.model import ModelTensors
+from paramserver.protocol.tensors import ROWS, SET, Item
+from paramserver.protocol.transfer import Parcel
+
+
+class Replica:
+    def __init__(self, model: ModelTensors) -> None:
+        self.model = model
+        self.trained: set[int] = set()
+        """The parameters whose gradients are wanted."""
+        self.frozen: list[int] = []
+        self._buffers: dict[int, Tensor] = {}
+        """As the server last sent them."""
+
+    def follow(self, groups: list[list[int]], frozen: list[int]) -> None:
+        """Train what the server trains."""
+        frozen_set = set(frozen)
+        self.frozen = [index for index in self.model.parameters if index in frozen_set]
+        self.trained = {index for group in groups for index in group} - frozen_set
+        for index in self.model.parameters:
+            self.model[index].requires_grad_(index not in frozen_set)
+
+    def load(self, parcel: Parcel) -> None:
+        self._rewind_buffers()
+        for item in tensors.unpack(parcel):
+            if item.tensor >= len(self.model):
+                raise ProtocolError("a tensor that the model does not have")
+            target = self.model[item.tensor].detach()
+            if item.form == SET:
+                value = tensors.whole(item, target)
+                target.copy_(tensors.to_device(value, target.device))
+            elif item.form == ROWS:
+                indices, values = (tensors.to_device(part, target.device) for part in tensors.rows(item, target))
+                target.index_put_(tuple(indices), values)
+            else:
+                codecs.add_to(target, codecs.Encoded(item.form, item.parts))
+            if self.model.manifest[item.tensor].buffer:
+                self._buffers[item.tensor] = target.clone()
+
+    def take_gradients(self) -> dict[int, Tensor]:
+        """Move the gradients out of the model. The caller may overwrite them."""
+        gradients, seen = {}, set()
+        for index in self.model.parameters:
+            parameter = self.model[index]
+            if (gradient := parameter.grad) is None:
+                continue
+            parameter.grad = None
+            if index in self.trained:
+                gradient = gradient.detach()
+                # A gradient that the script assigned itself may be an expanded view, or another parameter's too.
+                if not gradient.is_sparse and (gradient.data_ptr() in seen or 0 in gradient.stride()):
+                    gradient = gradient.clone(memory_format=torch.contiguous_format)
+                seen.add(0 if gradient.is_sparse else gradient.data_ptr())
+                gradients[index] = gradient
+        return gradients
+
+    def changed_buffers(self) -> list[Item]:
+        """The new value of each, or for integers how far it moved, so that a stale push cannot turn a counter back."""
+        items = []
+        for index, before, after in self._changed_buffers():
+            value = after - before if tensors.counts(after) else after
+            items.append(Item(index, SET, (value,)))
+        return items
+
+    def _changed_buffers(self) -> list[tuple[int, Tensor, Tensor]]:
+        changed = []
+        for index, before in self._buffers.items():
+            after = self.model[index].detach()
+            if after.shape != before.shape or after.dtype != before.dtype:
+                raise UsageError(
+                    f"The buffer {self.model.manifest[index].name} changed its shape or dtype while training. Run one "
+                    "forward pass before join(), or if it is only a cache, register it with persistent=False."
+                )
+            if not tensors.identical(before, after):
+                changed.append((index, before, after))
+        return changed
+
+    def _rewind_buffers(self) -> None:
+        """The server sends only what changed there, and it may not have used our last push."""
+        for _, before, after in self._changed_buffers():
+            after.copy_(before)
+
+    def digests(self, indices: Iterable[int]) -> dict[int, bytes]:
+        return {index: tensors.digest(self.model[index]) for index in indices}

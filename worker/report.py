@@ -1,0 +1,49 @@
+"""What the script says of one turn."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from paramserver.protocol import limits
+from paramserver.protocol.average import LOSS
+from paramserver.protocol.errors import UsageError
+from paramserver.protocol.model import ModelTensors
+
+
+class Report(NamedTuple):
+    values: dict[str, float]
+    """The loss and the metrics."""
+    weight: float
+
+    @classmethod
+    def checked(cls, model: ModelTensors, loss: Any, weight: Any, metrics: Mapping[str, Any], samples: int) -> "Report":
+        weight = samples if weight is None else _number("weight", weight)
+        if not 0 <= weight < math.inf:
+            raise UsageError(f"weight is the number of samples or tokens that the loss is a mean of, not {weight}.")
+        if not weight:
+            return SKIP
+        if len(metrics) > limits.METRICS or any(len(name) > limits.NAME_LENGTH for name in metrics):
+            raise UsageError(
+                f"A step takes at most {limits.METRICS} metrics, named in {limits.NAME_LENGTH} characters."
+            )
+        if getattr(loss, "requires_grad", False) and all(model[index].grad is None for index in model.parameters):
+            raise UsageError(
+                "No parameter has a gradient. Call loss.backward() before the step, with no zero_grad() between "
+                "them. For a turn that should not count, call skip()."
+            )
+        return cls({name: _number(name, value) for name, value in {LOSS: loss, **metrics}.items()}, weight)
+
+
+SKIP = Report({}, 0.0)
+
+
+def _number(name: str, value: Any) -> float:
+    try:
+        if isinstance(value, str):
+            raise TypeError
+        return float(value.detach() if isinstance(value, Tensor) else value)
+    except (TypeError, ValueError, RuntimeError):
+        got = f"a tensor of shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"{value!r:.40}"
+        raise UsageError(f"{name} must be one real number, such as a mean over the share, and is {got}.") from None

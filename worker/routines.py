@@ -1,0 +1,124 @@
+"""What a worker does with its gradients in each mode."""
+
+from torch import Tensor
+
+from paramserver.protocol import tensors
+from paramserver.protocol.average import Average
+from paramserver.protocol.errors import UsageError
+from paramserver.protocol.optimizers import Optimizers
+from paramserver.protocol.transfer import Parcel
+from paramserver.worker.replica import Replica
+
+
+class Routine:
+    """`sync` and `async`: push the gradients."""
+
+    def __init__(self, replica: Replica, optimizers: Optimizers | None, clip_norm: float | None) -> None:
+        self.replica = replica
+        self.optimizers = optimizers
+        self.clip_norm = clip_norm
+        self.average = Average()
+
+    def connect(self, weights: Parcel | None) -> None:
+        """A new connection has begun."""
+
+    def enter_loop(self, groups: list[list[int]]) -> None:
+        pass
+
+    def held_for_server(self) -> list[int]:
+        """The parameters that only the server may change."""
+        return self.replica.model.parameters
+
+    def held_between_loops(self) -> list[int]:
+        """The parameters that the server takes this worker to hold as it sent them."""
+        return self.replica.model.parameters
+
+    def begin(self) -> None:
+        """The lease's weights are in the model."""
+        self.average.take()
+
+    def collect(self, gradients: dict[int, Tensor], weight: float) -> None:
+        self.average.add(gradients, weight)
+
+    def end_turn(self) -> bool:
+        """False if the turn's gradient was not finite, and the lease cannot go on."""
+        return True
+
+    def result(self) -> dict[int, Tensor]:
+        return self.average.take()
+
+    def rewind(self) -> None:
+        """Return the model to what the server last sent."""
+
+
+class OwnSteps(Routine):
+    """A routine in which the worker's own optimizer steps. Its state stays on this worker."""
+
+    def enter_loop(self, groups: list[list[int]]) -> None:
+        assert self.optimizers
+        if list(map(set, self.optimizers.groups())) != list(map(set, groups)):
+            raise UsageError(
+                "This worker's optimizer has other parameter groups than the server's, and in this mode it takes "
+                "steps of its own. Give both the same groups before join(), and unfreeze with requires_grad_()."
+            )
+
+    def end_turn(self) -> bool:
+        assert self.optimizers
+        if not self.average.weight:
+            return True
+        gradients = self.average.take()
+        if not all(map(tensors.finite, gradients.values())):
+            return False
+        self.step(self.optimizers, gradients)
+        return True
+
+    def step(self, optimizers: Optimizers, gradients: dict[int, Tensor]) -> None:
+        optimizers.step(gradients, self.clip_norm)
+
+
+class LocalSteps(OwnSteps):
+    """`local`: push how far the steps moved the weights."""
+
+    def __init__(self, replica: Replica, optimizers: Optimizers | None, clip_norm: float | None) -> None:
+        super().__init__(replica, optimizers, clip_norm)
+        self._start: dict[int, Tensor] = {}
+        self._sparse: dict[int, bool] = {}
+
+    def held_for_server(self) -> list[int]:
+        return [index for index in self.replica.model.parameters if index not in self.replica.trained]
+
+    def begin(self) -> None:
+        super().begin()
+        self._start = {index: self.replica.model[index].detach().clone() for index in self.replica.trained}
+        self._sparse = {}
+
+    def step(self, optimizers: Optimizers, gradients: dict[int, Tensor]) -> None:
+        for index, gradient in gradients.items():
+            self._sparse[index] = gradient.is_sparse and self._sparse.get(index, True)
+        super().step(optimizers, gradients)
+
+    def result(self) -> dict[int, Tensor]:
+        moves = {index: self.replica.model[index].detach() - self._start[index] for index in self._sparse}
+        return {index: move.to_sparse(1) if self._sparse[index] else move for index, move in moves.items()}
+
+    def rewind(self) -> None:
+        for index, start in self._start.items():
+            self.replica.model[index].detach().copy_(start)
+        self._start = {}
+
+
+class SharedSteps(OwnSteps):
+    """`hogwild`: step the server's own memory, with no lock."""
+
+    def connect(self, weights: Parcel | None) -> None:
+        assert weights
+        self.replica.model.alias(weights)
+
+    def held_for_server(self) -> list[int]:
+        return []
+
+    def held_between_loops(self) -> list[int]:
+        return []
+
+    def result(self) -> dict[int, Tensor]:
+        return {}
