@@ -1,0 +1,1 @@
+"""What a script is when it runs: alone, the server, or a worker."""

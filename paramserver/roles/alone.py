@@ -1,0 +1,133 @@
+"""`python train.py`: the whole run in this process, with no sockets, and no files unless it has a run_dir."""
+
+import math
+from collections.abc import Generator
+
+import torch
+
+from paramserver.core.ledger import Ledger
+from paramserver.core.work import Kind, Share
+from paramserver.interrupts import Interrupts
+from paramserver.protocol import tensors
+from paramserver.protocol.average import Average, Totals
+from paramserver.protocol.errors import Error
+from paramserver.protocol.messages import Position
+from paramserver.protocol.sources import Loop
+from paramserver.protocol.threads import ThreadBudget
+from paramserver.roles.base import Role
+from paramserver.server.itinerary import Itinerary, Leg
+from paramserver.server.rundir import RunDir
+from paramserver.server.store import Store
+from paramserver.settings import Settings
+from paramserver.worker.loading import Feed, Feeds, Turn
+from paramserver.worker.replica import Replica
+from paramserver.worker.report import Report
+
+
+class Alone(Role):
+    def __init__(self, store: Store, settings: Settings, interrupts: Interrupts) -> None:
+        self.standing = self._store = store
+        self.seed = torch.initial_seed() % 2**31
+        self._interrupts = interrupts
+        self._directory = RunDir(settings.run_dir) if settings.run_dir else None
+        try:
+            self._itinerary = Itinerary(store, settings.run_dir, settings.checkpoint_every)
+        except BaseException:
+            if self._directory:
+                self._directory.close(unused=True)
+            raise
+        self._threads = ThreadBudget(settings.threads)
+        self._feeds = Feeds(settings.max_share)
+        self._replica = Replica(store.model)
+        self._average, self._totals = Average(), Totals()
+        self._completes: tuple[Leg, Share] | None = None
+        """Set during the last turn of an update."""
+
+    def epochs(self, loop: int, total: int | None) -> Generator[int, None, None]:
+        return self._itinerary.epochs(loop, total)
+
+    def turns(self, position: Position, loop: Loop, *, stands_alone: bool) -> Generator[Turn, None, None]:
+        # Before the order is drawn, so that a loader's processes get the seed that they would without us.
+        feed = self._feeds.open(loop)
+        try:
+            if leg := self._itinerary.begin(position, loop):
+                self._replica.trained = self._store.trained()
+                yield from self._turns(leg, feed)
+                self._itinerary.end(stands_alone=stands_alone)
+        except GeneratorExit:
+            if self._interrupts.whole:
+                self._itinerary.end(stands_alone=stands_alone)
+            raise
+        finally:
+            feed.close()
+
+    def _turns(self, leg: Leg, feed: Feed) -> Generator[Turn, None, None]:
+        ledger = leg.ledger
+        self._replica.take_gradients()
+        self._average, self._totals = Average(), Totals()
+        if feed.lookahead > 1:
+            feed.expect([piece for span in _remaining(ledger) for piece in feed.pieces(leg.order.at(span))])
+        while not ledger.finished:
+            with self._interrupts:
+                share = _next_share(ledger)
+            pieces = feed.pieces(leg.order.at(share.turns[0]))
+            for keys in pieces:
+                if (turn := feed.load(keys)) is None:
+                    ledger.withdraw([share])
+                    return
+                self._completes = (leg, share) if keys is pieces[-1] else None
+                yield turn
+            self._itinerary.between_updates()
+
+    def answer(self, report: Report) -> None:
+        gradients = self._replica.take_gradients()
+        if report.weight:
+            self._average.add(gradients, report.weight)
+            self._totals.add(report.values, report.weight)
+        if self._completes:
+            self._update(*self._completes)
+
+    def _update(self, leg: Leg, share: Share) -> None:
+        store, weight = self._store, self._average.weight
+        means, totals, self._totals = self._average.take(), self._totals, Totals()
+        # Bad gradients show in the next loss, so only a checkpoint is worth a pass over them.
+        sound = math.isfinite(totals.loss) and (not self._directory or all(map(tensors.finite, means.values())))
+        if weight and not sound:
+            where = f" on the sample indices {leg.order.at(share.turns[0])}" if leg.order.work.portable else ""
+            raise Error(
+                f"NaN or Inf in the loss or its gradient{where}, at version {store.version}. "
+                "Look at the data, the script and the learning rate."
+            )
+        with self._interrupts:
+            beats = leg.ledger.apply([share])
+            if weight:
+                store.optimizers.step(means, store.clip_norm)
+                store.advance_schedules(beats)
+                store.version += 1
+                store.totals.merge(totals.sums)
+
+    def close(self, error: BaseException | None) -> None:
+        try:
+            self._itinerary.close(finished=error is None, whole=self._interrupts.whole)
+        finally:
+            self._feeds.close()
+            self._threads.release()
+            if self._directory:
+                self._directory.close()
+
+
+def _next_share(ledger: Ledger) -> Share:
+    if not ledger.work.portable:
+        return ledger.issue([range(ledger.beats, ledger.beats + 1)], [ledger.beats])
+    return ledger.issue(
+        [ledger.take(ledger.next_batch()[1] if ledger.work.kind is Kind.BATCHES else 1)], [ledger.beats]
+    )
+
+
+def _remaining(ledger: Ledger) -> list[range]:
+    """The spans that `_next_share` will give."""
+    rehearsal = Ledger(ledger.work, ledger.progress())
+    spans: list[range] = []
+    while rehearsal.pool:
+        spans += _next_share(rehearsal).turns
+    return spans

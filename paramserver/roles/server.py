@@ -1,0 +1,187 @@
+"""`paramserver server` and `run`: each loop of the script is served to the workers."""
+
+import logging
+import shlex
+import time
+from collections.abc import Generator
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from paramserver import addresses
+from paramserver.core.work import Rules
+from paramserver.interrupts import Interrupts, Terminated
+from paramserver.launch import Children, Launch
+from paramserver.modes import MODES
+from paramserver.protocol.address import Address
+from paramserver.protocol.errors import Error, UsageError
+from paramserver.protocol.keys import Keys
+from paramserver.protocol.messages import Goodbye, Position
+from paramserver.protocol.sources import Loop
+from paramserver.protocol.text import printable
+from paramserver.protocol.threads import ThreadBudget
+from paramserver.roles.base import Role, describe
+from paramserver.server.compression import Compression
+from paramserver.server.hub import Hub
+from paramserver.server.itinerary import Itinerary
+from paramserver.server.loop import Serving
+from paramserver.server.peers import Terms
+from paramserver.server.rundir import RunDir
+from paramserver.server.status import Monitor
+from paramserver.server.store import Store
+from paramserver.settings import Settings
+from paramserver.worker.loading import Turn
+from paramserver.worker.routines import OwnSteps
+
+log = logging.getLogger("paramserver")
+
+_QUIET_WAIT = 2.0
+_REMIND_EVERY = 60.0
+
+
+class ServerRole(Role):
+    def __init__(self, store: Store, settings: Settings, interrupts: Interrupts, launch: Launch | None) -> None:
+        if settings.workers and not launch:
+            raise UsageError(
+                "`workers` starts copies of a script, so it needs `paramserver run` or `paramserver server`."
+            )
+        self.standing = store
+        self.seed = torch.initial_seed() % 2**31
+        self._interrupts, self._launch = interrupts, launch
+        self._closed_to_others = launch is not None and launch.command == "run"
+        self._waiting_since: float | None = None
+        self._next_reminder = 0.0
+        mode = MODES[settings.mode]
+        min_workers = settings.min_workers or settings.workers or 1
+        if self._closed_to_others and min_workers > settings.workers:
+            raise UsageError(f"`run` starts {settings.workers} workers and needs {min_workers}. Raise --workers.")
+        with ExitStack() as undo:
+            self._directory = RunDir(settings.run_dir)
+            undo.callback(self._directory.close, unused=True)
+            self._itinerary = Itinerary(store, self._directory.path, settings.checkpoint_every)
+            self._step = mode.step(store)
+            undo.callback(self._step.close)
+            self.token = self._directory.token(settings.token)
+            terms = Terms(
+                store.model.manifest,
+                settings.mode,
+                # A resumed run must not draw the dropout masks of its first steps again.
+                self.seed + store.version,
+                settings.timeout,
+                store.clip_norm,
+                needs_optimizer=issubclass(mode.routine, OwnSteps),
+                shared_weights=weights.shared_cargo() if (weights := self._step.shared_weights) else None,
+            )
+            self._hub = Hub(settings.bind, Keys.from_token(self.token), terms, store.model.nbytes)
+            undo.callback(self._hub.close, None)
+            self.address = self._hub.address
+            self._invite()
+            self._children = launch and Children(launch, settings.workers, self.address, self.token, settings.threads)
+            undo.pop_all()
+        compression = Compression(settings.compress, local=settings.mode == "local")
+        self._monitor = Monitor(store, settings.mode, compression)
+        self._threads = ThreadBudget(settings.threads)
+        rules = Rules(min_workers, settings.max_staleness, settings.local_steps)
+        self._serving = Serving(
+            store, self._hub, self._step, mode.policy, rules, compression, self._monitor, self._threads
+        )
+
+    def _invite(self) -> None:
+        log.info("Run directory: %s", self._directory.path)
+        if self._closed_to_others:
+            return
+        found = addresses.reachable_at(self.address)
+        if self.address.loopback or not found:
+            where, found = "Only this machine can reach it. Start each worker with", found or [_loopback(self.address)]
+        else:
+            where = "On each other machine, run"
+        script = self._launch.argv if self._launch else ["SCRIPT"]
+        token = [f"--token={self.token}"] if self.token.startswith("-") else ["--token", self.token]
+        command = shlex.join(["paramserver", "worker", "--server", str(found[0]), *token, *script])
+        others = (
+            f"\nIf that cannot connect, this machine is also {', '.join(map(str, found[1:]))}." if found[1:] else ""
+        )
+        log.info("Listening on port %d. %s:\n\n    %s\n%s", self.address.port, where, command, others)
+
+    def epochs(self, loop: int, total: int | None) -> Generator[int, None, None]:
+        return self._itinerary.epochs(loop, total)
+
+    def turns(self, position: Position, loop: Loop, *, stands_alone: bool) -> Generator[Turn, None, None]:
+        leg = self._itinerary.begin(position, loop)
+        if leg is None:
+            return
+        with self._interrupts:
+            self._serving.open(leg)
+        while not self._serving.finished:
+            with self._interrupts:
+                self._serving.advance()
+            if self._serving.halted:
+                raise Error(self._serving.halted)
+            self._itinerary.between_updates()
+            self._mind_the_wait()
+        self._itinerary.end(stands_alone=stands_alone)
+        yield from ()
+
+    def _mind_the_wait(self) -> None:
+        core = self._serving.core
+        if self._serving.finished or (core.roster.members and not core.gathering):
+            self._waiting_since = None
+            return
+        now = time.monotonic()
+        if self._waiting_since is None:
+            starting = self._children and None in self._children.statuses()
+            self._waiting_since, self._next_reminder = now, now + (_REMIND_EVERY / 4 if starting else _QUIET_WAIT)
+            if not core.gathering:
+                self._next_reminder = now
+        if self._children and self._hub.inbox.empty():
+            self._check_children(self._children.statuses(), len(core.roster), core.workers_needed)
+        if now >= self._next_reminder:
+            self._next_reminder = now + _REMIND_EVERY
+            if not core.roster.members and not core.gathering:
+                log.warning("No worker is left. Waiting for one to join; nothing is lost.")
+            else:
+                ready, joined = len(core.roster.idle), len(core.roster)
+                loading = f", and {joined - ready} more have yet to reach the loop" if joined > ready else ""
+                log.info("Waiting for workers: %d of %d are ready%s.", ready, core.workers_needed, loading)
+
+    def _check_children(self, statuses: list[int | None], connected: int, needed: int) -> None:
+        """Stop if the workers that this server started have ended, and no others can be expected."""
+        running = statuses.count(None)
+        # One that was killed says nothing against the script, so a server open to others goes on waiting.
+        failed = any(status and 0 < status < 128 for status in statuses)
+        if running < needed and connected <= running and (self._closed_to_others or (failed and not running)):
+            raise Error(
+                f"{len(statuses) - running} of the {len(statuses)} workers on this machine ended before the run did. "
+                "Their messages are above."
+            )
+
+    def status(self) -> dict[str, Any]:
+        return self._monitor.snapshot()
+
+    def close(self, error: BaseException | None) -> None:
+        goodbye = self._goodbye_for(error)
+        with ExitStack() as steps:
+            steps.callback(self._directory.close)
+            steps.callback(self._threads.release)
+            if self._children:
+                steps.callback(self._children.stop, told=error is None)
+            steps.callback(self._step.close)
+            steps.callback(self._itinerary.close, finished=error is None, whole=self._interrupts.whole)
+            self._hub.close(goodbye)
+        if error and self._itinerary.keeper and self._itinerary.keeper.files.latest.exists():
+            log.info("To resume, start again with --run-dir %s", shlex.quote(str(self._directory.path)))
+
+    def _goodbye_for(self, error: BaseException | None) -> Goodbye | None:
+        if error is None:
+            return Goodbye()
+        # A scheduler's SIGTERM, or a notebook's interrupt, is usually followed by a restart that workers can wait for.
+        if isinstance(error, Terminated) or (isinstance(error, KeyboardInterrupt) and not self._launch):
+            return None
+        if isinstance(error, KeyboardInterrupt):
+            return Goodbye("it was interrupted.")
+        return Goodbye(printable(str(error) if isinstance(error, Error) else describe(error)))
+
+
+def _loopback(address: Address) -> Address:
+    return Address("127.0.0.1", address.port)

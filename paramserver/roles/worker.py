@@ -1,0 +1,128 @@
+"""`paramserver worker`: the script's loops follow the server's, and the script ends when the run does."""
+
+import contextlib
+import logging
+import random
+from collections.abc import Generator, Iterator
+
+import numpy as np
+import torch
+
+from paramserver.modes import MODES
+from paramserver.protocol.address import Address
+from paramserver.protocol.errors import Error, UsageError
+from paramserver.protocol.messages import LoopOpened, Position
+from paramserver.protocol.model import ModelTensors
+from paramserver.protocol.optimizers import Optimizers
+from paramserver.protocol.sources import Loop
+from paramserver.roles.base import Role, describe
+from paramserver.settings import Settings
+from paramserver.worker.loading import Feeds, Turn
+from paramserver.worker.report import Report
+from paramserver.worker.session import RunOver, Session
+
+log = logging.getLogger("paramserver")
+
+
+def connect(model: ModelTensors, optimizers: Optimizers | None, settings: Settings) -> Session:
+    server, token = settings.server, settings.token
+    if token is None:
+        raise UsageError("A worker needs the run's token. Paste the command that the server printed, with its --token.")
+    if server is None:
+        raise UsageError("A worker needs the server's address. Paste the command that it printed, with its --server.")
+
+    def locate() -> Address:
+        return server
+
+    session = Session(
+        model,
+        optimizers,
+        {name: mode.routine for name, mode in MODES.items()},
+        locate=locate,
+        token=token,
+        name=settings.name,
+        wait=settings.wait,
+        threads=settings.threads,
+    )
+    torch.manual_seed(session.seed)
+    np.random.seed(session.seed)
+    random.seed(session.seed)
+    return session
+
+
+def blame_for(error: BaseException | None) -> str | None:
+    """What to tell the server. Being stopped from outside says nothing against the share."""
+    return describe(error) if isinstance(error, Exception) else None
+
+
+@contextlib.contextmanager
+def _script_ends_with_run() -> Iterator[None]:
+    try:
+        yield
+    except RunOver:
+        log.info("The run is over for this worker.")
+        raise SystemExit(0) from None
+
+
+class WorkerRole(Role):
+    is_server = False
+
+    def __init__(self, model: ModelTensors, optimizers: Optimizers, settings: Settings) -> None:
+        with _script_ends_with_run():
+            self.standing = self._session = connect(model, optimizers, settings)
+        self.seed, self.worker_id = self._session.seed, self._session.worker_id
+        self._feeds = Feeds(settings.max_share)
+        self._calls = 0
+        """Of `batches` and `steps` in this epoch."""
+
+    def _next_open(self, loop: int) -> LoopOpened:
+        while not self._session.opened:
+            self._session.listen()
+        if self._session.opened.position[0] < loop:
+            raise Error(
+                "The server is in an earlier loop of the script than this worker, which cannot go back. "
+                "Start this worker again."
+            )
+        return self._session.opened
+
+    def epochs(self, loop: int, total: int | None) -> Generator[int, None, None]:
+        previous = None
+        with _script_ends_with_run():
+            while (position := self._next_open(loop).position)[0] == loop:
+                _, epoch, call = position
+                if epoch == previous and call >= self._calls:
+                    raise UsageError(
+                        f"In epoch {epoch} the server's script makes {call + 1} calls of batches() or steps(), and "
+                        f"this worker's makes {self._calls}. Every machine must make the same calls: move them out "
+                        "from under `if run.is_server`, and evaluate with a plain loop over the loader."
+                    )
+                previous, self._calls = epoch, 0
+                yield epoch
+
+    def turns(self, position: Position, loop: Loop, *, stands_alone: bool) -> Generator[Turn, None, None]:
+        session = self._session
+        self._calls = position[2] + 1
+        with _script_ends_with_run(), contextlib.ExitStack() as cleanup:
+            feed = None
+            # Past a loop that stands alone there may be nothing but the script's end, which is for the server only.
+            while session.opened or stands_alone or session.closed is None or session.closed < position:
+                if not session.opened:
+                    session.listen()
+                    continue
+                if self._next_open(position[0]).position != position:
+                    return
+                if feed is None:
+                    feed = cleanup.enter_context(contextlib.closing(self._feeds.open(loop)))
+                while turn := session.pull(loop.source, feed):
+                    try:
+                        yield turn
+                    except GeneratorExit:
+                        session.leave()
+                        raise
+
+    def answer(self, report: Report) -> None:
+        self._session.answer(report)
+
+    def close(self, error: BaseException | None) -> None:
+        self._session.close(blame_for(error))
+        self._feeds.close()

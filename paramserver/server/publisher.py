@@ -1,0 +1,156 @@
+"""Brings each worker from the weights it holds to the current ones, in as few bytes as it can.
+
+Every change makes a new edition. For each tensor the publisher keeps a short history of small changes (rows, or
+compressed differences), and sends the tensor whole to a worker whose edition is older than that history.
+"""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from paramserver.protocol import codecs, shared, tensors
+from paramserver.protocol.feedback import Mirror
+from paramserver.protocol.tensors import ROWS, SET, Item
+from paramserver.protocol.transfer import Parcel
+from paramserver.server.store import Store
+from paramserver.server.updates import Changes, Step
+
+LONGEST_HISTORY = 32
+"""Applying more changes than this would take a worker longer than most links need for the whole tensor."""
+
+_WHOLE = -1
+
+
+@dataclass
+class Holding:
+    """What one worker holds."""
+
+    edition: int = -1
+    digests: dict[int, bytes] = field(default_factory=dict)
+    """Before its first parcel, of tensors that it may have already."""
+
+
+@dataclass
+class _History:
+    base: int = 0
+    """A worker older than this edition needs the whole tensor."""
+    changes: deque[tuple[int, Tensor | codecs.Encoded, int]] = field(default_factory=deque)
+    nbytes: int = 0
+
+    def add(self, edition: int, change: Tensor | codecs.Encoded, nbytes: int, whole_bytes: int) -> None:
+        if self.changes and isinstance(self.changes[-1][1], Tensor) != isinstance(change, Tensor):
+            self.base, self.nbytes = edition - 1, 0
+            self.changes.clear()
+        self.changes.append((edition, change, nbytes))
+        self.nbytes += nbytes
+        while len(self.changes) > LONGEST_HISTORY or self.nbytes > whole_bytes:
+            self.base, _, dropped = self.changes.popleft()
+            self.nbytes -= dropped
+
+    def needed_since(self, edition: int) -> int:
+        return _WHOLE if edition < self.base else sum(1 for change in self.changes if change[0] > edition)
+
+
+class Publisher:
+    def __init__(self, store: Store, step: Step) -> None:
+        self._store, self._step = store, step
+        self._edition = 0
+        aliased = store.model.parameters if step.shared_weights else []
+        self._histories = {index: _History() for index in sorted(set(range(len(store.model))) - set(aliased))}
+        self._mirror: Mirror | None = None
+        self._digests: dict[int, bytes] = {}
+        """Of the tensors that no update has changed since they were taken."""
+        self._parcels: dict[tuple[tuple[int, int], ...], Parcel] = {}
+        self._pool = shared.Pool()
+
+    def compress(self, spec: str | None) -> None:
+        if spec is None:
+            self._store.extras.pop("mirror", None)
+            mirrored, self._mirror = self._mirror.tensors if self._mirror else {}, None
+            self._resend(list(mirrored))
+        elif self._mirror:
+            self._mirror.spec = spec
+        else:
+            self._mirror = Mirror(spec)
+            self._mirror.tensors = self._store.extras.setdefault("mirror", {})
+
+    def prepare(self, means: dict[int, Tensor]) -> None:
+        """Before an update. A mirror has to start from what the workers hold."""
+        self._parcels.clear()
+        if self._mirror:
+            for index, mean in means.items():
+                if index not in self._mirror.tensors and not mean.is_sparse:
+                    self._mirror.reset(index, self._step.served(index))
+
+    def publish(self, changes: Changes) -> None:
+        self._edition += 1
+        self._parcels.clear()
+        for index, rows in changes.items():
+            self._digests.pop(index, None)
+            served, history = self._step.served(index), self._histories[index]
+            if self._mirror and index in self._mirror.tensors:
+                encoded = self._mirror.advance(index, served)
+                history.add(self._edition, encoded, sum(part.nbytes for part in encoded.parts), served.nbytes)
+            elif rows is not None:
+                history.add(self._edition, rows, len(rows) * (served.nbytes // len(served) + 8), served.nbytes)
+            else:
+                self._histories[index] = _History(self._edition)
+
+    def pause(self) -> None:
+        """The script is about to get the model back."""
+        self._parcels.clear()
+        for index in self._histories.keys() - self._digests.keys():
+            self._digests[index] = tensors.digest(self._store.model[index])
+
+    def resume(self) -> None:
+        """Publish, exactly, whatever the script has edited since `pause`."""
+        before, self._digests = self._digests, {}
+        self.pause()
+        edited = [index for index, digest in before.items() if self._digests[index] != digest]
+        for index in edited:
+            self._step.edited(index)
+            self._store.extras.get("mirror", {}).pop(index, None)
+        self._resend(edited)
+
+    def _resend(self, indices: list[int]) -> None:
+        self.publish({})
+        for index in indices:
+            self._histories[index] = _History(self._edition)
+
+    def parcel_for(self, holding: Holding, *, shares_memory: bool) -> Parcel:
+        """Workers that need the same tensors get the same parcel, which is packed once."""
+        needs = tuple(
+            (index, needed)
+            for index, history in self._histories.items()
+            if (needed := history.needed_since(holding.edition)) and not self._already_has(holding, index)
+        )
+        holding.edition, holding.digests = self._edition, {}
+        parcel = self._parcels.get(needs)
+        if parcel is None:
+            items = [item for index, needed in needs for item in self._items(index, needed)]
+            parcel = self._parcels[needs] = tensors.pack(items, self._pool if shares_memory else None)
+        return parcel
+
+    def _already_has(self, holding: Holding, index: int) -> bool:
+        return (
+            index in holding.digests
+            and holding.digests[index] == self._digests.get(index)
+            and self.held(index).data_ptr() == self._store.model[index].data_ptr()
+        )
+
+    def held(self, index: int) -> Tensor:
+        """What a worker that is up to date holds."""
+        if self._mirror and index in self._mirror.tensors:
+            return self._mirror.tensors[index]
+        return self._step.served(index)
+
+    def _items(self, index: int, needed: int) -> list[Item]:
+        if needed == _WHOLE:
+            return [Item(index, SET, (self.held(index),))]
+        changes = [change for _, change, _ in self._histories[index].changes][-needed:]
+        if row_sets := [change for change in changes if isinstance(change, Tensor)]:
+            rows = torch.cat(row_sets).unique() if needed > 1 else row_sets[0]
+            return [Item(index, ROWS, (rows[None], self.held(index).index_select(0, rows)))]
+        return [Item(index, *change) for change in changes if isinstance(change, codecs.Encoded)]

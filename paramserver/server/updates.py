@@ -1,0 +1,135 @@
+"""How each mode turns the average of its pushes into new weights."""
+
+import torch
+from torch import Tensor
+
+from paramserver.protocol import shared, tensors
+from paramserver.protocol.errors import Error
+from paramserver.protocol.tensors import SET, Item
+from paramserver.protocol.transfer import Parcel
+from paramserver.server.store import Store
+
+Changes = dict[int, Tensor | None]
+"""The tensors that changed, each with the rows that did, or None for all."""
+
+OUTER_RATE = 1.0
+OUTER_MOMENTUM = 0.5
+
+
+class Step:
+    """`sync`: one step of the script's optimizer."""
+
+    shared_weights: Parcel | None = None
+    overlaps_workers = False
+    """Whether the server steps while workers compute, and so needs cores of its own."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+
+    def served(self, index: int) -> Tensor:
+        """The value that workers should compute on."""
+        return self.store.model[index].detach()
+
+    def edited(self, index: int) -> None:
+        """The script has changed this tensor between loops."""
+
+    def close(self) -> None:
+        pass
+
+    def apply(self, means: dict[int, Tensor], look_ahead: bool) -> Changes:
+        optimizers = self.store.optimizers
+        changes = self._foreseen(means)
+        # A hook can change anything, such as a frozen target network, so the only way to know is to look.
+        others = [index for index in range(len(self.store.model)) if changes.get(index, True) is not None]
+        before = {index: tensors.digest(self.store.model[index]) for index in others} if optimizers.hooked else {}
+        optimizers.step(means, self.store.clip_norm)
+        return changes | {index: None for index in before if tensors.digest(self.store.model[index]) != before[index]}
+
+    def _foreseen(self, means: dict[int, Tensor]) -> Changes:
+        changes: Changes = {}
+        for optimizer in self.store.optimizers.all:
+            # torch's own optimizers leave a parameter with no gradient alone. Others need not.
+            stock = type(optimizer).__module__.startswith("torch.optim")
+            for group in optimizer.param_groups:
+                by_row = stock and not group.get("momentum") and not group.get("weight_decay")
+                for parameter in group["params"]:
+                    index = self.store.model.index_of(parameter)
+                    assert index is not None
+                    if (mean := means.get(index)) is not None:
+                        rows_only = by_row and mean.is_sparse and changes.get(index, True) is not None
+                        changes[index] = mean._indices()[0].unique() if rows_only else None
+                    elif not stock and parameter.requires_grad:
+                        changes[index] = None
+        return changes
+
+
+class LookAheadStep(Step):
+    """`async`: the same step, but workers get a guess at the weights that their gradient will meet."""
+
+    overlaps_workers = True
+
+    def __init__(self, store: Store) -> None:
+        super().__init__(store)
+        self._ahead: dict[int, Tensor] = {}
+
+    def served(self, index: int) -> Tensor:
+        return self._ahead[index] if index in self._ahead else super().served(index)
+
+    def edited(self, index: int) -> None:
+        self._ahead.pop(index, None)
+
+    def apply(self, means: dict[int, Tensor], look_ahead: bool) -> Changes:
+        earlier, self._ahead = self._ahead, {}
+        for index, mean in means.items():
+            if look_ahead and not mean.is_sparse:
+                weight = self.store.model[index].detach()
+                self._ahead[index] = earlier[index].copy_(weight) if index in earlier else weight.clone()
+        changes = super().apply(means, look_ahead)
+        for index, previous in self._ahead.items():
+            previous.lerp_(self.store.model[index].detach(), 2.0)
+        return changes | dict.fromkeys(earlier)
+
+
+class OuterStep(Step):
+    """`local`: a Nesterov step along the mean of the workers' moves."""
+
+    def edited(self, index: int) -> None:
+        self.store.extras.get("outer momentum", {}).pop(index, None)
+
+    def apply(self, means: dict[int, Tensor], look_ahead: bool) -> Changes:
+        momenta = self.store.extras.setdefault("outer momentum", {})
+        changes: Changes = {}
+        for index, move in means.items():
+            weight = self.store.model[index].detach()
+            if move.is_sparse:
+                # Momentum would move every row that was ever touched, in every round.
+                weight.add_(move.to(weight.dtype))
+                changes[index] = move._indices()[0].unique()
+                continue
+            if index not in momenta:
+                momenta[index] = torch.zeros_like(weight)
+            momentum = momenta[index].mul_(OUTER_MOMENTUM).add_(move)
+            weight.add_(move.add_(momentum, alpha=OUTER_MOMENTUM), alpha=OUTER_RATE)
+            changes[index] = None
+        return changes
+
+
+class NoStep(Step):
+    """`hogwild`: the parameters live in shared memory, where workers step them."""
+
+    def __init__(self, store: Store) -> None:
+        super().__init__(store)
+        if not shared.network():
+            raise Error("hogwild needs Linux's shared memory. Use --mode async on this system.")
+        items = [Item(index, SET, (store.model[index],)) for index in store.model.parameters]
+        self.shared_weights = tensors.pack(items, shared.Pool(smallest=0))
+        if not self.shared_weights.segment:
+            raise Error(f"hogwild needs room for the model in {shared.DIRECTORY}. Make room, or use --mode async.")
+        store.model.alias(self.shared_weights)
+
+    def apply(self, means: dict[int, Tensor], look_ahead: bool) -> Changes:
+        return {}
+
+    def close(self) -> None:
+        for index in self.store.model.parameters:
+            self.store.model[index].data = self.store.model[index].data.clone()

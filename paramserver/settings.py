@@ -1,0 +1,176 @@
+"""Each option, declared once. The command line and the keywords of `join` are both read from here."""
+
+import difflib
+import math
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from paramserver.protocol import limits, schemes
+from paramserver.protocol.address import DEFAULT_PORT, Address, bind_address, server_address
+from paramserver.protocol.errors import UsageError
+from paramserver.protocol.keys import clean_token
+
+MODES = ("sync", "async", "local", "hogwild")
+
+Parser = Callable[[Any], Any]
+"""Takes the text of a flag or the value of a keyword. A ValueError says what it needs instead."""
+
+
+def _choice(*choices: str) -> Parser:
+    def parse(value: Any) -> str:
+        if (choice := str(value).strip().lower()) not in choices:
+            raise ValueError(f"one of {', '.join(choices)}")
+        return choice
+
+    return parse
+
+
+def _whole(least: int, most: int) -> Parser:
+    def parse(value: Any) -> int:
+        text = str(value).strip()
+        if not (text.isdecimal() and len(text) < 20 and least <= int(text) <= most):
+            raise ValueError(f"a whole number from {least} to {most:,}")
+        return int(text)
+
+    return parse
+
+
+def _seconds(least: float, most: float = math.inf) -> Parser:
+    def parse(value: Any) -> float:
+        try:
+            seconds = float(str(value).strip().lower().removesuffix("s"))
+        except ValueError:
+            seconds = math.nan
+        if not least <= seconds <= most:
+            raise ValueError(f"a number of seconds, {least:g} " + ("or more" if most == math.inf else f"to {most:g}"))
+        return seconds
+
+    return parse
+
+
+def _codec(value: Any) -> str:
+    name = "".join(str(value).lower().split())
+    if name not in ("none", "auto"):
+        schemes.scheme(name, local=False)
+    return name
+
+
+def _folder(value: Any) -> Path:
+    if not (text := str(value).strip()):
+        raise ValueError("the name of a folder")
+    return Path(text).expanduser().absolute()
+
+
+def _address(parser: Callable[[str], Address]) -> Parser:
+    return lambda value: parser(str(value))
+
+
+def _option(default: Any, parse: Parser, commands: str, metavar: str, help: str, variable: str | None = None) -> Any:
+    """`commands` are those that take it as a flag, and `variable` is the environment variable that stands in for it."""
+    about = {"parse": parse, "commands": commands.split(), "metavar": metavar, "help": help, "variable": variable}
+    return field(default=default, metadata=about)
+
+
+@dataclass(frozen=True)
+class Settings:
+    role: str | None = _option(None, _choice("server", "worker"), "", "", "what this process is")
+    workers: int = _option(
+        0, _whole(0, limits.WORKERS), "run server", "N", "workers to start on this machine (run: 2, server: 0)"
+    )
+    bind: Address = _option(
+        Address("0.0.0.0", DEFAULT_PORT),
+        _address(bind_address),
+        "server",
+        "HOST:PORT",
+        f"where to listen (port {DEFAULT_PORT} on every interface)",
+    )
+    server: Address | None = _option(
+        None, _address(server_address), "worker", "HOST[:PORT]", "the server's address", "PARAMSERVER_SERVER"
+    )
+    token: str | None = _option(
+        None,
+        lambda value: clean_token(str(value)),
+        "run server worker",
+        "T",
+        "the run's secret (a server makes one up)",
+        "PARAMSERVER_TOKEN",
+    )
+    mode: str = _option("sync", _choice(*MODES), "run server", "MODE", f"{', '.join(MODES)} (sync)")
+    max_staleness: int | None = _option(
+        None, _whole(0, 10**9), "run server", "S", "in async, no applied gradient is more than S updates old"
+    )
+    local_steps: int = _option(
+        50, _whole(1, 10_000), "run server", "H", "in local, the fastest worker's steps between exchanges (50)"
+    )
+    compress: str = _option("none", _codec, "run server", "CODEC", f"none, auto, {', '.join(schemes.NAMES)} (none)")
+    min_workers: int | None = _option(
+        None, _whole(1, limits.WORKERS), "run server", "N", "start once N have joined (those it starts, else 1)"
+    )
+    run_dir: Path | None = _option(
+        None, _folder, "run server", "DIR", "for checkpoints and the token; resumes what is there (new, under runs/)"
+    )
+    checkpoint_every: float = _option(60.0, _seconds(0), "run server", "SECONDS", "between checkpoints (60)")
+    timeout: float = _option(
+        15.0, _seconds(1, 86_400), "run server", "SECONDS", "of silence before a worker or the server is given up (15)"
+    )
+    threads: int | None = _option(
+        None, _whole(1, 4096), "run server worker", "N", "torch threads in each process (a fair part of the cores)"
+    )
+    max_share: int | None = _option(
+        None, _whole(1, 10**9), "worker", "N", "the most samples in one turn of the loop on this worker"
+    )
+    wait: float = _option(300.0, _seconds(0), "worker", "SECONDS", "for an absent server (300)")
+    name: str | None = _option(None, str, "worker", "NAME", "what the server calls this worker (its host name)")
+
+
+OPTIONS: dict[str, Mapping[str, Any]] = {option.name: option.metadata for option in fields(Settings)}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def parse(name: str, value: Any, *, given_as: str) -> Any:
+    try:
+        return OPTIONS[name]["parse"](value)
+    except UsageError:
+        raise
+    except ValueError as need:
+        raise UsageError(f"{given_as} needs {need}, and got {value!r}.") from None
+
+
+def from_environment() -> dict[str, Any]:
+    return {
+        name: parse(name, text, given_as=option["variable"])
+        for name, option in OPTIONS.items()
+        if option["variable"] and (text := os.environ.get(option["variable"], "").strip())
+    }
+
+
+def from_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    for name in keywords.keys() - OPTIONS.keys():
+        known = [*OPTIONS, "step_scheduler", "clip_norm", "state"]
+        if close := difflib.get_close_matches(name.lower(), known, n=1):
+            raise UsageError(f"There is no setting {name!r}. Did you mean {close[0]!r}?")
+        raise UsageError(f"There is no setting {name!r}. The settings are: {', '.join(OPTIONS)}.")
+    return {name: parse(name, value, given_as=name) for name, value in keywords.items() if value is not None}
+
+
+def combine(script: Mapping[str, Any], flags: Mapping[str, Any]) -> Settings:
+    """The command line overrides the script, which overrides the environment."""
+    settings = Settings(**{**from_environment(), **script, **flags})
+    if settings.role == "worker":
+        return settings
+    # One script serves every mode, so it may hold settings for another. A flag that does nothing is a mistake.
+    for name, mode in (("max_staleness", "async"), ("local_steps", "local")):
+        if settings.mode != mode and (name in flags or (name in script and "mode" in script and "mode" not in flags)):
+            raise UsageError(f"{flag(name)} is for --mode {mode}, and the mode is {settings.mode}. Drop one of them.")
+    if settings.mode == "hogwild" and settings.compress not in ("none", "auto"):
+        raise UsageError(
+            f"hogwild sends no weights or gradients, so it cannot use --compress {settings.compress}. "
+            "Its choices are none and auto."
+        )
+    return settings
