@@ -1,0 +1,241 @@
+"""Real processes for tests, started quickly.
+
+Importing torch takes seconds, so each process is forked from one that has imported it and done nothing else. It
+then runs the real command line. `exec=True` starts a new interpreter instead.
+"""
+
+import atexit
+import contextlib
+import ctypes
+import multiprocessing
+import os
+import random
+import re
+import runpy
+import secrets
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+TOOLS = ROOT.parent / "shared" / "tools"
+TOKEN = "a-token-for-tests"
+DEADLINE = 120
+
+_forks = multiprocessing.get_context("forkserver")
+_forks.set_forkserver_preload(["torch", "torch._dynamo", "paramserver.programs", "paramserver.cli", "tests.harness"])
+
+
+def until(condition, what, timeout=DEADLINE):
+    """Poll until `condition()` is true, and return its value. `what` may be a function, to describe a failure."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"timed out waiting for {what() if callable(what) else what}"
+        time.sleep(0.01)
+    return value
+
+
+def require(present, reason):
+    """Skip where something is missing, except in CI, which must run everything."""
+    if not present:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def tool(name):
+    require((TOOLS / name).exists() and os.geteuid() == 0, f"needs root and ../shared/tools/{name}")
+    return TOOLS / name
+
+
+def _become(argv, folder, environment, log, namespace, exec):
+    os.setsid()
+    if namespace:
+        with open(f"/run/netns/{namespace}") as file:
+            assert ctypes.CDLL(None).setns(file.fileno(), 0) == 0
+    os.chdir(folder)
+    os.environ.clear()
+    os.environ.update(environment)
+    output = os.open(log, os.O_WRONLY | os.O_APPEND)
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    if exec:
+        command = [sys.executable, *(["-m"] if argv[0] == "paramserver" else []), *argv[argv[0] == "python" :]]
+        os.execv(sys.executable, command)
+    import numpy
+    import torch
+
+    from paramserver import cli
+
+    sys.stdout, sys.stderr = (open(number, "w", buffering=1, closefd=False) for number in (1, 2))  # noqa: SIM115
+    multiprocessing.set_start_method("fork", force=True)
+    if threads := environment.get("OMP_NUM_THREADS"):
+        torch.set_num_threads(int(threads))
+    torch.seed(), numpy.random.seed(), random.seed()
+    atexit._clear()
+    status = 0
+    try:
+        if argv[0] == "paramserver":
+            status = cli.main(argv[1:])
+        else:
+            sys.argv = argv[1:]
+            sys.path.insert(0, str(Path(argv[1]).parent.absolute()))
+            runpy.run_path(argv[1], run_name="__main__")
+    except SystemExit as ending:
+        status = ending.code
+    except BaseException as error:
+        sys.last_value, status = error, 1
+        sys.excepthook(type(error), error, error.__traceback__)
+    atexit._run_exitfuncs()
+    sys.exit(status)
+
+
+class Process:
+    def __init__(self, argv, folder, environment, log, namespace, exec):
+        self.argv, self._log = argv, log
+        log.touch()
+        self._process = _forks.Process(target=_become, args=(argv, folder, environment, log, namespace, exec))
+        self._process.start()
+        self.pid = self._process.pid
+
+    @property
+    def output(self):
+        """Standard output and standard error so far."""
+        return self._log.read_text(errors="replace")
+
+    @property
+    def running(self):
+        return self._process.is_alive()
+
+    def wait(self, timeout=DEADLINE):
+        until(lambda: not self.running, lambda: f"{self.argv} to end:\n{self.output}", timeout)
+        return self._process.exitcode
+
+    def finish(self, timeout=DEADLINE):
+        """Wait for status 0, and return the output."""
+        assert self.wait(timeout) == 0, f"{self.argv} failed:\n{self.output}"
+        return self.output
+
+    def fail(self, timeout=DEADLINE):
+        """Wait for a failure with no traceback, and return the output."""
+        assert self.wait(timeout) > 0, f"{self.argv} did not fail:\n{self.output}"
+        assert "Traceback" not in self.output, self.output
+        return self.output
+
+    def wait_for(self, pattern, timeout=DEADLINE):
+        """The first match of a regular expression in the output."""
+
+        def search():
+            running = self.running
+            found = re.search(pattern, self.output)
+            assert found or running, f"{self.argv} ended without printing {pattern!r}:\n{self.output}"
+            return found
+
+        return until(search, lambda: f"{pattern!r} from {self.argv}:\n{self.output}", timeout)
+
+    @property
+    def address(self):
+        """A server's, from the command that it prints."""
+        return self.wait_for(r"--server '?([^\s']+)")[1]
+
+    def signal(self, number):
+        os.kill(self.pid, number)
+
+    def kill(self):
+        if self.running:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, signal.SIGKILL)
+                os.killpg(self.pid, signal.SIGKILL)
+        self._process.join(DEADLINE)
+
+
+class Lab:
+    """Starts processes in one temporary folder, and ends them with the test."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.processes = []
+
+    def script(self, text, name="train.py"):
+        (self.folder / name).write_text(textwrap.dedent(text))
+        return name
+
+    def start(self, *argv, env=None, host=None, exec=False):
+        """`argv` begins with "paramserver" or "python". `host` is from a Lan. None in `env` unsets a variable."""
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith("PARAMSERVER_")}
+        wanted = inherited | {"OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"} | (env or {})
+        environment = {name: str(value) for name, value in wanted.items() if value is not None}
+        log = self.folder / f"process-{len(self.processes)}.log"
+        process = Process([str(word) for word in argv], self.folder, environment, log, host and host.namespace, exec)
+        self.processes.append(process)
+        return process
+
+    def server(self, *argv, options=(), bind=None, host=None, **how):
+        """On loopback, or with the default bind on a host of a Lan."""
+        where = ["--bind", bind or "127.0.0.1:0"] if bind or not host else []
+        return self.start("paramserver", "server", *where, "--token", TOKEN, *options, *argv, host=host, **how)
+
+    def worker(self, server, *argv, options=(), **how):
+        """`server` is its Process or its address."""
+        address = server if isinstance(server, str) else server.address
+        return self.start("paramserver", "worker", "--server", address, "--token", TOKEN, *options, *argv, **how)
+
+    def train(self, *argv, workers=2, options=(), lan=None, timeout=DEADLINE, **how):
+        """Run a script to its end, on the hosts of `lan` if given. Returns the server and the workers."""
+        hosts = lan.hosts if lan else [None] * (workers + 1)
+        server = self.server(*argv, options=["--min-workers", workers, *options], host=hosts[0], **how)
+        crew = [self.worker(server, *argv, host=hosts[1 + number], **how) for number in range(workers)]
+
+        def over():
+            for worker in crew:
+                assert worker.running or worker.wait() == 0, f"{worker.output}\nThe server:\n{server.output}"
+            return not server.running
+
+        until(over, lambda: "the run to end:\n" + "\n".join(each.output for each in (server, *crew)), timeout)
+        for process in (server, *crew):
+            process.finish()
+        return server, crew
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
+
+
+class Host:
+    def __init__(self, lan, number):
+        self._lan, self.number = lan, number
+        self.namespace, self.ip = f"{lan.name}-{number}", f"10.77.0.{number + 1}"
+
+    def command(self, *argv):
+        """The command line that runs `argv` on this host."""
+        return [str(word) for word in (self._lan.tool, "run", self._lan.name, self.number, *argv)]
+
+    def rate(self, rate):
+        self._lan.call("rate", self.number, rate)
+
+    def cable(self, state):
+        self._lan.call("cable", self.number, state)
+
+    def bytes(self):
+        """Sent and received."""
+        return tuple(map(int, self._lan.call("bytes", self.number).split()))
+
+
+class Lan:
+    """Hosts on rate-limited links, with no route to anywhere else."""
+
+    def __init__(self, hosts, rate):
+        self.tool, self.name = tool("lan"), f"ps{secrets.token_hex(3)}"
+        self.call("up", hosts, rate)
+        self.hosts = [Host(self, number) for number in range(hosts)]
+
+    def call(self, verb, *words):
+        command = [self.tool, verb, self.name, *map(str, words)]
+        return subprocess.run(command, check=True, capture_output=True, text=True, timeout=DEADLINE).stdout
+
+    def close(self):
+        self.call("down")
