@@ -1,8 +1,8 @@
 """A tensor, read as a matrix, as the product of two thin factors.
 
-The factors come from subspace iteration, warm-started as in PowerSGD (Vogels, Karimireddy and Jaggi, 2019). Each row
-and each column of the matrix is sent as `rank` 4-bit codes and a one-byte scale. At equal bytes, more directions
-known roughly beat fewer known well, since error feedback repairs the rounding.
+The factors come from one warm-started power step, as in PowerSGD (Vogels, Karimireddy and Jaggi, 2019). Each row
+and each column of the matrix is sent as `rank` 4-bit codes and a one-byte scale. Few bits buy more directions
+for the same bytes, and error feedback repairs the rounding.
 
 An entry of the product is two scales times a sum of small integers. Every partial sum is exact in float32 and none
 is subnormal, so the product has the same bits whatever order, kernel or thread count a matrix library chooses.
@@ -41,7 +41,6 @@ _CLIP = 0.85
 _LARGEST = 2.0**90
 # Noise in the start keeps the iteration from staying in a subspace that the tensor has left.
 _NOISE = 0.01
-PASSES = 2
 
 
 @lru_cache(maxsize=4096)
@@ -100,17 +99,14 @@ class LowRank:
         if memory.get("key") != key:
             memory.update(key=key, **self._cold_start(matrix))
 
-        start = memory["start"]
-        for _ in range(PASSES // 2):
-            sketch = start @ matrix
-            basis = memory["rotation"] @ _orthonormal(sketch)
-            weights = basis @ matrix.t()
-            peak = weights.abs().max().item()
-            if not math.isfinite(peak + sketch.sum().item()):
-                return None
-            peak = max(peak, 2.0**-120)
-            start = torch.add(memory["noise"], weights, alpha=1 / peak)
-        memory["start"] = start
+        sketch = memory["start"] @ matrix
+        basis = memory["rotation"] @ _orthonormal(sketch)
+        weights = basis @ matrix.t()
+        peak = weights.abs().max().item()
+        if not math.isfinite(peak + sketch.sum().item()):
+            return None
+        peak = max(peak, 2.0**-120)
+        memory["start"] = torch.add(memory["noise"], weights, alpha=1 / peak)
         # Factors of like size make the most of the scales' range.
         basis, weights = basis.mul_(peak**0.5), weights.mul_(peak**-0.5)
         return torch.cat([weights, basis] if tall else [basis, weights], 1)
