@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from paramserver import console, settings
+from paramserver.engines import ray
 from paramserver.launch import Launch
 from paramserver.protocol.address import Address
 from paramserver.protocol.errors import Error, UsageError
@@ -18,6 +19,7 @@ _SCRIPT_COMMANDS = {
     "run": "train with a server and several workers on this machine",
     "server": "hold the weights, for workers on any machine",
     "worker": "compute gradients for a server",
+    "ray": "train with a server here and its workers on a Ray cluster",
 }
 
 
@@ -71,6 +73,9 @@ def _launch(command: str, flags: dict[str, Any], argv: list[str]) -> int:
         flags["bind"] = Address("127.0.0.1", 0)
     if "mode" in flags:
         settings.combine({}, flags)
+    if command == "ray":
+        with ray.cluster() as bind:
+            return run_script(Launch("run", flags | {"bind": bind}, argv, crew=ray.RayWorkers))
     return run_script(Launch(command, flags, argv))
 
 

@@ -7,15 +7,37 @@ import subprocess
 import sys
 import threading
 import time
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
 
 from paramserver.protocol.address import Address
+from paramserver.settings import Settings
 
 CHILD = "PARAMSERVER_CHILD"
-"""Set for a worker whose standard input is a pipe from the server that started it."""
+"""Set for a worker whose standard input is a pipe from the process that started it."""
 
-_PATIENCE = 1.5
+PATIENCE = 1.5
+
+
+@dataclass(frozen=True)
+class Invitation:
+    """From a server that is listening, to the workers that start with it."""
+
+    settings: Settings
+    server: Address
+    token: str
+    connected: Callable[[], int]
+
+
+class Crew(Protocol):
+    """The workers that start with the server."""
+
+    def statuses(self) -> list[int | None]:
+        """None for each that is still running."""
+
+    def stop(self, *, told: bool) -> None:
+        """Those that were `told` that the run is over get a moment to end their scripts."""
 
 
 @dataclass
@@ -27,38 +49,57 @@ class Launch:
     folder: str = field(default_factory=os.getcwd)
     environment: dict[str, str] = field(default_factory=lambda: dict(os.environ))
     """As it was before the script could change it."""
+    crew: Callable[["Launch", Invitation], Crew] | None = None
+    """Given where a cluster's engine provides the workers."""
     run: Any = None
     """Set by `join`."""
+
+    def start_workers(self, invitation: Invitation) -> Crew:
+        return (self.crew or Children)(self, invitation)
 
 
 current: Launch | None = None
 
 
+def worker_command(launch: Launch, invitation: Invitation) -> list[str]:
+    """Python's arguments. They leave out the token: other users can read a command line, but not the environment."""
+    threads = ["--threads", str(invitation.settings.threads)] if invitation.settings.threads else []
+    # -P keeps the working folder, where a script may be called anything, off the module path.
+    return ["-P", "-m", "paramserver", "worker", "--server", str(invitation.server), *threads, "--", *launch.argv]
+
+
+def _own_gpu(environment: dict[str, str], worker: int) -> dict[str, str]:
+    """Of several GPUs each worker sees one, so that "cuda" in the script is its own. They are dealt out in turn."""
+    import torch
+
+    if (count := torch.cuda.device_count()) < 2:
+        return {}
+    visible = environment.get("CUDA_VISIBLE_DEVICES")
+    gpus = visible.split(",")[:count] if visible else list(map(str, range(count)))
+    return {"CUDA_VISIBLE_DEVICES": gpus[worker % len(gpus)].strip()}
+
+
 class Children:
-    def __init__(self, launch: Launch, count: int, server: Address, token: str, threads: int | None) -> None:
-        if server.wildcard:
-            server = Address("::1" if ":" in server.host else "127.0.0.1", server.port)
-        options = ["--server", str(server), *(["--threads", str(threads)] if threads else [])]
+    def __init__(self, launch: Launch, invitation: Invitation) -> None:
+        if (server := invitation.server).wildcard:
+            invitation = replace(invitation, server=Address("::1" if ":" in server.host else "127.0.0.1", server.port))
+        environment = {**launch.environment, "PARAMSERVER_TOKEN": invitation.token, CHILD: "1"}
         self._processes = [
             subprocess.Popen(
-                # -P keeps the working folder, where a script may be called anything, off the module path.
-                [sys.executable, "-P", "-m", "paramserver", "worker", *options, "--", *launch.argv],
+                [sys.executable, *worker_command(launch, invitation)],
                 cwd=launch.folder,
-                # Other users can read a command line, but not the environment.
-                env={**launch.environment, "PARAMSERVER_TOKEN": token, CHILD: "1"},
+                env=environment | _own_gpu(launch.environment, worker),
                 stdin=subprocess.PIPE,
                 # Ctrl-C then reaches only the server, which stops them in good order.
                 start_new_session=True,
             )
-            for _ in range(count)
+            for worker in range(invitation.settings.workers)
         ]
 
     def statuses(self) -> list[int | None]:
-        """None for each that is still running."""
         return [process.poll() for process in self._processes]
 
     def stop(self, *, told: bool) -> None:
-        """Those that were `told` that the run is over get a moment to end their scripts."""
         if told:
             self._wait()
         for process in self._processes:
@@ -71,7 +112,7 @@ class Children:
             process.stdin.close()
 
     def _wait(self) -> None:
-        deadline = time.monotonic() + _PATIENCE
+        deadline = time.monotonic() + PATIENCE
         for process in self._processes:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(max(0, deadline - time.monotonic()))
@@ -84,7 +125,7 @@ def end_with_parent() -> None:
         while os.read(0, 1):
             pass
         os.kill(os.getpid(), signal.SIGTERM)
-        time.sleep(2 * _PATIENCE)
+        time.sleep(2 * PATIENCE)
         os._exit(1)
 
     threading.Thread(target=watch, name="paramserver-parent", daemon=True).start()

@@ -15,6 +15,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from paramserver import checks, console, launch
 from paramserver import settings as options
+from paramserver.engines import ranks
 from paramserver.interrupts import Interrupts, Terminated
 from paramserver.protocol.errors import UsageError
 from paramserver.protocol.sources import Loop, whole_number
@@ -59,10 +60,17 @@ def choose_settings(keywords: dict[str, Any]) -> options.Settings:
     started = launch.current
     if started and started.run:
         raise UsageError(
-            "join() was called twice. Started by `paramserver`, a script is one run: start it once for each model, "
-            "or train in stages with several loops of one run."
+            "join() was called twice. Started by `paramserver` or a launcher, a script is one run: start it once for "
+            "each model, or train in stages with several loops of one run."
         )
     script = options.from_keywords(keywords)
+    if started and started.command == "server":
+        ranks.refuse_second_server()
+    role_is_open = (started.command == "run" and not started.crew) if started else "role" not in script
+    if role_is_open and (launcher := ranks.find_launcher()):
+        console.show_log()
+        launch.current = started or launch.Launch("run", {}, list(sys.argv))
+        return ranks.settings_for(launcher, launch.current, script)
     if started and started.command == "run":
         script = {"workers": 2} | script
     settings = options.combine(script, started.flags if started else {})

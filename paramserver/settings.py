@@ -51,6 +51,16 @@ def _seconds(least: float, most: float = math.inf) -> Parser:
     return parse
 
 
+def _amount(value: Any) -> float:
+    try:
+        amount = float(str(value))
+    except ValueError:
+        amount = math.nan
+    if not (0 <= amount < 1 or (1 <= amount <= 4096 and amount.is_integer())):
+        raise ValueError("a whole number, or a fraction below 1")
+    return amount
+
+
 def _codec(value: Any) -> str:
     name = "".join(str(value).lower().split())
     if name not in ("none", "auto"):
@@ -70,6 +80,7 @@ def _address(parser: Callable[[str], Address]) -> Parser:
 
 def _option(default: Any, parse: Parser, commands: str, metavar: str, help: str, variable: str | None = None) -> Any:
     """`commands` are those that take it as a flag, and `variable` is the environment variable that stands in for it."""
+    commands = commands.replace("run", "ray run")  # `ray` is `run` with its workers on a cluster.
     about = {"parse": parse, "commands": commands.split(), "metavar": metavar, "help": help, "variable": variable}
     return field(default=default, metadata=about)
 
@@ -119,6 +130,8 @@ class Settings:
     threads: int | None = _option(
         None, _whole(1, 4096), "run server worker", "N", "torch threads in each process (a fair part of the cores)"
     )
+    cpus: float = _option(1.0, _amount, "ray", "N", "to reserve for each worker (1)")
+    gpus: float = _option(0.0, _amount, "ray", "N", "to reserve for each worker (0)")
     max_share: int | None = _option(
         None, _whole(1, 10**9), "worker", "N", "the most samples in one turn of the loop on this worker"
     )

@@ -12,7 +12,7 @@ import torch
 from paramserver import addresses
 from paramserver.core.work import Rules
 from paramserver.interrupts import Interrupts, Terminated
-from paramserver.launch import Children, Launch
+from paramserver.launch import Invitation, Launch
 from paramserver.modes import MODES
 from paramserver.protocol.address import Address
 from paramserver.protocol.errors import Error, UsageError
@@ -77,10 +77,11 @@ class ServerRole(Role):
             undo.callback(self._hub.close, None)
             self.address = self._hub.address
             self._invite()
-            self._children = launch and Children(launch, settings.workers, self.address, self.token, settings.threads)
+            invitation = Invitation(settings, self.address, self.token, self._hub.connected)
+            self._children = launch and launch.start_workers(invitation)
             undo.pop_all()
         compression = Compression(settings.compress, local=settings.mode == "local")
-        self._monitor = Monitor(store, settings.mode, compression)
+        self._monitor = Monitor(store, settings.mode, compression, settings.local_steps)
         self._threads = ThreadBudget(settings.threads)
         rules = Rules(min_workers, settings.max_staleness, settings.local_steps)
         self._serving = Serving(
@@ -118,6 +119,7 @@ class ServerRole(Role):
                 self._serving.advance()
             if self._serving.halted:
                 raise Error(self._serving.halted)
+            self._monitor.fresh.clear()
             self._itinerary.between_updates()
             self._mind_the_wait()
         self._itinerary.end(stands_alone=stands_alone)
@@ -152,7 +154,7 @@ class ServerRole(Role):
         failed = any(status and 0 < status < 128 for status in statuses)
         if running < needed and connected <= running and (self._closed_to_others or (failed and not running)):
             raise Error(
-                f"{len(statuses) - running} of the {len(statuses)} workers on this machine ended before the run did. "
+                f"{len(statuses) - running} of the {len(statuses)} workers ended before the run did. "
                 "Their messages are above."
             )
 

@@ -76,6 +76,9 @@ class Hub:
     def dismiss(self, peer: Peer, reason: str) -> None:
         self._orders.post(partial(self._refuse_member, peer, reason))
 
+    def connected(self) -> int:
+        return len(self._peers)
+
     def consumed(self, peer: Peer) -> None:
         """The worker's push no longer needs its staging memory."""
         self._orders.post(partial(self._uploads.forget, peer))

@@ -11,9 +11,13 @@ from paramserver.protocol.errors import Error
 from paramserver.protocol.keys import clean_token, new_token
 
 
+def new_path() -> Path:
+    return Path("runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
+
+
 class RunDir:
     def __init__(self, path: Path | None) -> None:
-        self.path = path or Path("runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
+        self.path = path or new_path()
         self._new = not self.path.exists()
         self._lock = filelock.FileLock(self.path / "lock", thread_local=False)
         try:
