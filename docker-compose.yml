@@ -1,0 +1,35 @@
+# A server and its workers, training the demo:
+#
+#   docker compose up --build --scale worker=3 --exit-code-from server
+
+x-machine: &machine
+  build:
+    context: .
+    args: [BASE_IMAGE]
+  init: true
+  environment:
+    # The default is no secret, which is why the network below is closed to other machines.
+    PARAMSERVER_TOKEN: ${PARAMSERVER_TOKEN:-only-for-the-closed-compose-network}
+    # Every container sees all the host's cores, and would otherwise start a thread for each.
+    OMP_NUM_THREADS: 1
+
+services:
+  server:
+    <<: *machine
+    command: paramserver server --min-workers ${MIN_WORKERS:-1} train.py
+
+  worker:
+    <<: *machine
+    depends_on: [server]
+    deploy:
+      replicas: 2
+    # --exit-code-from stops the cluster when any container exits, and workers finish before the server has
+    # evaluated and saved. So a finished worker stays until the server's name has left the network.
+    command:
+      - sh
+      - -c
+      - paramserver worker --server server --threads 1 train.py && while getent hosts server >/dev/null; do sleep 1; done
+
+networks:
+  default:
+    internal: true
