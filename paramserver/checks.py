@@ -1,22 +1,26 @@
 """Refuses, with the remedy, what would otherwise train wrongly without a word."""
 
-import gc
 import math
+import time
 import warnings
+import weakref
 from collections.abc import Sequence
 from numbers import Real
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from paramserver.protocol.errors import UsageError
 from paramserver.protocol.model import ModelTensors
 from paramserver.protocol.optimizers import Optimizers
 from paramserver.server.store import Store
+from paramserver.worker.watch import living
 
-Found = TypeVar("Found")
+_LOOK_EVERY = 30.0
+"""Seconds. A look through all objects takes about a twentieth of one."""
 
 
 def as_list(value: Any) -> list[Any]:
@@ -63,30 +67,57 @@ def checked_store(model: Any, optimizer: Any, step_scheduler: Any, clip_norm: An
     return Store(tensors, Optimizers(tensors, optimizers), schedulers, limit, {} if state is None else state)
 
 
-def _living(kind: type[Found]) -> list[Found]:
-    """Neither an optimizer nor a model knows what was built on it, so the only way to find out is to look."""
-    kinds, unvisited = set(), [kind]
-    while unvisited:
-        kinds.add(each := unvisited.pop())
-        unvisited += each.__subclasses__()
-    # Every instance refers to its class.
-    return [found for found in gc.get_referrers(*kinds) if type(found) in kinds]
+class Strays:
+    """Warns of optimizers and schedulers on the model that `join` was not given."""
 
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._looked = -math.inf
+        self._frozen: list[int] = []
+        self._earlier: weakref.WeakSet[Optimizer] | None = None
+        """Those from before the first loop, which may have served an earlier stage of the script."""
 
-def warn_of_stray_schedulers(store: Store) -> None:
-    if not any("initial_lr" in group for group in store.optimizers.param_groups) and not _living(ReduceLROnPlateau):
-        return
-    known = _with_children([*store.schedulers, *store.state.values()])
-    for scheduler in _living(LRScheduler):
-        ours = any(getattr(scheduler, "optimizer", None) is each for each in store.optimizers.all)
-        if ours and not any(scheduler is each for each in known):
-            warnings.warn(
-                f"The {type(scheduler).__name__} on this optimizer was not given to join(). If it steps with each "
-                "batch, pass step_scheduler=scheduler. If it steps with each epoch, pass state={'scheduler': "
-                "scheduler}, so that a resumed run keeps its rate.",
-                stacklevel=4,
-            )
+    def warn(self) -> None:
+        """Before each loop. A new optimizer usually comes with unfreezing, so that is always worth a look."""
+        store, now = self._store, time.monotonic()
+        if (frozen := store.frozen()) == self._frozen and now - self._looked < _LOOK_EVERY:
             return
+        self._looked, self._frozen = now, frozen
+        found: list[Any] = living(Optimizer, LRScheduler)
+        for problem in filter(None, (self._of_optimizers(found), self._of_schedulers(found))):
+            warnings.warn(problem, stacklevel=3)
+
+    def _of_optimizers(self, found: list[Any]) -> str | None:
+        model, ours = self._store.model, self._store.optimizers.all
+        # A wrapper such as Lookahead shares its groups with the optimizer inside it.
+        groups = {id(group) for group in self._store.optimizers.param_groups}
+        others = [each for each in found if isinstance(each, Optimizer) and not any(each is own for own in ours)]
+        if self._earlier is None:
+            self._earlier = weakref.WeakSet(others)
+        untrained = set(model.parameters) - self._store.trained() - set(self._frozen)
+        for other in others:
+            strange = [group for group in getattr(other, "param_groups", ()) if id(group) not in groups]
+            held = {model.index_of(parameter) for group in strange for parameter in group["params"]} - {None}
+            if held & untrained if other in self._earlier else held:
+                return (
+                    f"The {type(other).__name__} on this model was not given to join(), so it takes no steps. Pass "
+                    "every optimizer in one list. To train more parameters later, call optimizer.add_param_group(...) "
+                    "in place of making a new optimizer."
+                )
+        return None
+
+    def _of_schedulers(self, found: list[Any]) -> str | None:
+        store = self._store
+        known = _with_children([*store.schedulers, *store.state.values()])
+        for scheduler in found:
+            ours = any(getattr(scheduler, "optimizer", None) is each for each in store.optimizers.all)
+            if ours and isinstance(scheduler, LRScheduler) and not any(scheduler is each for each in known):
+                return (
+                    f"The {type(scheduler).__name__} on this optimizer was not given to join(). If it steps with each "
+                    "batch, pass step_scheduler=scheduler. If it steps with each epoch, pass state={'scheduler': "
+                    "scheduler}, so that a resumed run keeps its rate."
+                )
+        return None
 
 
 def _with_children(schedulers: Sequence[Any]) -> list[Any]:
@@ -94,7 +125,7 @@ def _with_children(schedulers: Sequence[Any]) -> list[Any]:
 
 
 def refuse_scaled_gradients() -> None:
-    if any(scaler.is_enabled() and scaler._scale is not None for scaler in _living(torch.amp.GradScaler)):
+    if any(scaler.is_enabled() and scaler._scale is not None for scaler in living(torch.amp.GradScaler)):
         raise UsageError(
             "A GradScaler has scaled the loss, and the server would step with the scaled gradients. Drop the scaler, "
             "and use torch.autocast with dtype=torch.bfloat16, which needs none."

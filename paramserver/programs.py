@@ -100,6 +100,7 @@ class Worker:
         self.worker_id, self.seed = self._session.worker_id, self._session.seed
         self._feed = Feed(chosen.max_share)
         self._share: Share | None = None
+        self._pushed = False
         if launch.current:
             launch.current.run = self
 
@@ -121,6 +122,9 @@ class Worker:
 
     def push(self, loss: Tensor | float, *, weight: Tensor | float | None = None, **metrics: Tensor | float) -> None:
         """Send the model's gradients, and clear them. The arguments are those of `Run.step`."""
+        if not self._pushed:
+            checks.refuse_scaled_gradients()
+            self._pushed = True
         self._answer(Report.checked(self._model, loss, weight, metrics, len(self._pulled().indices)))
 
     def skip(self) -> None:

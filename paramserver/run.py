@@ -89,7 +89,8 @@ class Run:
         self._epoch: tuple[int, int, Iterator[int]] | None = None
         self._turn: Turn | None = None
         self._answered = self._loop_open = self._epoch_broken = self._closed = False
-        self._looped = self._stepped = False
+        self._stepped = False
+        self._strays = checks.Strays(store)
         with ExitStack() as undo:
             undo.callback(store.optimizers.release)
             self._interrupts = Interrupts(active=self._holds_resources)
@@ -170,9 +171,9 @@ class Run:
     def _turns(self, loop: Loop) -> Generator[Any, None, None]:
         self._check_may_loop()
         position = (self._epoch[0], self._epoch[1], next(self._epoch[2])) if self._epoch else (next(self._loops), 0, 0)
-        if not self._looped and self.is_server:
-            checks.warn_of_stray_schedulers(self._store)
-        self._looped = self._loop_open = True
+        if self.is_server:
+            self._strays.warn()
+        self._loop_open = True
         try:
             with closing(self._role.turns(position, loop, stands_alone=not self._epoch)) as turns:
                 for turn in turns:

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from paramserver.protocol.tensors import widened
+
 LOSS = "loss"
 
 
@@ -30,8 +32,7 @@ class Average:
                 self._weights[key] = weight
             else:
                 self._weights[key] += weight
-                # Half precision would round away the later of many contributions.
-                mean = self._means[key] = self._means[key].to(torch.promote_types(tensor.dtype, torch.float32))
+                mean = self._means[key] = widened(self._means[key])
                 # A running mean needs no pass at the end to divide it.
                 mean.lerp_(tensor.to(mean.dtype), weight / self._weights[key])
 
@@ -47,9 +48,9 @@ class Average:
             if self._weights[key] != self.weight:
                 mean.mul_(self._weights[key] / self.weight)
         for key, contributions in self._sparse.items():
-            terms = [tensor * (weight / self.weight) for tensor, weight in contributions]
+            terms = [widened(tensor) * (weight / self.weight) for tensor, weight in contributions]
             total = sum(terms[1:], terms[0]).coalesce()
-            means[key] = means[key].add_(total.to(means[key].dtype)) if key in means else total
+            means[key] = widened(means[key]).add_(total) if key in means else total
         self.weight, self._means, self._weights, self._sparse = 0.0, {}, {}, defaultdict(list)
         return means
 

@@ -7,7 +7,11 @@ from msgspec import Meta, Struct
 from paramserver.protocol import limits
 
 VERSION = 1
-"""Raised by any change that an older peer would misread. Hello.protocol and Refusal never change."""
+"""Raised by any change that an older peer would misread. Hello.protocol, Refusal, Inquiry and Status never change."""
+
+PROBE_PIECE = 1 << 20
+PROBE_TOTAL = 400 << 20
+"""Bytes that one connection may spend on measuring its link: a second and a half each way at 1 Gbit."""
 
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Seconds = Annotated[float, Meta(ge=0, le=1e9)]
@@ -184,6 +188,8 @@ class Push(Message):
     loading: Seconds
     """The part of `busy` spent waiting for data."""
     cargo: Cargo | None = None
+    turns: Annotated[int, Meta(ge=1, le=2**63 - 1)] | None = None
+    """How many of the lease's turns it took, if the worker's own data ran out before the last."""
 
 
 class Receipt(Message):
@@ -211,6 +217,23 @@ class Goodbye(Message):
     error: str | None = None
 
 
+class Inquiry(Message):
+    """In place of Hello, from `paramserver check` or `status`."""
+
+
+class Status(Message):
+    protocol: int
+    release: str
+    figures: str
+    """As JSON."""
+
+
+class Probe(Message):
+    """Measures the link. Its second frame is ignored, and the server answers with a Probe and `wanted` bytes."""
+
+    wanted: Annotated[int, Meta(ge=0, le=PROBE_PIECE)] = 0
+
+
 AnyMessage = (
     Hello
     | Welcome
@@ -231,4 +254,7 @@ AnyMessage = (
     | HandBack
     | Remark
     | Goodbye
+    | Inquiry
+    | Status
+    | Probe
 )

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection
 
+import torch
 from torch import Tensor, nn
 
 from paramserver.protocol import limits, tensors
@@ -30,6 +31,21 @@ class ModelTensors:
         self.buffers = [index for index, spec in enumerate(self.manifest) if spec.buffer]
         self._indices = {id(self[index]): index for index in self.parameters}
         self.nbytes = sum(self[index].nbytes for index in range(len(self)))
+        self._shared: dict[int, Tensor] = {}
+        self._refuse_shared_memory()
+
+    def _refuse_shared_memory(self) -> None:
+        """A change that travels as a difference would be added to such memory twice."""
+        starts: dict[tuple[torch.device, int], str] = {}
+        for index, spec in enumerate(self.manifest):
+            if (tensor := self[index]).numel() and tensor.data_ptr():
+                first = starts.setdefault((tensor.device, tensor.data_ptr()), spec.name)
+                if first != spec.name:
+                    raise UsageError(
+                        f"{first} and {spec.name} are two tensors in the same memory. To tie them, assign the "
+                        "parameter itself (head.weight = embedding.weight), and transpose it in forward() if need "
+                        "be. Otherwise give one of them a clone()."
+                    )
 
     def __len__(self) -> int:
         return len(self.manifest)
@@ -49,7 +65,22 @@ class ModelTensors:
             parameter = self[item.tensor]
             if not parameter.is_cpu:
                 raise UsageError("hogwild shares the weights in main memory. Keep the model on the CPU, or use async.")
-            parameter.data = tensors.whole(item, parameter)
+            parameter.data = self._shared[item.tensor] = tensors.whole(item, parameter)
+
+    def strayed(self) -> list[int]:
+        """The aliased parameters that `parameter.data = ...` has since moved to other memory."""
+        return [index for index, home in self._shared.items() if self[index].data_ptr() != home.data_ptr()]
+
+    def bring_back(self) -> None:
+        """Alias those again, with the values that they have now."""
+        for index in self.strayed():
+            self[index].data = self._shared[index].copy_(self[index].detach())
+
+    def unalias(self) -> None:
+        """Give the parameters private memory again."""
+        for index in self._shared:
+            self[index].data = self[index].data.clone()
+        self._shared = {}
 
     def check_unchanged(self) -> None:
         """Tensors may change their values after `join`, and nothing else."""

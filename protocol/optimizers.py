@@ -8,10 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from paramserver.protocol.errors import UsageError
 from paramserver.protocol.messages import Hyperparameters
 from paramserver.protocol.model import ModelTensors
+from paramserver.protocol.tensors import widened
 
 _MACHINE_CHOICES = {"params", "fused", "foreach", "capturable", "differentiable"}
 """How to compute a step, which each machine decides for itself."""
@@ -48,7 +50,28 @@ class Optimizers:
     @property
     def hooked(self) -> bool:
         """Whether the script's own code runs with each step, and so may change any tensor."""
-        return any(len(each._optimizer_step_pre_hooks) > 1 or each._optimizer_step_post_hooks for each in self.all)
+        before = _global_optimizer_pre_hooks or any(len(each._optimizer_step_pre_hooks) > 1 for each in self.all)
+        return bool(before) or self.post_hooked
+
+    @property
+    def post_hooked(self) -> bool:
+        return bool(_global_optimizer_post_hooks) or any(each._optimizer_step_post_hooks for each in self.all)
+
+    def match_groups(self, groups: list[list[int]]) -> bool:
+        """Add those of these groups that were added elsewhere. False if the two differ in some other way."""
+        unmatched = [
+            (optimizer, set(map(self._index, g["params"]))) for optimizer in self.all for g in optimizer.param_groups
+        ]
+        owner = None
+        for group in groups:
+            if unmatched and unmatched[0][1] == set(group):
+                owner = unmatched.pop(0)[0]
+            elif owner is None or any(optimizer is owner or members & set(group) for optimizer, members in unmatched):
+                return False
+            else:
+                # add_param_group appends, so a new group follows one of its own optimizer.
+                owner.add_param_group({"params": [self.model[index] for index in group]})
+        return not unmatched
 
     def groups(self) -> list[list[int]]:
         """The tensors in each parameter group."""
@@ -76,7 +99,7 @@ class Optimizers:
                 optimizer.step()
         finally:
             self._stepping = False
-            for parameter in parameters:
+            for parameter in self.model.model.parameters() if self.hooked else parameters:
                 parameter.grad = None
 
     def hyperparameters(self) -> Hyperparameters:
@@ -129,7 +152,7 @@ def _laid_out_like(gradient: Tensor, parameter: Tensor) -> Tensor:
 def _clip(gradients: list[Tensor], limit: float) -> None:
     """As torch's clip_grad_norm_, which cannot take sparse gradients. These are coalesced."""
     values = [gradient._values() if gradient.is_sparse else gradient for gradient in gradients]
-    norms = [torch.linalg.vector_norm(value.float() if value.itemsize < 4 else value).cpu() for value in values]
+    norms = [torch.linalg.vector_norm(widened(value)).cpu() for value in values]
     scale = limit / (float(torch.linalg.vector_norm(torch.stack(norms))) + 1e-6)
     if scale < 1:
         for value in values:

@@ -25,6 +25,8 @@ SET = "set"
 """The form of a tensor's new value."""
 ROWS = "rows"
 """The form of indices and the values at them: a sparse gradient, or the rows of a weight that changed."""
+MASKED = "masked"
+"""The form of a buffer's new value, with a mask of the elements that changed."""
 
 
 class Item(NamedTuple):
@@ -113,6 +115,13 @@ def rows(item: Item, like: Tensor) -> tuple[Tensor, Tensor]:
     raise ProtocolError("sparse rows that do not fit their tensor")
 
 
+def masked(item: Item, like: Tensor) -> tuple[Tensor, Tensor]:
+    """The value and the mask in a MASKED item, checked against the tensor they are for."""
+    if [(part.shape, part.dtype) for part in item.parts] != [(like.shape, like.dtype), (like.shape, torch.bool)]:
+        raise ProtocolError("a masked value whose shape or dtype is not the model's")
+    return item.parts[0], item.parts[1].view(torch.uint8) != 0
+
+
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     if device.type == "cuda" and tensor.is_cpu:
         return tensor.pin_memory().to(device, non_blocking=True)
@@ -138,7 +147,18 @@ def finite(tensor: Tensor) -> bool:
 
 def identical(one: Tensor, other: Tensor) -> bool:
     """Equal, where NaN equals NaN."""
+    if one.itemsize == 1:
+        return torch.equal(one.view(torch.uint8), other.view(torch.uint8))
     return torch.equal(one, other) or (not finite(one) and digest(one) == digest(other))
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """In a dtype that has every operation, and in which a long sum does not round away its later terms."""
+    if tensor.is_floating_point():
+        return tensor.float() if tensor.itemsize < 4 else tensor
+    if tensor.is_complex():
+        return tensor.to(torch.promote_types(tensor.dtype, torch.complex64))
+    return tensor.long()
 
 
 def counts(tensor: Tensor) -> bool:

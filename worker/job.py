@@ -28,6 +28,8 @@ class Job:
     totals: Totals = field(default_factory=Totals)
     weight: float = 0.0
     samples: int = 0
+    steps: int = 0
+    """Of the worker's own optimizer."""
     loading: float = 0.0
     cancelled: bool = False
 

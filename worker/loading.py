@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 from torch.utils.data._utils.pin_memory import pin_memory
 
 from paramserver.protocol import limits
@@ -72,12 +72,17 @@ class OwnFeed(Feed):
         self._ready: list[Any] = []
 
     def prepare(self) -> None:
+        # Reading a stream ahead would lose an item at each `limit`, and a generator may act with the model's weights.
+        if isinstance(self._data, DataLoader) and not isinstance(self._data.dataset, IterableDataset):
+            self._read()
+
+    def _read(self) -> None:
         if self._items is None:
             self._items = iter(self._data)
         self._ready = self._ready or list(islice(self._items, 1))
 
     def load(self, keys: Keys) -> Turn | None:
-        self.prepare()
+        self._read()
         if not self._ready:
             return None
         batch = self._ready.pop()
@@ -131,7 +136,7 @@ class ProcessFeed(LoaderFeed):
     it is given an empty list, whose result is thrown away.
     """
 
-    def __init__(self, loader: DataLoader[Any], max_share: int | None) -> None:
+    def __init__(self, loader: DataLoader[Any], max_share: int | None, seeds: torch.Generator | None) -> None:
         super().__init__(loader, max_share)
         self.lookahead = min(loader.num_workers + 1, limits.LOOKAHEAD)
         self._persistent = loader.persistent_workers
@@ -149,8 +154,7 @@ class ProcessFeed(LoaderFeed):
                 timeout=loader.timeout,
                 worker_init_fn=loader.worker_init_fn,
                 multiprocessing_context=loader.multiprocessing_context,
-                # Not the loader's own, which would give every worker the same augmentations.
-                generator=torch.Generator().manual_seed(_peek_at_seed()),
+                generator=seeds,
             )
         )
 
@@ -183,12 +187,6 @@ class ProcessFeed(LoaderFeed):
     def close(self) -> None:
         if not self._persistent:
             self._batches = iter(())
-
-
-def _peek_at_seed() -> int:
-    """A seed from torch's generator that leaves it as it was, so that the script draws what it would without us."""
-    copy = torch.Generator().set_state(torch.get_rng_state())
-    return int(torch.empty((), dtype=torch.int64).random_(generator=copy))
 
 
 def _requests(to_ask: deque[Keys], asked: deque[Keys]) -> Iterator[Keys]:
@@ -228,8 +226,8 @@ class _Reader(Dataset[Any]):
 class Feeds:
     """Makes the feed for each loop, and keeps those whose loader has `persistent_workers`."""
 
-    def __init__(self, max_share: int | None) -> None:
-        self._max_share = max_share
+    def __init__(self, max_share: int | None, *, alone: bool = False) -> None:
+        self._max_share, self._alone = max_share, alone
         self._kept: weakref.WeakKeyDictionary[DataLoader[Any], ProcessFeed] = weakref.WeakKeyDictionary()
 
     def open(self, loop: Loop) -> Feed:
@@ -240,11 +238,18 @@ class Feeds:
         max_share = self._max_share or loop.max_share
         if not loader.num_workers:
             return LoaderFeed(loader, max_share)
-        feed = self._kept.get(loader) or ProcessFeed(loader, max_share)
+        feed = self._kept.get(loader) or ProcessFeed(loader, max_share, self._seeds(loader))
         feed.max_share = max_share
         if loader.persistent_workers:
             self._kept[loader] = feed
         return feed
+
+    def _seeds(self, loader: DataLoader[Any]) -> torch.Generator | None:
+        """What the loader's processes are seeded from. None is torch's own generator, which differs by worker."""
+        if not self._alone:
+            return None
+        # A copy, since drawing the order takes the same seed from the original, as iter(loader) does.
+        return torch.Generator().set_state((loader.generator or torch.default_generator).get_state())
 
     def close(self) -> None:
         self._kept.clear()

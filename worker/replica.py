@@ -8,7 +8,7 @@ from torch import Tensor
 from paramserver.protocol import codecs, tensors
 from paramserver.protocol.errors import ProtocolError, UsageError
 from paramserver.protocol.model import ModelTensors
-from paramserver.protocol.tensors import ROWS, SET, Item
+from paramserver.protocol.tensors import MASKED, ROWS, SET, Item
 from paramserver.protocol.transfer import Parcel
 
 
@@ -18,6 +18,8 @@ class Replica:
         self.trained: set[int] = set()
         """The parameters whose gradients are wanted."""
         self.frozen: list[int] = []
+        self._held_back: set[int] = set()
+        """Those that an optimizer has, and that are frozen."""
         self._buffers: dict[int, Tensor] = {}
         """As the server last sent them."""
 
@@ -25,7 +27,8 @@ class Replica:
         """Train what the server trains."""
         frozen_set = set(frozen)
         self.frozen = [index for index in self.model.parameters if index in frozen_set]
-        self.trained = {index for group in groups for index in group} - frozen_set
+        optimized = {index for group in groups for index in group}
+        self.trained, self._held_back = optimized - frozen_set, optimized & frozen_set
         for index in self.model.parameters:
             self.model[index].requires_grad_(index not in frozen_set)
 
@@ -46,6 +49,10 @@ class Replica:
             if self.model.manifest[item.tensor].buffer:
                 self._buffers[item.tensor] = target.clone()
 
+    def drop_gradients(self) -> None:
+        for index in self.model.parameters:
+            self.model[index].grad = None
+
     def take_gradients(self) -> dict[int, Tensor]:
         """Move the gradients out of the model. The caller may overwrite them."""
         gradients, seen = {}, set()
@@ -54,6 +61,11 @@ class Replica:
             if (gradient := parameter.grad) is None:
                 continue
             parameter.grad = None
+            if index in self._held_back:
+                raise UsageError(
+                    f"{self.model.manifest[index].name} was unfrozen inside the loop, and is still frozen on the "
+                    "server. Call requires_grad_() between loops, where the server runs it too."
+                )
             if index in self.trained:
                 gradient = gradient.detach()
                 # A gradient that the script assigned itself may be an expanded view, or another parameter's too.
@@ -64,11 +76,14 @@ class Replica:
         return gradients
 
     def changed_buffers(self) -> list[Item]:
-        """The new value of each, or for integers how far it moved, so that a stale push cannot turn a counter back."""
+        """Only what changed counts, so that a push cannot undo another's rows of a table, or turn a counter back."""
         items = []
         for index, before, after in self._changed_buffers():
-            value = after - before if tensors.counts(after) else after
-            items.append(Item(index, SET, (value,)))
+            if tensors.counts(after):
+                items.append(Item(index, SET, (after - before,)))
+                continue
+            changed = (after != before) & ~(after.isnan() & before.isnan())
+            items.append(Item(index, SET, (after,)) if changed.all() else Item(index, MASKED, (after, changed)))
         return items
 
     def _changed_buffers(self) -> list[tuple[int, Tensor, Tensor]]:

@@ -1,5 +1,7 @@
 """What a worker does with its gradients in each mode."""
 
+from collections.abc import Collection
+
 from torch import Tensor
 
 from paramserver.protocol import tensors
@@ -13,6 +15,8 @@ from paramserver.worker.replica import Replica
 class Routine:
     """`sync` and `async`: push the gradients."""
 
+    takes_steps = False
+
     def __init__(self, replica: Replica, optimizers: Optimizers | None, clip_norm: float | None) -> None:
         self.replica = replica
         self.optimizers = optimizers
@@ -25,13 +29,16 @@ class Routine:
     def enter_loop(self, groups: list[list[int]]) -> None:
         pass
 
+    def exit_loop(self) -> None:
+        self.rewind()
+
     def held_for_server(self) -> list[int]:
-        """The parameters that only the server may change."""
+        """The parameters that this worker holds a copy of, which only the server may change for good."""
         return self.replica.model.parameters
 
-    def held_between_loops(self) -> list[int]:
-        """The parameters that the server takes this worker to hold as it sent them."""
-        return self.replica.model.parameters
+    def stepped(self) -> Collection[int]:
+        """The parameters that `end_turn` and `rewind` may change."""
+        return ()
 
     def begin(self) -> None:
         """The lease's weights are in the model."""
@@ -54,9 +61,11 @@ class Routine:
 class OwnSteps(Routine):
     """A routine in which the worker's own optimizer steps. Its state stays on this worker."""
 
+    takes_steps = True
+
     def enter_loop(self, groups: list[list[int]]) -> None:
         assert self.optimizers
-        if list(map(set, self.optimizers.groups())) != list(map(set, groups)):
+        if not self.optimizers.match_groups(groups):
             raise UsageError(
                 "This worker's optimizer has other parameter groups than the server's, and in this mode it takes "
                 "steps of its own. Give both the same groups before join(), and unfreeze with requires_grad_()."
@@ -84,12 +93,13 @@ class LocalSteps(OwnSteps):
         self._start: dict[int, Tensor] = {}
         self._sparse: dict[int, bool] = {}
 
-    def held_for_server(self) -> list[int]:
-        return [index for index in self.replica.model.parameters if index not in self.replica.trained]
+    def stepped(self) -> Collection[int]:
+        assert self.optimizers
+        return self.replica.model.parameters if self.optimizers.hooked else self.replica.trained
 
     def begin(self) -> None:
         super().begin()
-        self._start = {index: self.replica.model[index].detach().clone() for index in self.replica.trained}
+        self._start = {index: self.replica.model[index].detach().clone() for index in self.stepped()}
         self._sparse = {}
 
     def step(self, optimizers: Optimizers, gradients: dict[int, Tensor]) -> None:
@@ -98,8 +108,14 @@ class LocalSteps(OwnSteps):
         super().step(optimizers, gradients)
 
     def result(self) -> dict[int, Tensor]:
-        moves = {index: self.replica.model[index].detach() - self._start[index] for index in self._sparse}
-        return {index: move.to_sparse(1) if self._sparse[index] else move for index, move in moves.items()}
+        model = self.replica.model
+        moves = {
+            index: model[index].detach() - start
+            for index, start in self._start.items()
+            # A hook, or an optimizer of the script's own, can move a parameter that had no gradient.
+            if index in self._sparse or not tensors.identical(start, model[index].detach())
+        }
+        return {index: move.to_sparse(1) if self._sparse.get(index) else move for index, move in moves.items()}
 
     def rewind(self) -> None:
         for index, start in self._start.items():
@@ -112,13 +128,26 @@ class SharedSteps(OwnSteps):
 
     def connect(self, weights: Parcel | None) -> None:
         assert weights
-        self.replica.model.alias(weights)
+        self._weights = weights
+
+    def enter_loop(self, groups: list[list[int]]) -> None:
+        super().enter_loop(groups)
+        self.replica.model.alias(self._weights)
+
+    def exit_loop(self) -> None:
+        # Every process runs the code between loops, and only the server's edits may reach the weights.
+        self.replica.model.unalias()
 
     def held_for_server(self) -> list[int]:
         return []
 
-    def held_between_loops(self) -> list[int]:
-        return []
+    def step(self, optimizers: Optimizers, gradients: dict[int, Tensor]) -> None:
+        if strayed := self.replica.model.strayed():
+            raise UsageError(
+                f"The loop assigned to {self.replica.model.manifest[strayed[0]].name}.data, which takes it out of "
+                "hogwild's shared memory. Change it in place, as in weight.data.clamp_(...) or copy_(...)."
+            )
+        super().step(optimizers, gradients)
 
     def result(self) -> dict[int, Tensor]:
         return {}

@@ -28,7 +28,7 @@ from paramserver.worker.pushing import Pusher
 from paramserver.worker.replica import Replica
 from paramserver.worker.report import Report
 from paramserver.worker.routines import Routine
-from paramserver.worker.watch import Watch
+from paramserver.worker.watch import GradientWatch, OutsiderWatch, SettingsWatch, WeightWatch
 
 log = logging.getLogger("paramserver")
 
@@ -61,7 +61,8 @@ class Session:
         self._optimizers = optimizers
         self._routines = routines
         self._routine = Routine(self._replica, optimizers, None)
-        self._watch = Watch(self._replica, optimizers)
+        self._weights, self._gradients = WeightWatch(model), GradientWatch(model)
+        self._settings, self._outsiders = SettingsWatch(optimizers), OutsiderWatch(model)
         self._pusher = Pusher()
         self._pool: shared.Pool | None = None
         self._threads = ThreadBudget(threads)
@@ -149,11 +150,15 @@ class Session:
     def _send(self, message: messages.Message) -> None:
         self._client.send(self._connection, message)
 
+    def _remark(self, text: str | None) -> None:
+        if text:
+            log.warning("%s", text)
+            self._send(messages.Remark(text))
+
     def pull(self, source: messages.Source | None, feed: Feed) -> Turn | None:
         """The next turn of the loop that is open, or None once that is no longer so."""
-        if remark := self._watch.check_rates():
-            log.warning("%s", remark)
-            self._send(messages.Remark(remark))
+        self._remark(self._settings.check())
+        self._remark(self._outsiders.check())
         opened = self._entered or self._enter(source, feed)
         while True:
             self._catch_up()
@@ -176,6 +181,7 @@ class Session:
         self._replica.model.check_unchanged()
         self._replica.follow(opened.groups, opened.frozen)
         self._routine.enter_loop(opened.groups)
+        self._outsiders.enter_loop()
         digests = None
         if self._held is None or self._held != self._replica.digests(self._held):
             digests = list(self._replica.digests(self._replica.frozen).items())
@@ -183,10 +189,10 @@ class Session:
         return opened
 
     def _exit_loop(self) -> None:
-        self._watch.check_weights()
-        self._routine.rewind()
+        self._weights.check(last=True)
+        self._routine.exit_loop()
         if self._entered:
-            self._held = self._replica.digests(self._routine.held_between_loops())
+            self._held = self._replica.digests(self._routine.held_for_server())
         self._entered = None
 
     def _current(self, arrival: Arrival) -> bool:
@@ -196,10 +202,13 @@ class Session:
     def _load(self, arrival: Arrival) -> messages.Lease:
         assert isinstance(arrival.message, messages.Lease)
         self._offered = self._pushed = None
-        self._watch.check_weights()
+        self._weights.check()
         self._routine.rewind()
         if arrival.parcel:
             self._replica.load(arrival.parcel)
+        if self._entered:
+            loaded = [entry.index for entry in arrival.parcel.entries] if arrival.parcel else []
+            self._weights.written(self._routine.held_for_server(), [*loaded, *self._routine.stepped()])
         return arrival.message
 
     def _hand_back(self, arrival: Arrival) -> None:
@@ -211,8 +220,7 @@ class Session:
         self._send(messages.Started(lease.lease))
         self.version = lease.version
         self._threads.share_with(lease.neighbours)
-        self._watch.weights_loaded(self._routine.held_for_server())
-        self._replica.take_gradients()
+        self._replica.drop_gradients()
         self._routine.begin()
         self._job = Job.plan(lease, arrival.connection, arrival.time, feed)
 
@@ -238,25 +246,37 @@ class Session:
             job.samples += turn.samples
             if self._optimizers:
                 self._optimizers.adopt(piece.rates)
-            self._watch.rates_set()
+            self._settings.adopted()
+            self._outsiders.begin_turn()
+            # A worker that steps on this one turn has the whole gradient of its step.
+            if not (self._routine.takes_steps and piece.ends_step):
+                self._gradients.begin_turn()
         return turn
 
     def answer(self, report: Report) -> None:
         """End the turn that `pull` began."""
         job = self._job
         assert job
+        self._remark(self._gradients.end_turn())
         gradients = self._replica.take_gradients()
         if report.weight:
             self._routine.collect(gradients, report.weight)
             job.totals.add(report.values, report.weight)
             job.weight += report.weight
-        if job.pieces.popleft().ends_step and not self._routine.end_turn():
+        if job.pieces.popleft().ends_step and self._routine.takes_steps and not self._step(job):
             job.totals.add({LOSS: math.nan}, 1.0)
             job.pieces.clear()
         if not job.pieces:
             self._catch_up()
             if not self._void(job):
                 self._push(job)
+
+    def _step(self, job: Job) -> bool:
+        job.steps += 1
+        self._weights.check()
+        sound = self._routine.end_turn()
+        self._weights.written(self._routine.held_for_server(), self._routine.stepped())
+        return sound
 
     def _push(self, job: Job) -> None:
         self._job = None
@@ -267,6 +287,8 @@ class Session:
             items = self._pusher.items(means, job.weight, job.lease.codec) + self._replica.changed_buffers()
         parcel = tensors.pack(items, self._pool)
         push = messages.Push(job.lease.lease, job.weight, job.samples, job.totals.sums, job.busy, job.loading)
+        if job.pieces:
+            push.turns = job.steps
         self._client.send(job.connection, push, parcel)
         # The server reads shared memory in place, until it sends the next lease.
         self._pushed = parcel if parcel.segment else None

@@ -124,6 +124,8 @@ class Coordinator:
             self.policy.freed(member)
 
     def _take_push(self, member: Member, lease: Lease, push: ev.Pushed, staleness: int, now: float) -> None:
+        if self._kind is Kind.OWN:
+            lease.share.turns = lease.share.turns[: push.turns]
         # An answer that comes too late still tells how slow the worker is.
         delay = 0.0 if lease.delivered_at is None else now - lease.delivered_at - push.busy
         member.pace.record(lease.share.size, push.busy, push.transfer, max(0.0, delay))

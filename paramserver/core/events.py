@@ -89,6 +89,8 @@ class Pushed:
     """Seconds that the worker spent on it."""
     transfer: float = 0.0
     """Seconds that its bytes need on the worker's own link, both ways."""
+    turns: int | None = None
+    """How many it took, if the worker's own data ran out before the last."""
 
 
 @dataclass(frozen=True)

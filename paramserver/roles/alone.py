@@ -1,5 +1,6 @@
 """`python train.py`: the whole run in this process, with no sockets, and no files unless it has a run_dir."""
 
+import logging
 import math
 from collections.abc import Generator
 
@@ -10,7 +11,7 @@ from paramserver.core.work import Kind, Share
 from paramserver.interrupts import Interrupts
 from paramserver.protocol import tensors
 from paramserver.protocol.average import Average, Totals
-from paramserver.protocol.errors import Error
+from paramserver.protocol.errors import Error, UsageError
 from paramserver.protocol.messages import Position
 from paramserver.protocol.sources import Loop
 from paramserver.protocol.threads import ThreadBudget
@@ -22,6 +23,9 @@ from paramserver.settings import Settings
 from paramserver.worker.loading import Feed, Feeds, Turn
 from paramserver.worker.replica import Replica
 from paramserver.worker.report import Report
+from paramserver.worker.watch import GradientWatch
+
+log = logging.getLogger("paramserver")
 
 
 class Alone(Role):
@@ -37,8 +41,11 @@ class Alone(Role):
                 self._directory.close(unused=True)
             raise
         self._threads = ThreadBudget(settings.threads)
-        self._feeds = Feeds(settings.max_share)
+        self._feeds = Feeds(settings.max_share, alone=True)
         self._replica = Replica(store.model)
+        self._gradients = GradientWatch(store.model)
+        self._groups = 0
+        self._schedules: list[object] = []
         self._average, self._totals = Average(), Totals()
         self._completes: tuple[Leg, Share] | None = None
         """Set during the last turn of an update."""
@@ -51,7 +58,7 @@ class Alone(Role):
         feed = self._feeds.open(loop)
         try:
             if leg := self._itinerary.begin(position, loop):
-                self._replica.trained = self._store.trained()
+                self._groups, self._schedules = 0, self._schedule_places()
                 yield from self._turns(leg, feed)
                 self._itinerary.end(stands_alone=stands_alone)
         except GeneratorExit:
@@ -63,7 +70,7 @@ class Alone(Role):
 
     def _turns(self, leg: Leg, feed: Feed) -> Generator[Turn, None, None]:
         ledger = leg.ledger
-        self._replica.take_gradients()
+        self._replica.drop_gradients()
         self._average, self._totals = Average(), Totals()
         if feed.lookahead > 1:
             feed.expect([piece for span in _remaining(ledger) for piece in feed.pieces(leg.order.at(span))])
@@ -76,10 +83,18 @@ class Alone(Role):
                     ledger.withdraw([share])
                     return
                 self._completes = (leg, share) if keys is pieces[-1] else None
+                if len(pieces) > 1:
+                    self._gradients.begin_turn()
                 yield turn
             self._itinerary.between_updates()
 
     def answer(self, report: Report) -> None:
+        if remark := self._gradients.end_turn():
+            log.warning("%s", remark)
+        # Here the loop itself may freeze, unfreeze and add parameters, as in plain PyTorch.
+        if self._groups != (groups := len(self._store.optimizers.param_groups)):
+            self._groups = groups
+            self._replica.trained = {index for group in self._store.optimizers.groups() for index in group}
         gradients = self._replica.take_gradients()
         if report.weight:
             self._average.add(gradients, report.weight)
@@ -98,6 +113,8 @@ class Alone(Role):
                 f"NaN or Inf in the loss or its gradient{where}, at version {store.version}. "
                 "Look at the data, the script and the learning rate."
             )
+        if self._schedules != self._schedule_places():
+            raise UsageError("The loop steps the step_scheduler, and so does run.step(). Drop scheduler.step().")
         with self._interrupts:
             beats = leg.ledger.apply([share])
             if weight:
@@ -105,6 +122,10 @@ class Alone(Role):
                 store.advance_schedules(beats)
                 store.version += 1
                 store.totals.merge(totals.sums)
+        self._schedules = self._schedule_places()
+
+    def _schedule_places(self) -> list[object]:
+        return [getattr(scheduler, "last_epoch", None) for scheduler in self._store.schedulers]
 
     def close(self, error: BaseException | None) -> None:
         try:

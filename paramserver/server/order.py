@@ -65,7 +65,10 @@ def _all_of(batches: Iterable[Any], finite: bool) -> list[list[Any]]:
             drawn.append(keys)
         count += len(keys) or 1
         if not finite and count > MOST_WITHOUT_LENGTH:
-            raise UsageError("The loader's sampler does not seem to end. Pass run.batches(loader, limit=...).")
+            raise UsageError(
+                "The loader's sampler does not seem to end. Make it finite, or give the loader a batch_size and pass "
+                "run.batches(loader, limit=...)."
+            )
     return drawn
 
 

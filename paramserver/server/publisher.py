@@ -64,6 +64,9 @@ class Publisher:
         """Of the tensors that no update has changed since they were taken."""
         self._parcels: dict[tuple[tuple[int, int], ...], Parcel] = {}
         self._pool = shared.Pool()
+        if store.version:
+            # A checkpoint's mirror and momentum do not fit weights that the script edits before its first loop.
+            self.pause()
 
     def compress(self, spec: str | None) -> None:
         if spec is None:
@@ -106,13 +109,18 @@ class Publisher:
 
     def resume(self) -> None:
         """Publish, exactly, whatever the script has edited since `pause`."""
+        self._step.begin_loop()
         before, self._digests = self._digests, {}
         self.pause()
         edited = [index for index, digest in before.items() if self._digests[index] != digest]
         for index in edited:
             self._step.edited(index)
-            self._store.extras.get("mirror", {}).pop(index, None)
-        self._resend(edited)
+        mirror = self._store.extras.get("mirror", {})
+        # No later update would make up what compression has left out of a tensor that is now frozen.
+        inexact = [*edited, *mirror.keys() - self._step.movable()]
+        for index in inexact:
+            mirror.pop(index, None)
+        self._resend(inexact)
 
     def _resend(self, indices: list[int]) -> None:
         self.publish({})

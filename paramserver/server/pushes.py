@@ -1,8 +1,8 @@
 """Checks each push whole, and only then adds it to the next update."""
 
 import math
-from collections import defaultdict
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,15 +12,22 @@ from paramserver.protocol.average import LOSS, Average, Totals
 from paramserver.protocol.errors import ProtocolError
 from paramserver.protocol.messages import Push
 from paramserver.protocol.model import ModelTensors
-from paramserver.protocol.tensors import ROWS, SET, Item
+from paramserver.protocol.tensors import MASKED, ROWS, SET, Item
 from paramserver.protocol.transfer import Parcel
+
+
+class BufferChange(NamedTuple):
+    value: Tensor
+    """Widened, and zero where it did not change."""
+    changed: Tensor
+    """A mask, which is one element if all changed."""
 
 
 @dataclass
 class Contribution:
     push: Push
     means: dict[int, Tensor]
-    buffers: dict[int, Tensor]
+    buffers: dict[int, BufferChange]
     borrowed: bool
     """Its memory is the worker's, and is written again with the worker's next push."""
 
@@ -28,22 +35,33 @@ class Contribution:
 def read(push: Push, parcel: Parcel | None, model: ModelTensors, trained: set[int]) -> Contribution:
     """Raises ProtocolError, saying what is wrong, unless all of it can be applied."""
     means: dict[int, Tensor] = {}
-    buffers: dict[int, Tensor] = {}
+    buffers: dict[int, BufferChange] = {}
     items = tensors.unpack(parcel) if parcel else []
     for item in items:
         if item.tensor >= len(model) or item.tensor in means or item.tensor in buffers:
             raise ProtocolError("an unknown or repeated tensor")
         spec, like = model.manifest[item.tensor], model[item.tensor]
-        if item.tensor not in trained and not (spec.buffer and item.form == SET):
+        if spec.buffer and item.form in (SET, MASKED):
+            buffers[item.tensor] = _buffer_change(item, like)
+            value = buffers[item.tensor].value
+        elif item.tensor in trained:
+            value = means[item.tensor] = _value(item, like)
+        else:
             raise ProtocolError(f"a gradient for {spec.name}, which is not trained")
-        value = _value(item, like)
         if not tensors.finite(value):
             raise ProtocolError(f"NaN or Inf in {'the buffer' if spec.buffer else 'the gradient of'} {spec.name}")
-        (buffers if spec.buffer else means)[item.tensor] = value
     if not all(map(math.isfinite, push.metrics.get(LOSS, ()))):
         raise ProtocolError("NaN or Inf in the loss or its gradient")
     in_place = any(item.form in (SET, ROWS, codecs.WHOLE) for item in items)
     return Contribution(push, means, buffers, bool(parcel and parcel.segment and in_place))
+
+
+def _buffer_change(item: Item, like: Tensor) -> BufferChange:
+    if item.form == SET:
+        value = tensors.widened(tensors.whole(item, like).to(like.device, copy=True))
+        return BufferChange(value, value.new_ones((), dtype=torch.bool))
+    value, changed = (part.to(like.device) for part in tensors.masked(item, like))
+    return BufferChange(tensors.widened(value).where(changed, 0), changed)
 
 
 def _value(item: Item, like: Tensor) -> Tensor:
@@ -63,8 +81,8 @@ class Pending:
         self.average = Average()
         self.totals = Totals()
         self.samples = 0
-        self._float_buffers: defaultdict[int, Average] = defaultdict(Average)
-        self._other_buffers: dict[int, Tensor] = {}
+        self._buffers: dict[int, tuple[Tensor, Tensor]] = {}
+        """The merged values, and for each element the weight of the pushes that changed it."""
 
     def add(self, contribution: Contribution) -> None:
         push = contribution.push
@@ -73,24 +91,28 @@ class Pending:
             return
         self.average.add(contribution.means, push.weight, borrowed=contribution.borrowed)
         self.totals.merge(push.metrics)
-        for index, value in contribution.buffers.items():
-            if value.is_floating_point() or value.is_complex():
-                self._float_buffers[index].add({index: value.clone()}, push.weight)
-            else:
-                earlier = self._other_buffers.get(index)
-                self._other_buffers[index] = value.clone() if earlier is None else _further(earlier, value)
+        for index, (value, changed) in contribution.buffers.items():
+            weights = own = changed.to(value.real.dtype if _averages(value) else torch.float32) * push.weight
+            if index in self._buffers:
+                merged, earlier = self._buffers[index]
+                weights = earlier + own
+                if _averages(value):
+                    value = merged.lerp_(value, (own / weights).nan_to_num_().to(value.dtype))
+                else:
+                    value = value.where(value.abs() > merged.abs(), merged)
+            self._buffers[index] = value, weights
 
     def apply_buffers(self, model: ModelTensors) -> list[int]:
-        """Floats take the weighted mean of the workers that changed them, and counters the largest change."""
-        for index, average in self._float_buffers.items():
-            model[index].detach().copy_(average.take()[index])
-        for index, value in self._other_buffers.items():
-            model[index].add_(value) if tensors.counts(value) else model[index].copy_(value)
-        changed = [*self._float_buffers, *self._other_buffers]
-        self._float_buffers.clear()
-        self._other_buffers.clear()
-        return changed
+        """Each element takes the weighted mean of the workers that changed it, or for integers the largest change."""
+        buffers, self._buffers = self._buffers, {}
+        for index, (value, weights) in buffers.items():
+            buffer = model[index].detach()
+            if tensors.counts(buffer):
+                buffer.add_(value)
+            else:
+                buffer.copy_(value.where(weights > 0, tensors.widened(buffer)))
+        return list(buffers)
 
 
-def _further(one: Tensor, other: Tensor) -> Tensor:
-    return torch.where(other.abs() > one.abs(), other, one) if tensors.counts(one) else torch.maximum(one, other)
+def _averages(value: Tensor) -> bool:
+    return value.is_floating_point() or value.is_complex()

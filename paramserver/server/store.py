@@ -1,5 +1,6 @@
 """The canonical training state: the script's own model, optimizers and schedulers."""
 
+import contextlib
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -48,7 +49,9 @@ class Store:
         previous: Hyperparameters = [{}] * len(now)
         beat = 0
         for offset in offsets:
-            self.advance_schedules(offset - beat)
+            # With own_data a lease may run past the data, and so past the end of a schedule such as OneCycleLR.
+            with contextlib.suppress(ValueError):
+                self.advance_schedules(offset - beat)
             beat, current = max(beat, offset), self.optimizers.hyperparameters()
             changes.append([dict(new.items() - old.items()) for new, old in zip(current, previous, strict=True)])
             previous = current

@@ -25,6 +25,18 @@ class Step:
 
     def __init__(self, store: Store) -> None:
         self.store = store
+        self._digests: dict[int, bytes] = {}
+        """Of the tensors that only a hook could have changed, as the last step left them."""
+
+    def begin_loop(self) -> None:
+        """The script has had the model."""
+        self._digests = {}
+        # A gradient that it left behind would be stepped whenever the workers send none.
+        self.store.model.model.zero_grad()
+
+    def movable(self) -> set[int]:
+        """The parameters that a push may be for."""
+        return self.store.trained()
 
     def served(self, index: int) -> Tensor:
         """The value that workers should compute on."""
@@ -37,13 +49,14 @@ class Step:
         pass
 
     def apply(self, means: dict[int, Tensor], look_ahead: bool) -> Changes:
-        optimizers = self.store.optimizers
+        model, optimizers = self.store.model, self.store.optimizers
         changes = self._foreseen(means)
         # A hook can change anything, such as a frozen target network, so the only way to know is to look.
-        others = [index for index in range(len(self.store.model)) if changes.get(index, True) is not None]
-        before = {index: tensors.digest(self.store.model[index]) for index in others} if optimizers.hooked else {}
+        others = [i for i in range(len(model)) if changes.get(i, True) is not None] if optimizers.hooked else []
+        before = {index: self._digests.get(index) or tensors.digest(model[index]) for index in others}
         optimizers.step(means, self.store.clip_norm)
-        return changes | {index: None for index in before if tensors.digest(self.store.model[index]) != before[index]}
+        self._digests = {index: tensors.digest(model[index]) for index in others}
+        return changes | {index: None for index in others if self._digests[index] != before[index]}
 
     def _foreseen(self, means: dict[int, Tensor]) -> Changes:
         changes: Changes = {}
@@ -93,6 +106,9 @@ class LookAheadStep(Step):
 class OuterStep(Step):
     """`local`: a Nesterov step along the mean of the workers' moves."""
 
+    def movable(self) -> set[int]:
+        return set(self.store.model.parameters) if self.store.optimizers.hooked else super().movable()
+
     def edited(self, index: int) -> None:
         self.store.extras.get("outer momentum", {}).pop(index, None)
 
@@ -106,11 +122,15 @@ class OuterStep(Step):
                 weight.add_(move.to(weight.dtype))
                 changes[index] = move._indices()[0].unique()
                 continue
+            changes[index] = None
+            # Momentum would carry weights past a clamp, and away from their moving average. A plain mean does not.
+            if self.store.optimizers.post_hooked or not self.store.model[index].requires_grad:
+                weight.add_(move)
+                continue
             if index not in momenta:
                 momenta[index] = torch.zeros_like(weight)
             momentum = momenta[index].mul_(OUTER_MOMENTUM).add_(move)
             weight.add_(move.add_(momentum, alpha=OUTER_MOMENTUM), alpha=OUTER_RATE)
-            changes[index] = None
         return changes
 
 
@@ -127,9 +147,11 @@ class NoStep(Step):
             raise Error(f"hogwild needs room for the model in {shared.DIRECTORY}. Make room, or use --mode async.")
         store.model.alias(self.shared_weights)
 
+    def begin_loop(self) -> None:
+        self.store.model.bring_back()
+
     def apply(self, means: dict[int, Tensor], look_ahead: bool) -> Changes:
         return {}
 
     def close(self) -> None:
-        for index in self.store.model.parameters:
-            self.store.model[index].data = self.store.model[index].data.clone()
+        self.store.model.unalias()
