@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 from paramserver import console, settings
 from paramserver.engines import ray
 from paramserver.launch import Launch
+from paramserver.observe import terminal
 from paramserver.protocol.address import Address
 from paramserver.protocol.errors import Error, UsageError
 from paramserver.protocol.release import RELEASE
@@ -21,6 +22,7 @@ _SCRIPT_COMMANDS = {
     "worker": "compute gradients for a server",
     "ray": "train with a server here and its workers on a Ray cluster",
 }
+_SWITCH = {"action": "store_const", "const": True}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -38,12 +40,16 @@ def _parser() -> _Parser:
         for option, declared in settings.OPTIONS.items():
             if name in declared["commands"]:
                 also = f"; or set {declared['variable']}" if declared["variable"] else ""
-                command.add_argument(settings.flag(option), metavar=declared["metavar"], help=declared["help"] + also)
+                value: dict[str, Any] = {"metavar": declared["metavar"]} if declared["metavar"] else _SWITCH
+                command.add_argument(settings.flag(option), help=declared["help"] + also, **value)
         return command
 
     for name, about in _SCRIPT_COMMANDS.items():
         command = add(name, about, f"paramserver {name} [OPTIONS] SCRIPT [ARGS]")
         command.add_argument("argv", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS]", help="as you would give python")
+    add("check", "test the way from this machine to the server, step by step")
+    status = add("status", "show the run's progress and its workers")
+    status.add_argument("--json", action="store_true", help="for programs")
     add("demo", "train a small network on handwritten digits, with two workers")
     return parser
 
@@ -54,7 +60,8 @@ def _refuse_unknown(command: str, given: str) -> NoReturn:
         raise UsageError(f"{settings.flag(name)} is an option of `paramserver {owners[-1]}`, not of `{command}`.")
     known = [option for option, declared in settings.OPTIONS.items() if command in declared["commands"]]
     close = difflib.get_close_matches(name, known, n=1)
-    hint = f"Did you mean {settings.flag(close[0])}?" if close else "The script's own options go after its name."
+    hint = "The script's own options go after its name." if command in _SCRIPT_COMMANDS else "See its --help."
+    hint = f"Did you mean {settings.flag(close[0])}?" if close else hint
     raise UsageError(f"`paramserver {command}` has no option {given.partition('=')[0]!r}. {hint}")
 
 
@@ -73,6 +80,8 @@ def _launch(command: str, flags: dict[str, Any], argv: list[str]) -> int:
         flags["bind"] = Address("127.0.0.1", 0)
     if "mode" in flags:
         settings.combine({}, flags)
+    # Before the script's logging takes hold of the streams, and in workers, which may share the server's terminal.
+    terminal.make_room_for_bar()
     if command == "ray":
         with ray.cluster() as bind:
             return run_script(Launch("run", flags | {"bind": bind}, argv, crew=ray.RayWorkers))
@@ -85,6 +94,17 @@ def _demo() -> int:
         return _launch("run", {"workers": 2, "run_dir": Path(folder)}, [str(script)])
 
 
+def _ask(arguments: argparse.Namespace) -> int:
+    from paramserver.observe import commands
+
+    flags = _flags(arguments)
+    if arguments.command == "check":
+        commands.check(flags.get("server"), flags.get("token"))
+    else:
+        commands.status(flags.get("server"), flags.get("token"), as_json=arguments.json)
+    return 0
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     try:
         arguments, unknown = _parser().parse_known_args(argv)
@@ -92,6 +112,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             _refuse_unknown(arguments.command, unknown[0])
         if arguments.command == "demo":
             return _demo()
+        if arguments.command in ("check", "status"):
+            return _ask(arguments)
         return _launch(arguments.command, _flags(arguments), arguments.argv)
     except Error as error:
         console.show_error(error)

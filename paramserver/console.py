@@ -11,6 +11,9 @@ from paramserver.protocol import errors
 
 log = logging.getLogger("paramserver")
 
+UNLISTED = {"unlisted": True}
+"""The `extra` of a log line that stays off the live page, such as one that holds a secret."""
+
 _NOT_THE_USERS = (
     str(Path(__file__).parent),
     str(Path(errors.__file__).parent),
@@ -20,12 +23,23 @@ _NOT_THE_USERS = (
 )
 
 
+class _Stderr(logging.Handler):
+    """Standard error as it is now. A progress bar or a notebook may have replaced it since the first run."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            sys.stderr.write(f"{self.format(record)}\n")
+            sys.stderr.flush()
+        except Exception:
+            self.handleError(record)
+
+
 def show_log(level: int = logging.INFO) -> None:
     """Print the log, unless the program has set up logging of its own."""
     if log.level == logging.NOTSET:
         log.setLevel(level)
     if not log.hasHandlers():
-        handler = logging.StreamHandler()
+        handler = _Stderr()
         handler.setFormatter(logging.Formatter("paramserver: %(message)s"))
         log.addHandler(handler)
         log.propagate = False

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from paramserver.protocol import limits, schemes
 from paramserver.protocol.address import DEFAULT_PORT, Address, bind_address, server_address
@@ -14,6 +14,7 @@ from paramserver.protocol.errors import UsageError
 from paramserver.protocol.keys import clean_token
 
 MODES = ("sync", "async", "local", "hogwild")
+PAGE = Address("127.0.0.1", 8555)
 
 Parser = Callable[[Any], Any]
 """Takes the text of a flag or the value of a keyword. A ValueError says what it needs instead."""
@@ -78,8 +79,24 @@ def _address(parser: Callable[[str], Address]) -> Parser:
     return lambda value: parser(str(value))
 
 
+def _switch(value: Any) -> bool:
+    return _choice("true", "false")(value) == "true"
+
+
+def _page(value: Any) -> Address | Literal[False]:
+    text = str(value).strip().lower().removeprefix("http://")
+    if text in ("off", "false", "none"):
+        return False
+    if text in ("on", "true"):
+        return PAGE
+    # Unlike --bind, a bare port stays on this machine.
+    text = f"{PAGE.host}:{text.lstrip(':')}" if text.lstrip(":").isdecimal() else text
+    address = bind_address(text)
+    return address if text.rstrip("/").endswith(f":{address.port}") else address._replace(port=PAGE.port)
+
+
 def _option(default: Any, parse: Parser, commands: str, metavar: str, help: str, variable: str | None = None) -> Any:
-    """`commands` are those that take it as a flag, and `variable` is the environment variable that stands in for it."""
+    """`commands` take it as a flag, which has no value if `metavar` is empty. `variable` stands in for the flag."""
     commands = commands.replace("run", "ray run")  # `ray` is `run` with its workers on a cluster.
     about = {"parse": parse, "commands": commands.split(), "metavar": metavar, "help": help, "variable": variable}
     return field(default=default, metadata=about)
@@ -99,12 +116,17 @@ class Settings:
         f"where to listen (port {DEFAULT_PORT} on every interface)",
     )
     server: Address | None = _option(
-        None, _address(server_address), "worker", "HOST[:PORT]", "the server's address", "PARAMSERVER_SERVER"
+        None,
+        _address(server_address),
+        "check status worker",
+        "HOST[:PORT]",
+        "the server's address (found on the network)",
+        "PARAMSERVER_SERVER",
     )
     token: str | None = _option(
         None,
         lambda value: clean_token(str(value)),
-        "run server worker",
+        "check status run server worker",
         "T",
         "the run's secret (a server makes one up)",
         "PARAMSERVER_TOKEN",
@@ -127,6 +149,10 @@ class Settings:
     timeout: float = _option(
         15.0, _seconds(1, 86_400), "run server", "SECONDS", "of silence before a worker or the server is given up (15)"
     )
+    page: Address | Literal[False] = _option(
+        PAGE, _page, "run server", "HOST:PORT", f"where the live page listens, or off ({PAGE})"
+    )
+    tensorboard: bool = _option(False, _switch, "run server", "", "also write TensorBoard events in the run directory")
     threads: int | None = _option(
         None, _whole(1, 4096), "run server worker", "N", "torch threads in each process (a fair part of the cores)"
     )

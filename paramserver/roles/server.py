@@ -10,10 +10,14 @@ from typing import Any
 import torch
 
 from paramserver import addresses
+from paramserver.console import UNLISTED
 from paramserver.core.work import Rules
+from paramserver.discovery import Announcement
 from paramserver.interrupts import Interrupts, Terminated
 from paramserver.launch import Invitation, Launch
 from paramserver.modes import MODES
+from paramserver.observe.observer import Observer
+from paramserver.observe.words import to_json
 from paramserver.protocol.address import Address
 from paramserver.protocol.errors import Error, UsageError
 from paramserver.protocol.keys import Keys
@@ -39,6 +43,9 @@ log = logging.getLogger("paramserver")
 _QUIET_WAIT = 2.0
 _REMIND_EVERY = 60.0
 
+_earlier_tokens: dict[Address, str] = {}
+"""By where this process's closed servers listened. A notebook's cell that is run again keeps its workers."""
+
 
 class ServerRole(Role):
     def __init__(self, store: Store, settings: Settings, interrupts: Interrupts, launch: Launch | None) -> None:
@@ -48,7 +55,7 @@ class ServerRole(Role):
             )
         self.standing = store
         self.seed = torch.initial_seed() % 2**31
-        self._interrupts, self._launch = interrupts, launch
+        self._interrupts, self._launch, self._bind = interrupts, launch, settings.bind
         self._closed_to_others = launch is not None and launch.command == "run"
         self._waiting_since: float | None = None
         self._next_reminder = 0.0
@@ -62,7 +69,12 @@ class ServerRole(Role):
             self._itinerary = Itinerary(store, self._directory.path, settings.checkpoint_every)
             self._step = mode.step(store)
             undo.callback(self._step.close)
-            self.token = self._directory.token(settings.token)
+            earlier = None if (self._directory.path / "token").exists() else _earlier_tokens.get(settings.bind)
+            self.token = self._directory.token(settings.token or earlier)
+            compression = Compression(settings.compress, local=settings.mode == "local")
+            self._monitor = Monitor(store, settings.mode, compression, settings.local_steps)
+            self._observer = Observer(self._monitor, self._directory.path, store.version, settings)
+            undo.callback(self._observer.close)
             terms = Terms(
                 store.model.manifest,
                 settings.mode,
@@ -75,13 +87,19 @@ class ServerRole(Role):
             )
             self._hub = Hub(settings.bind, Keys.from_token(self.token), terms, store.model.nbytes)
             undo.callback(self._hub.close, None)
+            self._hub.visitors.figures = lambda: to_json(self.status())
             self.address = self._hub.address
             self._invite()
+            if earlier == self.token:
+                log.info("This is a new run with the same token, so workers that are still waiting will join it.")
+            if settings.page:
+                self._observer.open_page(settings.page)
+            self._announcement = None if self._closed_to_others else Announcement(self.address)
+            if self._announcement:
+                undo.callback(self._announcement.close)
             invitation = Invitation(settings, self.address, self.token, self._hub.connected)
             self._children = launch and launch.start_workers(invitation)
             undo.pop_all()
-        compression = Compression(settings.compress, local=settings.mode == "local")
-        self._monitor = Monitor(store, settings.mode, compression, settings.local_steps)
         self._threads = ThreadBudget(settings.threads)
         rules = Rules(min_workers, settings.max_staleness, settings.local_steps)
         self._serving = Serving(
@@ -103,10 +121,10 @@ class ServerRole(Role):
         others = (
             f"\nIf that cannot connect, this machine is also {', '.join(map(str, found[1:]))}." if found[1:] else ""
         )
-        log.info("Listening on port %d. %s:\n\n    %s\n%s", self.address.port, where, command, others)
+        log.info("Listening on port %d. %s:\n\n    %s\n%s", self.address.port, where, command, others, extra=UNLISTED)
 
     def epochs(self, loop: int, total: int | None) -> Generator[int, None, None]:
-        return self._itinerary.epochs(loop, total)
+        return self._monitor.timed(self._itinerary.epochs(loop, total), total)
 
     def turns(self, position: Position, loop: Loop, *, stands_alone: bool) -> Generator[Turn, None, None]:
         leg = self._itinerary.begin(position, loop)
@@ -119,18 +137,19 @@ class ServerRole(Role):
                 self._serving.advance()
             if self._serving.halted:
                 raise Error(self._serving.halted)
-            self._monitor.fresh.clear()
+            self._observer.tick(self._serving.conditions)
             self._itinerary.between_updates()
             self._mind_the_wait()
+        self._observer.pause()
         self._itinerary.end(stands_alone=stands_alone)
         yield from ()
 
     def _mind_the_wait(self) -> None:
         core = self._serving.core
         if self._serving.finished or (core.roster.members and not core.gathering):
-            self._waiting_since = None
+            self._waiting_since, self._monitor.state = None, "training"
             return
-        now = time.monotonic()
+        now, self._monitor.state = time.monotonic(), "waiting"
         if self._waiting_since is None:
             starting = self._children and None in self._children.statuses()
             self._waiting_since, self._next_reminder = now, now + (_REMIND_EVERY / 4 if starting else _QUIET_WAIT)
@@ -159,20 +178,26 @@ class ServerRole(Role):
             )
 
     def status(self) -> dict[str, Any]:
-        return self._monitor.snapshot()
+        return self._observer.status()
 
     def close(self, error: BaseException | None) -> None:
         goodbye = self._goodbye_for(error)
+        _earlier_tokens[self._bind._replace(port=self.address.port)] = self.token
         with ExitStack() as steps:
             steps.callback(self._directory.close)
             steps.callback(self._threads.release)
             if self._children:
                 steps.callback(self._children.stop, told=error is None)
+            if self._announcement:
+                steps.callback(self._announcement.close)
             steps.callback(self._step.close)
             steps.callback(self._itinerary.close, finished=error is None, whole=self._interrupts.whole)
+            steps.callback(self._observer.close)
             self._hub.close(goodbye)
         if error and self._itinerary.keeper and self._itinerary.keeper.files.latest.exists():
-            log.info("To resume, start again with --run-dir %s", shlex.quote(str(self._directory.path)))
+            path = str(self._directory.path)
+            how = f"--run-dir {shlex.quote(path)}" if self._launch else f"run_dir={path!r}"
+            log.info("To resume, start again with %s", how)
 
     def _goodbye_for(self, error: BaseException | None) -> Goodbye | None:
         if error is None:

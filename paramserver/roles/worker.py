@@ -3,14 +3,17 @@
 import contextlib
 import logging
 import random
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 
 import numpy as np
 import torch
 
+from paramserver.discovery import Finder
 from paramserver.modes import MODES
+from paramserver.observe.progress import Progress
 from paramserver.protocol.address import Address
 from paramserver.protocol.errors import Error, UsageError
+from paramserver.protocol.keys import Keys
 from paramserver.protocol.messages import LoopOpened, Position
 from paramserver.protocol.model import ModelTensors
 from paramserver.protocol.optimizers import Optimizers
@@ -28,17 +31,11 @@ def connect(model: ModelTensors, optimizers: Optimizers | None, settings: Settin
     server, token = settings.server, settings.token
     if token is None:
         raise UsageError("A worker needs the run's token. Paste the command that the server printed, with its --token.")
-    if server is None:
-        raise UsageError("A worker needs the server's address. Paste the command that it printed, with its --server.")
-
-    def locate() -> Address:
-        return server
-
     session = Session(
         model,
         optimizers,
         {name: mode.routine for name, mode in MODES.items()},
-        locate=locate,
+        locate=_locator(server, token),
         token=token,
         name=settings.name,
         wait=settings.wait,
@@ -48,6 +45,13 @@ def connect(model: ModelTensors, optimizers: Optimizers | None, settings: Settin
     np.random.seed(session.seed)
     random.seed(session.seed)
     return session
+
+
+def _locator(server: Address | None, token: str) -> Callable[[], Address]:
+    if server:
+        return lambda: server
+    log.info("Looking for the server on this network.")
+    return Finder(Keys.from_token(token)).locate
 
 
 def blame_for(error: BaseException | None) -> str | None:
@@ -72,6 +76,7 @@ class WorkerRole(Role):
             self.standing = self._session = connect(model, optimizers, settings)
         self.seed, self.worker_id = self._session.seed, self._session.worker_id
         self._feeds = Feeds(settings.max_share)
+        self._progress, self._samples = Progress(), 0
         self._calls = 0
         """Of `batches` and `steps` in this epoch."""
 
@@ -103,6 +108,7 @@ class WorkerRole(Role):
         session = self._session
         self._calls = position[2] + 1
         with _script_ends_with_run(), contextlib.ExitStack() as cleanup:
+            cleanup.callback(self._progress.hide)
             feed = None
             # Past a loop that stands alone there may be nothing but the script's end, which is for the server only.
             while session.opened or stands_alone or session.closed is None or session.closed < position:
@@ -119,6 +125,13 @@ class WorkerRole(Role):
                     except GeneratorExit:
                         session.leave()
                         raise
+                    self._show(position[1], turn)
+
+    def _show(self, epoch: int, turn: Turn) -> None:
+        self._samples += turn.samples
+        if self._progress.due():
+            here = f"{self._samples:,} samples on this worker"
+            self._progress.show([f"epoch {epoch + 1}", f"version {self._session.version:,}", here])
 
     def answer(self, report: Report) -> None:
         self._session.answer(report)

@@ -24,6 +24,7 @@ from paramserver.protocol.text import printable
 from paramserver.protocol.transfer import Channel, Parcel
 from paramserver.server.peers import Peer, Terms, name_of
 from paramserver.server.traffic import Downloads, Uploads
+from paramserver.server.visitors import Visitors
 
 log = logging.getLogger("paramserver")
 
@@ -45,6 +46,7 @@ class Hub:
     def __init__(self, bind: Address, keys: Keys, terms: Terms, model_bytes: int) -> None:
         self.inbox: queue.SimpleQueue[News | BaseException] = queue.SimpleQueue()
         self.downloads = Downloads()
+        self.visitors = Visitors()
         self._uploads = Uploads(model_bytes)
         self._keys, self._terms, self._largest = keys, terms, limits.parcel_bytes(model_bytes)
         self._peers: dict[bytes, Peer] = {}
@@ -159,6 +161,8 @@ class Hub:
                 self._hear(peer, message, data)
             elif isinstance(message, messages.Hello):
                 self._greet(route, message)
+            elif isinstance(message, messages.Inquiry | messages.Probe):
+                self._transmit(route, *self.visitors.answer(route, message, data))
             elif not isinstance(message, messages.Chunk):
                 self._transmit(route, messages.Expired())
         except SegmentGone:

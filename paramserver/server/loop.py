@@ -78,7 +78,7 @@ class Serving:
         self._follow_ups: deque[ev.Event] = deque()
         self._ticked = 0.0
         self._busy: deque[float] = deque(maxlen=8)
-        self._remarked = False
+        self._remarks: deque[str] = deque(maxlen=8)
         self.halted: str | None = None
         """Why the run cannot go on."""
 
@@ -89,8 +89,8 @@ class Serving:
     def open(self, leg: Leg) -> None:
         store, position, source = self._store, leg.position, leg.source
         self._position, self._source, self._order, self.ledger = position, source, leg.order, leg.ledger
-        self._trained = store.trained()
-        self._monitor.epoch = position[1]
+        self._trained = self._step.movable()
+        self._monitor.opened(position[1], leg.ledger)
         self.publisher.resume()
         self._use_codec()
         self._hub.announce(
@@ -137,9 +137,9 @@ class Serving:
                 self._seats[peer.id].reading = None
                 self._tell(ev.HandedBack(peer.id, lease, exhausted, busy, samples))
             case messages.Remark(text):
-                if not self._remarked:
+                if text not in self._remarks:
                     log.warning("%s: %s", peer, printable(text))
-                self._remarked = True
+                    self._remarks.append(text)
             case messages.Message():
                 pass
             case event:
@@ -185,7 +185,7 @@ class Serving:
         else:
             rate = None if peer.channel.shares_memory else seat.rate
             transfer = (seat.granted_bytes + size) / rate if rate else 0.0
-            event = ev.Pushed(peer.id, push.lease, push.weight, push.busy, transfer)
+            event = ev.Pushed(peer.id, push.lease, push.weight, push.busy, transfer, push.turns)
         instructions = self.core.handle(event, time.monotonic())
         if seat.compressed:
             counted = any(isinstance(instruction, ev.Accept) for instruction in instructions)
@@ -249,7 +249,7 @@ class Serving:
         assert self._arrived
         self._pending.add(self._arrived)
         self._busy.append(self._arrived.push.busy)
-        self._monitor.accepted(peer, self._arrived.push, staleness)
+        self._monitor.accepted(peer, self._arrived.push, staleness, self._seats[peer.id].granted_at)
         self._arrived = None
 
     def _update(self, beats: int, look_ahead: bool) -> None:
@@ -266,6 +266,7 @@ class Serving:
             store.advance_schedules(beats)
             store.version = self.core.version
             store.totals.merge(pending.totals.sums)
+            self._monitor.updated(pending, beats, shapes, began)
             if self._compression.time_to_choose():
                 self._compression.choose(self.conditions(shapes, stepping))
                 self._use_codec()
