@@ -52,7 +52,7 @@ def pack(items: Sequence[Item], pool: Pool | None = None) -> Parcel:
         parcel = Parcel(entries, segment.data[:size], segment)
         weakref.finalize(parcel, pool.give_back, segment)
     elif size and any(part.is_cuda for part in parts):
-        parcel = Parcel(entries, torch.empty(size, dtype=torch.uint8, pin_memory=True).numpy().data)
+        parcel = Parcel(entries, torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True).numpy().data)
     else:
         parcel = Parcel(entries, aligned_bytes(size))
     write(items, parcel)
@@ -84,7 +84,7 @@ def unpack(parcel: Parcel) -> list[Item]:
             if count:
                 parts.append(torch.frombuffer(parcel.data, dtype=dtype, count=count, offset=offset).view(part.shape))
             else:
-                parts.append(torch.empty(part.shape, dtype=dtype))
+                parts.append(torch.empty(part.shape, dtype=dtype, device="cpu"))
             offset = end
         items.append(Item(entry.index, entry.form, tuple(parts)))
     if offset != len(parcel.data):
@@ -109,7 +109,7 @@ def rows(item: Item, like: Tensor) -> tuple[Tensor, Tensor]:
             and 1 <= len(indices) <= like.dim()
             and values.dtype == like.dtype
             and values.shape == (indices.shape[1], *like.shape[len(indices) :])
-            and bool(((indices >= 0) & (indices < torch.tensor(like.shape[: len(indices)])[:, None])).all())
+            and bool(((indices >= 0) & (indices < indices.new_tensor(like.shape[: len(indices)])[:, None])).all())
         ):
             return indices, values
     raise ProtocolError("sparse rows that do not fit their tensor")

@@ -99,7 +99,8 @@ class Compression:
         if spec not in self._seconds_per_element:
             shape = max((torch.Size(shape) for shape, _ in shapes), key=torch.Size.numel) or torch.Size([1])
             rows = min(shape[0], max(1, _TIMED_ELEMENTS // max(1, shape[1:].numel())))
-            sample = torch.randn(rows, *shape[1:], generator=torch.Generator().manual_seed(0), dtype=torch.float32)
+            generator = torch.Generator().manual_seed(0)
+            sample = torch.randn(rows, *shape[1:], generator=generator, dtype=torch.float32, device="cpu")
             timings = []
             for _ in range(2):
                 began = time.perf_counter()
