@@ -14,6 +14,8 @@ Changes = dict[int, Tensor | None]
 
 OUTER_RATE = 1.0
 OUTER_MOMENTUM = 0.5
+PLAIN_EXCHANGES = 3
+"""The first moves are the largest, and momentum from them overshoots: it cost a small transformer 3% of its loss."""
 
 
 class Step:
@@ -126,6 +128,10 @@ class OuterStep(Step):
             # Momentum would carry weights past a clamp, and away from their moving average. A plain mean does not.
             if self.store.optimizers.post_hooked or not self.store.model[index].requires_grad:
                 weight.add_(move)
+                continue
+            if self.store.version < PLAIN_EXCHANGES:
+                weight.add_(move)
+                changes[index] = None
                 continue
             if index not in momenta:
                 momenta[index] = torch.zeros_like(weight)
