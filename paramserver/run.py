@@ -69,7 +69,7 @@ def choose_settings(keywords: dict[str, Any]) -> options.Settings:
     role_is_open = (started.command == "run" and not started.crew) if started else "role" not in script
     if role_is_open and (launcher := ranks.find_launcher()):
         console.show_log()
-        launch.current = started or launch.Launch("run", {}, list(sys.argv))
+        launch.current = started or launch.Launch("run", {"role": "server"}, list(sys.argv))
         return ranks.settings_for(launcher, launch.current, script)
     if started and started.command == "run":
         script = {"workers": 2} | script
@@ -182,7 +182,7 @@ class Run:
                     if not self._answered:
                         raise UsageError(
                             "A turn of the loop ended without run.step(loss). Call it once in each turn, or "
-                            "run.skip() before a `continue`."
+                            "run.skip() before a `continue`. To accumulate gradients, pass max_share to run.batches()."
                         )
         except BaseException as error:
             # Workers are waiting on this loop, and a notebook lives on after the exception.
@@ -245,6 +245,11 @@ class Run:
         atexit.unregister(self._close_at_exit)
         if getattr(_latest, "run", None) is self:
             _latest.run = None
+        if launch.current and self._epoch_broken and not self.is_server and not (error or sys.exception()):
+            console.log.warning(
+                "This worker broke out of its last loop and ran the code after it, with weights that are not final. "
+                "Put that break under `if run.is_server`."
+            )
         if isinstance(error, SystemExit) and not error.code:
             error = None
         with self._release:

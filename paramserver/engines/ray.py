@@ -34,6 +34,8 @@ def cluster() -> Iterator[Address]:
     handler = signal.getsignal(signal.SIGTERM)
     try:
         ray.init("auto", logging_level=logging.ERROR)
+    except ray.exceptions.RayError as error:
+        raise Error(f"Cannot connect to the Ray cluster: {error}") from None
     except ConnectionError:
         raise Error(
             "No Ray cluster is running here. Start one with `ray start --head`, or on a node of yours, set RAY_ADDRESS."
