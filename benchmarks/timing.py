@@ -115,6 +115,9 @@ def summarise(job: Job, recorded: dict[str, Any]) -> Outcome:
     if marks[-1].steps != job.steps:
         raise Failed(f"The run ended after {marks[-1].steps} of its {job.steps} steps.")
     timed = [mark for mark in marks if mark.steps >= job.warmup]
+    # A run may end on a short round, which pays for a whole exchange however few steps it holds.
+    if len(timed) > 2 and timed[-1].steps - timed[-2].steps < 0.8 * (timed[-2].steps - timed[-3].steps):
+        timed.pop()
     if len(timed) < 2:
         raise Failed(f"No update is left to time after {job.warmup} steps of warm-up.")
     first, last = timed[0], timed[-1]

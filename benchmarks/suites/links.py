@@ -25,7 +25,7 @@ PLOT = Path(__file__).parents[2] / "docs" / "accuracy-vs-time.png"
 FULL_RUNS = {
     *((name, 100, 2) for name in [AUTO, LOCAL, *POWER_SGD, POST_LOCAL]),
     (AUTO, 1000, 2),
-    (LOCAL, 100, 4),
+    *((name, 100, 4) for name in [AUTO, LOCAL, POST_LOCAL]),
 }
 
 
@@ -74,11 +74,13 @@ def _full_job(bench: Bench, name: str, mbit: int | None, workers: int) -> Job:
 
 
 def _short_job(bench: Bench, name: str, mbit: int, workers: int) -> Job:
+    # Our warm-ups cover auto's first update, which is exact, and the whole weights that follow it.
+    if name == LOCAL and not bench.quick:
+        return Job(REFERENCE, (2 + WINDOWS) * LOCAL_STEPS, LOCAL_STEPS + 1, workers, mbit)
     if name == POST_LOCAL:
         warmup, window = LOCAL_STEPS, LOCAL_STEPS
     elif name in MODES:
-        # The warm-up covers auto's first updates, which are exact.
-        warmup, window = bench.size((20, 15) if name == AUTO else (2 * LOCAL_STEPS, LOCAL_STEPS), (8, 8))
+        warmup, window = bench.size((20, 15), (8, 8))
     else:
         warmup, window = 4, bench.size(10, 2) if name in POWER_SGD or mbit >= 1000 else 1
     return Job(REFERENCE, warmup + bench.size(WINDOWS, 1) * window, warmup, workers, mbit)

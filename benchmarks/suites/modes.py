@@ -62,7 +62,7 @@ def hogwild(bench: Bench) -> Iterator[Row]:
         "`hogwild`, 2 workers: speed",
         f"{_samples_a_second(ours)} samples/s, {ours.time}",
         f"a bare loop: {_samples_a_second(bare)} samples/s, {bare.time}",
-        f"{bare.ms / ours.ms:.2f} of its rate",
+        f"{bare.ms / ours.ms:.3f} of its rate",
         "at least 0.95",
         bare.ms / ours.ms >= 0.95,
         scores(ours, bare),
