@@ -80,7 +80,7 @@ def _address(parser: Callable[[str], Address]) -> Parser:
 
 
 def _switch(value: Any) -> bool:
-    return _choice("true", "false")(value) == "true"
+    return bool(_choice("true", "false")(value) == "true")
 
 
 def _page(value: Any) -> Address | Literal[False]:

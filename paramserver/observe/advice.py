@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
+from paramserver.console import UNLISTED
 from paramserver.observe.words import duration
 from paramserver.server.compression import NONE, Compression, Conditions, Shapes
 from paramserver.server.status import RECENT_SECONDS, RECENT_UPDATES, Monitor, Timing
@@ -112,7 +113,7 @@ class Advisor:
         advice = advise(timing, monitor.mode, self._link(timing, steps, conditions), steps) if timing else None
         if advice and advice.limit == self._suspect and advice.limit not in self.given:
             self.given[advice.limit] = advice.text
-            log.info("%s", advice.text)
+            log.info("%s", advice.text, extra=UNLISTED)
         self._suspect = advice.limit if advice else None
 
     def _link(self, timing: Timing, steps_in_loop: int | None, measure: Measure) -> Link | None:

@@ -9,6 +9,7 @@ import torch
 from paramserver.core.ledger import Ledger
 from paramserver.core.work import Kind, Share
 from paramserver.interrupts import Interrupts
+from paramserver.observe.metrics import Metrics
 from paramserver.protocol import tensors
 from paramserver.protocol.average import Average, Totals
 from paramserver.protocol.errors import Error, UsageError
@@ -18,6 +19,7 @@ from paramserver.protocol.threads import ThreadBudget
 from paramserver.roles.base import Role
 from paramserver.server.itinerary import Itinerary, Leg
 from paramserver.server.rundir import RunDir
+from paramserver.server.status import Update
 from paramserver.server.store import Store
 from paramserver.settings import Settings
 from paramserver.worker.loading import Feed, Feeds, Turn
@@ -36,6 +38,7 @@ class Alone(Role):
         self._directory = RunDir(settings.run_dir) if settings.run_dir else None
         try:
             self._itinerary = Itinerary(store, settings.run_dir, settings.checkpoint_every)
+            self._metrics = settings.run_dir and Metrics(settings.run_dir, store.version, settings.tensorboard)
         except BaseException:
             if self._directory:
                 self._directory.close(unused=True)
@@ -44,7 +47,7 @@ class Alone(Role):
         self._feeds = Feeds(settings.max_share, alone=True)
         self._replica = Replica(store.model)
         self._gradients = GradientWatch(store.model)
-        self._groups = 0
+        self._groups = self._samples = 0
         self._schedules: list[object] = []
         self._average, self._totals = Average(), Totals()
         self._completes: tuple[Leg, Share] | None = None
@@ -66,6 +69,7 @@ class Alone(Role):
                 self._itinerary.end(stands_alone=stands_alone)
             raise
         finally:
+            self._gradients.unhook()
             feed.close()
 
     def _turns(self, leg: Leg, feed: Feed) -> Generator[Turn, None, None]:
@@ -85,6 +89,7 @@ class Alone(Role):
                 self._completes = (leg, share) if keys is pieces[-1] else None
                 if len(pieces) > 1:
                     self._gradients.begin_turn()
+                self._samples += turn.samples
                 yield turn
             self._itinerary.between_updates()
 
@@ -122,6 +127,9 @@ class Alone(Role):
                 store.advance_schedules(beats)
                 store.version += 1
                 store.totals.merge(totals.sums)
+                if self._metrics:
+                    self._metrics.write(Update(store.version, leg.position[1], self._samples, totals))
+        self._samples = 0
         self._schedules = self._schedule_places()
 
     def _schedule_places(self) -> list[object]:
@@ -131,6 +139,8 @@ class Alone(Role):
         try:
             self._itinerary.close(finished=error is None, whole=self._interrupts.whole)
         finally:
+            if self._metrics:
+                self._metrics.close()
             self._feeds.close()
             self._threads.release()
             if self._directory:

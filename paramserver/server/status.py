@@ -167,7 +167,7 @@ class Monitor:
             self._timed_codec = self.compression.name
             self._timings.clear()
         if self._began is not None and pushes:
-            work, loading = map(sum, zip(*pushes, strict=True))
+            work, loading = map(math.fsum, zip(*pushes, strict=True))
             crew = max(1, len(self.workers))
             # A round waits for its slowest worker. Without rounds, the workers' times lie side by side.
             busy, loading = max(pushes) if self.mode in ("sync", "local") else (work / crew, loading / crew)
@@ -177,7 +177,8 @@ class Monitor:
 
     def recent(self) -> Timing | None:
         """The latest updates with the present workers and codec, summed."""
-        chosen, seconds = [], 0.0
+        chosen: list[Timing] = []
+        seconds = 0.0
         for timing in reversed(self._timings.copy()):
             if seconds >= RECENT_SECONDS and len(chosen) >= RECENT_UPDATES:
                 break

@@ -1,0 +1,99 @@
+"""What watching a run costs: python -m benchmarks.overhead
+
+Two runs differ by more than that cost, so one run alternates. In every other block of steps the server keeps its
+figures, writes metrics and TensorBoard events, draws the bar in a terminal and answers the page. In the rest it does
+none of it.
+"""
+
+import contextlib
+import http.client
+import os
+import pty
+import sys
+import time
+from collections.abc import Callable
+from statistics import mean, median, stdev
+from typing import Any
+
+import torch
+import torch.utils.tensorboard
+
+from benchmarks.cluster import Script, _free_port, cluster
+from benchmarks.job import REFERENCE, Job
+from benchmarks.timing import Mark
+from paramserver.observe.observer import Observer
+from paramserver.server.status import Monitor
+
+BLOCK = 20
+BLOCKS = 63
+TARGET = 0.02
+
+
+def _watched(steps: int) -> bool:
+    return steps // BLOCK % 2 == 0
+
+
+def _in_watched_blocks(method: Callable[..., None], monitor_of: Callable[[Any], Monitor]) -> Callable[..., None]:
+    def gated(self: Any, *arguments: Any) -> None:
+        if _watched(monitor_of(self)._store.version):
+            method(self, *arguments)
+
+    return gated
+
+
+def _alternate(terminal: int) -> None:
+    """The processes are forked, so they inherit these changes."""
+    construct = Observer.__init__
+
+    def in_terminal(*arguments: Any) -> None:
+        os.environ["TERM"] = "xterm"
+        os.dup2(terminal, 2)
+        construct(*arguments)
+
+    for owner, name, changed in (
+        (Observer, "__init__", in_terminal),
+        (Observer, "tick", _in_watched_blocks(Observer.tick, lambda observer: observer._monitor)),
+        (Monitor, "accepted", _in_watched_blocks(Monitor.accepted, lambda monitor: monitor)),
+        (Monitor, "updated", _in_watched_blocks(Monitor.updated, lambda monitor: monitor)),
+    ):
+        setattr(owner, name, changed)
+
+
+def main() -> None:
+    torch.set_num_threads(1)
+    screen, terminal = pty.openpty()
+    os.set_blocking(screen, False)
+    _alternate(terminal)
+    job, port = Job(REFERENCE, BLOCK * BLOCKS, BLOCK), _free_port()
+    drawn, asked, asked_at = b"", 0, 0.0
+    with cluster(job, Script({"page": port, "tensorboard": True})) as running:
+
+        def watch() -> bool:
+            nonlocal drawn, asked, asked_at
+            with contextlib.suppress(BlockingIOError):
+                drawn += os.read(screen, 1 << 16)
+            steps = running.launch.progress.steps
+            if 0 < steps < job.steps - BLOCK and _watched(steps) and time.monotonic() - asked_at >= 1:
+                with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=10)) as page:
+                    page.request("GET", "/state.json")
+                    page.getresponse().read()
+                asked, asked_at = asked + 1, time.monotonic()
+            return steps >= job.steps
+
+        running.start_workers()
+        running.launch.wait_until(watch, poll_seconds=0.1)
+        ends = {mark.steps: mark.seconds for mark in map(Mark._make, running.recorded()["marks"])}
+    if not (asked and b"samples/s" in drawn):
+        sys.exit("The page was not asked, or the bar was not drawn, so there is nothing to report.")
+    blocks = {block: (ends[(block + 1) * BLOCK] - ends[block * BLOCK]) / BLOCK for block in range(1, BLOCKS)}
+    # Against the mean of both neighbours, so that a drift in the machine's speed cancels.
+    costs = [2 * blocks[block] / (blocks[block - 1] + blocks[block + 1]) - 1 for block in range(2, BLOCKS - 1, 2)]
+    unwatched = median(seconds for block, seconds in blocks.items() if block % 2)
+    print(
+        f"A step takes {unwatched * 1e3:.1f} ms. Watching adds {mean(costs):.1%}, with a standard error of "
+        f"{stdev(costs) / len(costs) ** 0.5:.1%} (median {median(costs):.1%}; the target is at most {TARGET:.0%})."
+    )
+
+
+if __name__ == "__main__":
+    main()
