@@ -27,6 +27,9 @@ class Optimizers:
         self.all = list(optimizers)
         self.groups()
         self._stepping = False
+        self._all_stock = all(map(is_stock, self.all))
+        self._not_settings = set(_MACHINE_CHOICES)
+        """Also what an optimizer turns out to keep in its groups as state, such as a count of steps."""
         self._guards = [optimizer.register_step_pre_hook(self._guard) for optimizer in self.all]
         for optimizer in self.all:
             # Otherwise a scheduler warns, on every worker, that the optimizer was never stepped.
@@ -93,6 +96,7 @@ class Optimizers:
             parameter.grad = _laid_out_like(gradient, parameter)
         if clip_norm is not None and parameters:
             _clip([parameter.grad for parameter in parameters if parameter.grad is not None], clip_norm)
+        before = None if self._all_stock else self.hyperparameters()
         self._stepping = True
         try:
             for optimizer in self.all:
@@ -101,13 +105,15 @@ class Optimizers:
             self._stepping = False
             for parameter in self.model.model.parameters() if self.hooked else parameters:
                 parameter.grad = None
+        for old, new in zip(before, self.hyperparameters(), strict=False) if before else ():
+            self._not_settings.update(name for name, _ in new.items() - old.items())
 
     def hyperparameters(self) -> Hyperparameters:
         return [
             {
                 name: plain
                 for name, value in group.items()
-                if name not in _MACHINE_CHOICES and (plain := _plain(value)) is not None
+                if name not in self._not_settings and (plain := _plain(value)) is not None
             }
             for group in self.param_groups
         ]
@@ -115,10 +121,16 @@ class Optimizers:
     def adopt(self, hyperparameters: Hyperparameters) -> None:
         for group, values in zip(self.param_groups, hyperparameters, strict=False):
             for name, value in values.items():
+                if name in self._not_settings:
+                    continue
                 if isinstance(group.get(name), Tensor):
                     group[name].fill_(value)
                 elif _plain(group.get(name)) != value:
                     group[name] = value
+
+
+def is_stock(optimizer: Optimizer) -> bool:
+    return type(optimizer).__module__.startswith("torch.optim")
 
 
 def _check(optimizer: Optimizer) -> None:

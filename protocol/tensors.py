@@ -147,8 +147,8 @@ def finite(tensor: Tensor) -> bool:
 
 def identical(one: Tensor, other: Tensor) -> bool:
     """Equal, where NaN equals NaN."""
-    if one.itemsize == 1:
-        return torch.equal(one.view(torch.uint8), other.view(torch.uint8))
+    if one.is_floating_point() or one.is_complex():
+        one, other = widened(one), widened(other)
     return torch.equal(one, other) or (not finite(one) and digest(one) == digest(other))
 
 

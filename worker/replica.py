@@ -82,7 +82,8 @@ class Replica:
             if tensors.counts(after):
                 items.append(Item(index, SET, (after - before,)))
                 continue
-            changed = (after != before) & ~(after.isnan() & before.isnan())
+            new, old = tensors.widened(after), tensors.widened(before)
+            changed = (new != old) & ~(new.isnan() & old.isnan())
             items.append(Item(index, SET, (after,)) if changed.all() else Item(index, MASKED, (after, changed)))
         return items
 

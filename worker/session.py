@@ -302,3 +302,4 @@ class Session:
         self._over = self._over or RunOver()
         self._client.close(error and printable(error))
         self._threads.release()
+        self._gradients.unhook()

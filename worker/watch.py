@@ -92,7 +92,7 @@ class GradientWatch:
         self._remarked = False
 
     def begin_turn(self) -> None:
-        self._unhook()
+        self.unhook()
         self._turns += 1
         if self._turns.bit_count() == 1 and not self._remarked:
             self._hooks = [
@@ -110,14 +110,14 @@ class GradientWatch:
         # Clipping writes even when it changes nothing, so the version shows it before the values do.
         return gradient._version, tensors.digest(gradient._values() if gradient.is_sparse else gradient)
 
-    def _unhook(self) -> dict[int, tuple[int, bytes]]:
+    def unhook(self) -> dict[int, tuple[int, bytes]]:
         while self._hooks:
             self._hooks.pop().remove()
         marks, self._after_backward = self._after_backward, {}
         return marks
 
     def end_turn(self) -> str | None:
-        for index, mark in self._unhook().items():
+        for index, mark in self.unhook().items():
             parameter = self._model[index]
             hooked = parameter._backward_hooks or parameter._post_accumulate_grad_hooks
             if hooked or (parameter.grad is not None and self._mark(parameter.grad) != mark):
@@ -145,7 +145,10 @@ class SettingsWatch:
 
     def check(self) -> str | None:
         before, self._before = self._before, None
-        if before is None or not self._optimizers or before == self._optimizers.hyperparameters():
+        if before is None or not self._optimizers:
+            return None
+        now = self._optimizers.hyperparameters()
+        if len(now) == len(before) and all(new.items() <= old.items() for new, old in zip(now, before, strict=True)):
             return None
         self._remarked = True
         return (

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from paramserver.protocol import shared, tensors
 from paramserver.protocol.errors import Error
+from paramserver.protocol.optimizers import is_stock
 from paramserver.protocol.tensors import SET, Item
 from paramserver.protocol.transfer import Parcel
 from paramserver.server.store import Store
@@ -64,7 +65,7 @@ class Step:
         changes: Changes = {}
         for optimizer in self.store.optimizers.all:
             # torch's own optimizers leave a parameter with no gradient alone. Others need not.
-            stock = type(optimizer).__module__.startswith("torch.optim")
+            stock = is_stock(optimizer)
             for group in optimizer.param_groups:
                 by_row = stock and not group.get("momentum") and not group.get("weight_decay")
                 for parameter in group["params"]:

@@ -1,0 +1,551 @@
+"""Everything that a script can call, in a real run and alone."""
+
+import os
+import random
+import warnings
+from itertools import count, islice
+
+import numpy as np
+import pytest
+import torch
+from torch.optim import lr_scheduler
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, get_worker_info
+
+import paramserver
+from tests.cases import Case, assert_matches_reference, reference
+from tests.harness import TOKEN, until
+from tests.scripts import ALONE, Probe, argv, join_case, note, notes, play, refusal, train
+
+everywhere = pytest.mark.parametrize("workers", [ALONE, 2])
+
+
+def assert_same(ours, theirs):
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-9)
+
+
+class Plain:
+    """What `Run` stands for, in plain PyTorch, so that a script can be its own reference."""
+
+    is_server, version = True, 0
+
+    def __init__(self, case):
+        self.case = case
+
+    def epochs(self, n):
+        return count() if n is None else range(n)
+
+    def batches(self, source, limit=None):
+        self.total = self.weight = 0
+        for batch in islice(source, limit):
+            self.samples = len(batch[0])
+            yield batch
+
+    def steps(self, k):
+        self.total, self.weight, self.samples = 0, 0, 1
+        return range(k)
+
+    def step(self, loss):
+        case = self.case
+        torch.nn.utils.clip_grad_norm_(case.model.parameters(), case.clip_norm)
+        case.optimizers[0].step()
+        case.model.zero_grad()
+        if case.scheduler:
+            case.scheduler.step()
+        self.version += 1
+        self.total, self.weight = self.total + loss.item() * self.samples, self.weight + self.samples
+        self.loss = self.total / self.weight
+
+
+# Loops
+
+
+def many_loops(plain=False):
+    case, history = Case(), []
+    run = Plain(case) if plain else join_case(case)
+    whole = case.loader.dataset.tensors
+
+    def work(turns, batch=None):
+        for turn in turns:
+            run.step(**case.backward(batch or turn))
+        history.append((run.version, run.loss))
+
+    work(run.steps(2), whole)
+    for _ in run.epochs(2):
+        work(run.batches(case.loader, limit=2))
+        work(run.steps(1), whole)
+        work(run.batches(case.loader, limit=100))
+    work(run.batches(case.loader))
+    for epoch in run.epochs(None):
+        work(run.batches(DataLoader(case.loader.dataset, 10 + epoch, shuffle=True, drop_last=True)))
+        if run.is_server and epoch == 1:
+            break
+    note("finished", os.getpid())
+    return history, case.model.state_dict()
+
+
+@everywhere
+def test_loops_in_and_beside_epochs_with_limits_and_an_early_stop(lab, workers):
+    ours = play(lab, many_loops, workers=workers)
+    assert notes(lab, "finished") == [lab.processes[0].pid if workers else os.getpid()]
+    assert_same(ours, play(lab, many_loops, True, workers=ALONE))
+
+
+def empty_loops():
+    model = Probe()
+    run = paramserver.join(model, model.sgd())
+    assert not list(run.epochs(0))
+    for _ in run.epochs(2):
+        for source in (run.steps(0), run.batches([]), run.batches(range(5), limit=0), run.batches([], own_data=True)):
+            assert not list(source)
+    return run.version, str(run.loss), run.metrics
+
+
+@everywhere
+def test_empty_loops_end_at_once(lab, workers):
+    assert play(lab, empty_loops, workers=workers) == (0, "nan", {})
+
+
+def sequence():
+    model = Probe(7)
+    run = paramserver.join(model, model.sgd())
+    items = [{"place": place} for place in range(7)]
+    for item in run.batches(items):
+        run.step(model.count(item["place"]))
+    first = run.version, model.values()
+    for place in run.batches(range(7), limit=2):
+        run.step(model.count(place))
+    return first, run.version - first[0]
+
+
+@pytest.mark.parametrize(("workers", "expected"), [(ALONE, (7, [1] * 7)), (2, (4, [0.5] * 6 + [1]))])
+def test_an_update_takes_one_item_of_a_sequence_for_each_worker(lab, workers, expected):
+    assert play(lab, sequence, workers=workers) == (expected, 2)
+
+
+def stream_across_epochs():
+    model = Probe()
+    run = paramserver.join(model, model.sgd())
+    stream = ((number, model.values()) for number in count())
+    for _ in run.epochs(3):
+        for number, weight_seen in run.batches(stream, own_data=True, limit=2):
+            assert weight_seen == model.values()
+            run.step(model.backward(-(10.0**number)))
+    return model.values()
+
+
+@everywhere
+def test_a_generator_loses_no_item_to_a_limit_and_sees_current_weights(lab, workers):
+    assert play(lab, stream_across_epochs, workers=workers) == 111111
+
+
+def skipping():
+    model = Probe(8)
+    optimizer = model.sgd()
+    scheduler = lr_scheduler.ExponentialLR(optimizer, 0.5)
+    run = paramserver.join(model, optimizer, step_scheduler=scheduler)
+    for samples in run.batches(DataLoader(range(8), 2), max_share=1):
+        model.count(samples)
+        if samples in (1, 2):
+            run.skip()
+            continue
+        odd = {"odd": samples} if samples % 2 else {}
+        run.step(samples.double(), weight=0 if samples == 3 else samples + 1, one=np.float32(1), **odd)
+    return run.version, model.values(), run.loss, run.metrics
+
+
+@everywhere
+def test_skips_and_weights_decide_what_counts_in_updates_and_metrics(lab, workers):
+    version, values, loss, metrics = play(lab, skipping, workers=workers)
+    assert version == 3
+    assert values == pytest.approx([1, 0, 0, 0, 5 / 11 / 2, 6 / 11 / 2, 7 / 15 / 4, 8 / 15 / 4])
+    assert loss == pytest.approx((4 * 5 + 5 * 6 + 6 * 7 + 7 * 8) / 27)
+    assert metrics == pytest.approx({"one": 1, "odd": (5 * 6 + 7 * 8) / 14})
+
+
+def losses_everywhere():
+    model = Probe()
+    run = paramserver.join(model, model.sgd())
+    for epoch in run.epochs(2):
+        for _ in run.batches([0], own_data=True):
+            run.step(epoch + run.worker_id, who=run.worker_id)
+        note("standings", [run.version, run.loss, run.metrics])
+    return True
+
+
+def test_workers_see_the_runs_loss_too(lab):
+    play(lab, losses_everywhere)
+    assert sorted(notes(lab, "standings"), key=str) == [[1, 0.5, {"who": 0.5}]] * 3 + [[2, 1.5, {"who": 0.5}]] * 3
+
+
+# Between loops
+
+
+class Edited(Case):
+    """Every machine shrinks a weight, and the server alone makes edits of each other kind."""
+
+    def make_model(self):
+        model = super().make_model()
+        model.register_buffer("temperature", torch.ones((), dtype=torch.float64))
+        model[0].bias.requires_grad_(False)
+        return model
+
+    def loss(self, x, y):
+        return super().loss(x * self.model.temperature, y)
+
+    def before_epoch(self, epoch):
+        self.model[0].weight.data.mul_(0.9)
+
+    def after_epoch(self, epoch):
+        self.model.temperature = self.model.temperature * 2
+        self.model[0].bias.data.add_(0.5)
+        self.model[2].weight.data = self.model[2].weight.data.flip(0)
+        self.optimizers[0].param_groups[0]["weight_decay"] *= 2
+
+
+@pytest.mark.parametrize(("workers", "mode"), [(ALONE, "sync"), (2, "sync"), (1, "async"), (1, "hogwild")])
+def test_edits_between_loops_count_once(lab, workers, mode):
+    train(lab, Edited, workers, options=["--mode", mode])
+    assert_matches_reference(lab, Edited)
+
+
+def per_epoch_schedulers(plain=False):
+    case = Case()
+    case.scheduler, optimizer = None, case.optimizers[0]
+    everywhere = lr_scheduler.StepLR(optimizer, 1, 0.7)
+    on_the_server = lr_scheduler.ReduceLROnPlateau(optimizer, "max", patience=0)
+    run = Plain(case) if plain else join_case(case, state={"one": everywhere, "other": on_the_server})
+    with warnings.catch_warnings(action="error"):
+        for _ in run.epochs(4):
+            for batch in run.batches(case.loader):
+                run.step(**case.backward(batch))
+            everywhere.step()
+            if run.is_server:
+                on_the_server.step(run.loss)
+    return optimizer.param_groups[0]["lr"], case.model.state_dict()
+
+
+@everywhere
+def test_per_epoch_schedulers_are_plain_python(lab, workers):
+    rate, weights = play(lab, per_epoch_schedulers, workers=workers)
+    assert rate < 0.1 * 0.7**4 / 2
+    assert_same((rate, weights), per_epoch_schedulers(plain=True))
+
+
+@pytest.mark.parametrize("kind", [lr_scheduler.ConstantLR, lr_scheduler.ReduceLROnPlateau])
+def test_a_scheduler_that_join_was_not_given_draws_a_warning(kind):
+    model = Probe()
+    scheduler = kind(model.sgd())
+    with paramserver.join(model, scheduler.optimizer) as run, pytest.warns(match=f"The {kind.__name__}") as caught:
+        list(run.steps(0))
+    assert caught[0].filename == __file__
+
+
+def breaking_worker():
+    case = Case()
+    run = join_case(case)
+    for _ in run.epochs(case.epochs):
+        for batch in run.batches(case.loader):
+            if run.worker_id == 1:
+                break
+            run.step(**case.backward(batch))
+    note("finished", run.is_server)
+    return case.model.state_dict()
+
+
+def test_a_worker_that_breaks_leaves_and_its_share_is_not_lost(lab):
+    assert_same(play(lab, breaking_worker), reference(Case)["weights"])
+    assert notes(lab, "finished") == [True]
+
+
+def stopping_everywhere():
+    model = Probe()
+    run = paramserver.join(model, model.sgd())
+    for _ in run.epochs(None):
+        for _ in run.steps(1):
+            run.step(model.backward(1))
+        if run.version >= 2:
+            break
+    return model.values() if run.is_server else None
+
+
+def test_a_worker_that_breaks_out_of_the_last_loop_is_warned_about_what_follows(lab):
+    assert play(lab, stopping_everywhere, workers=1) == -2
+    assert "if run.is_server" in lab.processes[1].output
+
+
+def seeds():
+    torch.manual_seed(1), np.random.seed(1), random.seed(1)
+    model = Probe()
+    run = paramserver.join(model, model.sgd())
+    if not run.is_server:
+        note("draws", [run.worker_id, run.seed, torch.rand(()).item(), np.random.rand(), random.random()])
+    for _ in run.steps(1):
+        run.skip()
+    return run.worker_id, torch.rand(()).item()
+
+
+def test_each_worker_is_reseeded_and_the_server_is_not(lab):
+    assert play(lab, seeds) == (0, torch.rand((), generator=torch.Generator().manual_seed(1)).item())
+    first, second = sorted(notes(lab, "draws"))
+    assert (first[0], second[0]) == (0, 1)
+    assert all(one != other for one, other in zip(first, second, strict=True))
+
+
+# Loaders
+
+
+class Records(Dataset):
+    prepared = False
+
+    def __init__(self, x, y):
+        self.x, self.y = x, y
+
+    def __len__(self):
+        return len(self.x)
+
+    def __getitem__(self, index):
+        assert self.prepared
+        return {"x": self.x[index], "label": int(self.y[index]), "process": os.getpid()}
+
+
+def prepare(_):
+    get_worker_info().dataset.prepared = True
+
+
+def collate(records):
+    batch = torch.utils.data.default_collate(records)
+    return batch["x"], batch["label"], {"process": batch["process"][0].item()}
+
+
+class InProcesses(Case):
+    persistent = False
+
+    def make_loader(self):
+        options = {"num_workers": 2, "persistent_workers": self.persistent, "pin_memory": True}
+        records = Records(*self.make_dataset().tensors)
+        return DataLoader(records, 12, shuffle=True, collate_fn=collate, worker_init_fn=prepare, **options)
+
+    def loss(self, x, y, about):
+        if self.run:
+            note(f"processes{self.run.worker_id}", about["process"])
+        return super().loss(x, y)
+
+
+class InPersistentProcesses(InProcesses):
+    persistent = True
+
+
+@pytest.mark.filterwarnings("ignore:.*pin_memory")
+@everywhere
+@pytest.mark.parametrize("case", [InProcesses, InPersistentProcesses])
+def test_a_loaders_processes_and_options_keep_working(lab, case, workers):
+    train(lab, case, workers)
+    assert_matches_reference(lab, case)
+    most = max(len(set(notes(lab, f"processes{worker}"))) for worker in range(2))
+    assert (most <= 2) == case.persistent
+
+
+class Noise(Dataset):
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return {"noise": torch.rand(()), "name": f"sample {index}"}
+
+
+def noisy_loader():
+    return DataLoader(Noise(), 2, num_workers=1, generator=torch.Generator().manual_seed(0))
+
+
+def augmentations():
+    model = Probe()
+    run = paramserver.join(model, model.sgd())
+    loader = noisy_loader()
+    for _ in run.epochs(3):
+        for batch in run.batches(loader):
+            assert len(batch["name"]) == 2
+            note("noise", batch["noise"].tolist())
+            run.step(0)
+    return True
+
+
+@everywhere
+def test_augmentations_differ_between_epochs_and_workers(lab, workers):
+    play(lab, augmentations, workers=workers)
+    noise = notes(lab, "noise")
+    assert len(set(map(tuple, noise))) == len(noise) >= 6
+    if workers == ALONE:
+        loader = noisy_loader()
+        assert noise == [batch["noise"].tolist() for _ in range(3) for batch in loader]
+
+
+def samplers():
+    model = Probe(6)
+    run = paramserver.join(model, model.sgd())
+    table, results = torch.arange(6), []
+    for loader, limit in [
+        (DataLoader(table.view(3, 2), batch_size=None), None),
+        (DataLoader(table, batch_sampler=[np.array([0, 1, 2, 3]), torch.tensor([4]), (5, 5)]), None),
+        (DataLoader(table, 2, sampler=(step % 6 for step in count())), 4),
+        (DataLoader(dict(zip("abcdef", table, strict=True)), 2, sampler=list("fa")), None),
+    ]:
+        model.weight.data.zero_()
+        for samples in run.batches(loader, limit=limit):
+            run.step(model.count(samples))
+        results.append(model.values())
+    return results
+
+
+@everywhere
+def test_unbatched_loaders_and_samplers_of_any_kind(lab, workers):
+    unbatched = [0.25] * 4 + [0.5] * 2 if workers else [0.5] * 6
+    batched = [[0.25] * 4 + [1, 1], [1, 1, 0.5, 0.5, 0.5, 0.5], [0.5, 0, 0, 0, 0, 0.5]]
+    assert play(lab, samplers, workers=workers) == [unbatched, *batched]
+
+
+# Misuse
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return iter(range(3))
+
+
+def in_a_turn(action):
+    def misuse(run, model, optimizer):
+        for _ in run.steps(2):
+            action(run, model)
+
+    return misuse
+
+
+@pytest.mark.parametrize(
+    ("misuse", "message"),
+    [
+        (lambda run, model, optimizer: optimizer.step(), r"Call run.step\(loss\) in place"),
+        (lambda run, *_: run.step(0), "belong inside a loop"),
+        (lambda run, *_: run.skip(), "belong inside a loop"),
+        (lambda run, *_: run.epochs(-1), "whole number"),
+        (lambda run, *_: run.steps(1e3), "whole number"),
+        (lambda run, *_: [list(run.epochs(1)) for _ in run.epochs(1)], "cannot be inside another"),
+        (lambda run, *_: run.batches(5), "needs a DataLoader or a sequence"),
+        (lambda run, *_: run.batches(iter([])), "own_data=True"),
+        (lambda run, *_: run.batches(DataLoader(Stream())), "own_data=True"),
+        (lambda run, *_: run.batches([1], max_share=2), "go whole"),
+        (lambda run, *_: run.batches(DataLoader([1]), max_share=0), "max_share needs"),
+        (lambda run, *_: run.batches(DataLoader([1], sampler=DistributedSampler([1], 2, 0))), "use shuffle=True"),
+        (lambda run, *_: next(run.batches(DataLoader([1], sampler=[0.5]))), "index of type float"),
+        (lambda run, *_: run.close() or next(run.steps(1)), "is closed"),
+        (in_a_turn(lambda run, model: None), "ended without run.step"),
+        (in_a_turn(lambda run, model: run.step(0) or run.step(0)), r"backward\(inputs="),
+        (in_a_turn(lambda run, model: next(run.steps(1))), "cannot begin inside"),
+        (in_a_turn(lambda run, model: run.step(model.weight.sum())), r"Call loss.backward\(\)"),
+        (in_a_turn(lambda run, model: run.step(torch.ones(3))), r"loss must be one real number.*\(3,\)"),
+        (in_a_turn(lambda run, model: run.step(0, name="1")), "name must be one real number"),
+        (in_a_turn(lambda run, model: run.step(0, weight=-1)), "number of samples or tokens"),
+        (in_a_turn(lambda run, model: run.step(float("nan"))), "NaN or Inf in the loss"),
+    ],
+)
+def test_misuse_is_named(misuse, message):
+    model = Probe()
+    optimizer = model.sgd()
+    with pytest.raises(paramserver.Error, match=message), paramserver.join(model, optimizer) as run:
+        misuse(run, model, optimizer)
+
+
+def test_bad_arguments_to_join_are_named():
+    model = Probe()
+    optimizer = model.sgd()
+    for changes, message in [
+        ({"model": [model]}, "nn.ModuleDict"),
+        ({"optimizer": []}, "needs an optimizer"),
+        ({"optimizer": "adam"}, "needs a torch optimizer"),
+        ({"clip_norm": 0}, "above 0"),
+        ({"state": []}, "must be a dict"),
+        ({"step_scheduler": print}, "must be a learning-rate scheduler"),
+        ({"step_scheduler": lr_scheduler.ReduceLROnPlateau(optimizer)}, "needs a metric"),
+        ({"step_scheduler": lr_scheduler.ConstantLR(model.sgd())}, "not given to join"),
+        ({"clipnorm": 1}, "Did you mean 'clip_norm'"),
+    ]:
+        with pytest.raises(paramserver.Error, match=message):
+            paramserver.join(**{"model": model, "optimizer": optimizer} | changes)
+    optimizer.step()
+
+
+def mistaken(mistake):
+    model = Probe()
+    optimizer = model.sgd()
+    run = paramserver.join(model, optimizer)
+    for _ in run.epochs(2):
+        for _ in run.steps(1):
+            optimizer.step() if mistake == "step" else run.skip()
+        if run.is_server:
+            list(run.steps(1))
+
+
+@pytest.mark.parametrize(("mistake", "message"), [("step", "Call run.step(loss)"), ("loop", "make the same calls")])
+def test_misuse_on_a_worker_is_named_without_a_traceback(lab, mistake, message):
+    assert message in refusal(lab, *argv(mistaken, mistake))
+
+
+# Without the command line
+
+
+def test_leaving_the_with_block_gives_the_optimizer_back():
+    model = Probe()
+    optimizer = model.sgd()
+    with paramserver.join(model, optimizer) as run:
+        for _ in run.steps(5):
+            run.step(model.backward(1))
+            if run.version == 2:
+                break
+    model.backward(1)
+    optimizer.step()
+    assert model.values() == -3
+
+
+def server_program(mode):
+    case = Case()
+    settings = {"bind": "127.0.0.1:0", "token": TOKEN, "mode": mode}
+    with paramserver.Server(
+        case.model, case.optimizers, step_scheduler=case.scheduler, clip_norm=case.clip_norm, **settings
+    ) as server:
+        note("address", server.address)
+        losses = []
+        for _ in server.epochs(case.epochs):
+            server.serve(case.loader)
+            losses.append(server.loss)
+        assert (server.version, server.metrics, server.token) == (15, {"one": 1}, TOKEN)
+        server.serve(steps=2)
+        with pytest.raises(paramserver.Error, match="either"):
+            server.serve()
+    return {"weights": case.model.state_dict(), "losses": losses}
+
+
+def worker_program(address, with_optimizer):
+    case = Case()
+    optimizers = case.optimizers if with_optimizer else None
+    with paramserver.Worker(case.model, optimizers, server=address, token=TOKEN) as worker:
+        with pytest.raises(paramserver.Error, match=r"Call pull\(\)"):
+            worker.push(0)
+        while share := worker.pull():
+            with pytest.raises(paramserver.Error, match="has had no push"):
+                worker.pull()
+            note("shares", [share.epoch, share.version])
+            if share.version == 15:
+                worker.skip()
+            else:
+                worker.push(**case.backward(case.loader.dataset[share.indices]), one=1)
+        assert worker.pull() is None
+
+
+@pytest.mark.parametrize("mode", ["sync", "hogwild"])
+def test_separate_programs_match_plain_pytorch(lab, mode):
+    server = lab.start("python", *argv(server_program, mode))
+    (address,) = until(lambda: notes(lab, "address"), lambda: server.output)
+    if mode == "hogwild":
+        assert "Worker(model, optimizer)" in lab.start("python", *argv(worker_program, address, False)).fail()
+    lab.start("python", *argv(worker_program, address, mode == "hogwild")).finish()
+    server.finish()
+    assert_matches_reference(lab, Case)
+    assert {(0, 0), (1, 5), (2, 10)} <= set(map(tuple, notes(lab, "shares")))
