@@ -1,0 +1,52 @@
+"""The core's time a step with 10, 100 and 1,000 simulated workers: python -m benchmarks.core_scaling"""
+
+import random
+import time
+from collections import deque
+from itertools import accumulate
+from statistics import median
+
+from paramserver.core import events as ev
+from paramserver.core.coordinator import Coordinator
+from paramserver.core.ledger import Ledger
+from paramserver.core.policies.base import Policy
+from paramserver.core.policies.rounds import Rounds
+from paramserver.core.policies.stream import Stream
+from paramserver.core.work import Kind, Rules, Work
+
+SHARE = 32
+
+
+def seconds_a_step(policy: type[Policy], workers: int) -> float:
+    """Workers of uneven speed answer at once on a fake clock, so all the time is the core's."""
+    steps = max(10, 5000 // workers)
+    speeds = [random.Random(worker).uniform(1e-3, 3e-3) for worker in range(workers)]
+    ends = tuple(accumulate([SHARE * workers] * steps))
+    core = Coordinator(policy, Rules(min_workers=workers))
+    events: deque[ev.Event] = deque([ev.Opened(Ledger(Work(Kind.BATCHES, ends[-1], ends)))])
+    for worker in range(workers):
+        events += [ev.Joined(worker), ev.Ready(worker)]
+    pushes: deque[ev.Event] = deque()
+    began = time.process_time()
+    while events or pushes:
+        for instruction in core.handle((events or pushes).popleft(), 0.0):
+            if isinstance(instruction, ev.Grant):
+                lease = instruction.lease
+                events += [ev.Delivered(lease.worker, lease.id), ev.Started(lease.worker, lease.id)]
+                pushes.append(ev.Pushed(lease.worker, lease.id, 1.0, speeds[lease.worker] * lease.share.size))
+            elif isinstance(instruction, ev.Update):
+                events.append(ev.Tick())
+    assert core.policy is None, "the loop did not finish"
+    return (time.process_time() - began) / steps
+
+
+def main() -> None:
+    print("| Mode | Workers | ms a step | µs a worker |\n|---|---|---|---|")
+    for mode, policy in (("sync", Rounds), ("async", Stream)):
+        for workers in (10, 100, 1000):
+            seconds = median(seconds_a_step(policy, workers) for _ in range(3))
+            print(f"| {mode} | {workers:,} | {seconds * 1e3:.2f} | {seconds / workers * 1e6:.0f} |")
+
+
+if __name__ == "__main__":
+    main()
