@@ -10,6 +10,7 @@ import queue
 import secrets
 import threading
 import time
+from collections import deque
 
 import zeroconf
 
@@ -63,9 +64,21 @@ class Finder:
     def __init__(self, keys: Keys) -> None:
         self._keys = keys
         self._latest: Address | None = None
+        self._failures: deque[str] = deque(maxlen=16)
 
     def locate(self) -> Address:
         """The server that the token fits. Raises LookupError, which says what was found instead."""
+        try:
+            return self._locate()
+        except LookupError as error:
+            # The caller tells the first. A later one may be news, such as a server with another token.
+            if str(error) not in self._failures:
+                if self._failures:
+                    log.info("Still looking: %s.", error)
+                self._failures.append(str(error))
+            raise
+
+    def _locate(self) -> Address:
         if self._latest and self._trouble_with(self._latest) is None:
             return self._latest
         if not (hosts := _interfaces(Address("0.0.0.0", 0))):
@@ -79,7 +92,7 @@ class Finder:
                 self._latest = address
                 return address
         if troubles:
-            found = "; ".join(str(trouble) for trouble in list(troubles.values())[:4])
+            found = "; ".join(str(trouble) for _, trouble in sorted(troubles.items())[:4])
             raise LookupError(f"found a server, but {found}. If yours is another, {_BY_HAND}")
         raise LookupError(
             f"no server was found on this network. If it is running, multicast may be blocked, so {_BY_HAND}"

@@ -169,6 +169,7 @@ def test_a_worker_with_only_the_token_waits_for_its_own_server_and_trains(lab, l
     other = lab.start("paramserver", "server", "--token", "theirs", *script, host=theirs)
     other.wait_for("Waiting for workers")
     assert f"the one at {theirs.ip}:5555 does not accept this token" in ask(lab, "check", None, host=here).fail()
+    worker.wait_for("Still looking: .*does not accept this token")
     assert "Waiting for workers" in ask(lab, "status", None, token="theirs", host=here).finish()
     server = lab.server(*script, bind=":6000", host=ours)
     assert "epoch 0 done" in server.finish()

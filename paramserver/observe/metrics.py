@@ -18,6 +18,9 @@ from paramserver.server.status import Update
 
 log = logging.getLogger("paramserver")
 
+_DRAW_EVERY = 1.0
+"""Seconds. TensorBoard's writer has a thread, and waking it for each update costs more than the events do."""
+
 
 class Metrics:
     """Each line is written before any checkpoint that holds its update, so a resumed run leaves no gap."""
@@ -31,6 +34,7 @@ class Metrics:
         self._size = 0
         self._warned = False
         self._board: Any = None
+        self._undrawn: list[tuple[int, float, dict[str, float]]] = []
         self._board_from = version + 1 if tensorboard else None
         with contextlib.suppress(OSError, ValueError), self._mapped() as lines:
             self._size = _end_of_version(lines, version)
@@ -55,13 +59,15 @@ class Metrics:
         return list(found.items())
 
     def write(self, update: Update) -> None:
-        loss, metrics = update.totals.loss, update.totals.metrics
-        line = {"version": update.version, "epoch": update.epoch, "time": round(time.time(), 3)}
+        loss, metrics, now = update.totals.loss, update.totals.metrics, time.time()
+        line = {"version": update.version, "epoch": update.epoch, "time": round(now, 3)}
         line |= {"samples": update.samples, LOSS: loss}
         try:
             self._append(f"{to_json({**line, 'metrics': metrics})}\n".encode())
             if self._board_from is not None:
-                self._draw(update.version, {LOSS: loss, **metrics})
+                self._undrawn.append((update.version, now, {LOSS: loss, **metrics}))
+                if abs(now - self._undrawn[0][1]) >= _DRAW_EVERY:
+                    self._draw()
         except OSError as error:
             if not self._warned:
                 log.warning(
@@ -83,15 +89,17 @@ class Metrics:
             raise
         self._size += len(line)
 
-    def _draw(self, version: int, values: dict[str, float]) -> None:
+    def _draw(self) -> None:
+        undrawn, self._undrawn = self._undrawn, []
         try:
             if not self._board:
                 from torch.utils.tensorboard import SummaryWriter
 
                 folder = str(self.path.with_name("tensorboard"))
                 self._board = SummaryWriter(folder, purge_step=self._board_from, max_queue=1000, flush_secs=5)
-            for name, value in values.items():
-                self._board.add_scalar(name, value, version)
+            for version, when, values in undrawn:
+                for name, value in values.items():
+                    self._board.add_scalar(name, value, version, when)
         except OSError:
             # Its writer does not recover from a failure.
             self._board = self._board_from = None
@@ -101,6 +109,8 @@ class Metrics:
         with contextlib.suppress(OSError):
             if self._file is not None:
                 os.close(self._file)
+            if self._undrawn:
+                self._draw()
             if self._board:
                 self._board.close()
 

@@ -107,7 +107,7 @@ class ServerRole(Role):
         )
 
     def _invite(self) -> None:
-        log.info("Run directory: %s", self._directory.path)
+        log.info("Run directory: %s", self._directory.path, extra=UNLISTED)
         if self._closed_to_others:
             return
         found = addresses.reachable_at(self.address)

@@ -73,11 +73,11 @@ function plot(chart, points) {
   const { width, height } = chart.getBoundingClientRect();
   const [left, right, top, bottom] = [52, width - 6, 8, height - 22];
   const values = points.map(([, value]) => value);
-  const levels = ticks(Math.min(...values), Math.max(...values), 4);
+  const levels = ticks(Math.min(...values), Math.max(...values), 5);
   const [first, last] = [points[0][0], points.at(-1)[0]];
   const x = (version) => left + ((right - left) * (version - first)) / (last - first || 1);
   const y = (value) => bottom - ((bottom - top) * (value - levels[0])) / (levels.at(-1) - levels[0]);
-  const versions = ticks(first, last, Math.max(2, Math.floor(width / 110)), 1);
+  const versions = ticks(first, last, Math.max(4, Math.floor(width / 80)), 1);
   chart.replaceChildren(
     ...levels.flatMap((level) => [
       svg("line", { x1: left, x2: right, y1: y(level), y2: y(level) }),
