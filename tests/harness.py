@@ -17,6 +17,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+import threading
 import time
 from pathlib import Path
 
@@ -51,6 +52,11 @@ def tool(name):
     return TOOLS / name
 
 
+def _end_with_the_tests():
+    multiprocessing.parent_process().join()
+    os.killpg(0, signal.SIGKILL)
+
+
 def _become(argv, folder, environment, log, namespace, exec):
     os.setsid()
     if namespace:
@@ -66,6 +72,7 @@ def _become(argv, folder, environment, log, namespace, exec):
     if exec:
         command = [sys.executable, *(["-m"] if argv[0] == "paramserver" else []), *argv[argv[0] == "python" :]]
         os.execv(sys.executable, command)
+    threading.Thread(target=_end_with_the_tests, daemon=True).start()
     import numpy
     import torch
 

@@ -76,7 +76,7 @@ class Serving:
         self._pending = pushes.Pending()
         self._arrived: pushes.Contribution | None = None
         self._follow_ups: deque[ev.Event] = deque()
-        self._ticked = 0.0
+        self._ticked = self._stepping = 0.0
         self._busy: deque[float] = deque(maxlen=8)
         self._remarks: deque[str] = deque(maxlen=8)
         self.halted: str | None = None
@@ -255,21 +255,22 @@ class Serving:
     def _update(self, beats: int, look_ahead: bool) -> None:
         store, pending = self._store, self._pending
         if pending.average.weight:
-            began = time.monotonic()
             means = pending.average.take()
             shapes = [(tuple(mean.shape), store.model[i].dtype) for i, mean in means.items() if not mean.is_sparse]
+            # Before the update, so that its own weights already go out compressed.
+            if self._compression.time_to_choose():
+                self._compression.choose(self.conditions(shapes, self._stepping))
+                self._use_codec()
+            began = time.monotonic()
             self.publisher.prepare(means)
             changes = dict.fromkeys(pending.apply_buffers(store.model)) | self._step.apply(means, look_ahead)
             del means
-            stepping = time.monotonic() - began
+            self._stepping = time.monotonic() - began
             self.publisher.publish(changes)
             store.advance_schedules(beats)
             store.version = self.core.version
             store.totals.merge(pending.totals.sums)
             self._monitor.updated(pending, beats, shapes, began)
-            if self._compression.time_to_choose():
-                self._compression.choose(self.conditions(shapes, stepping))
-                self._use_codec()
         pending.totals, pending.samples = Totals(), 0
 
     def conditions(self, shapes: Shapes, stepping: float) -> Conditions | None:
