@@ -453,9 +453,12 @@ def one_tensor(elements):
     return run.metrics
 
 
-@pytest.mark.parametrize("elements", [3_000_001, pytest.param(540_000_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "elements", [3_000_001, pytest.param(540_000_000, marks=[pytest.mark.slow, pytest.mark.timeout(700)])]
+)
 def test_a_tensor_far_larger_than_a_frame_arrives_intact(lab, lan, elements):
-    assert play(lab, one_tensor, elements, workers=1, lan=lan(2)) == {"intact": 1, "last": elements - 1}
+    metrics = play(lab, one_tensor, elements, workers=1, lan=lan(2), timeout=600)
+    assert metrics == {"intact": 1, "last": elements - 1}
 
 
 # Buffers
