@@ -127,12 +127,9 @@ class OuterStep(Step):
                 continue
             changes[index] = None
             # Momentum would carry weights past a clamp, and away from their moving average. A plain mean does not.
-            if self.store.optimizers.post_hooked or not self.store.model[index].requires_grad:
+            constrained = self.store.optimizers.post_hooked or not self.store.model[index].requires_grad
+            if constrained or self.store.version < PLAIN_EXCHANGES:
                 weight.add_(move)
-                continue
-            if self.store.version < PLAIN_EXCHANGES:
-                weight.add_(move)
-                changes[index] = None
                 continue
             if index not in momenta:
                 momenta[index] = torch.zeros_like(weight)
