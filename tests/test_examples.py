@@ -49,8 +49,8 @@ def test_separate_server_and_worker_programs(lab):
     options = ["--bind", "127.0.0.1:0", "--min-workers", 2, "--epochs", 5]
     server = lab.start("python", EXAMPLES / "separate/server.py", *options, env={"PARAMSERVER_TOKEN": TOKEN})
     environment = {"PARAMSERVER_SERVER": server.address, "PARAMSERVER_TOKEN": TOKEN}
-    workers = [lab.start("python", EXAMPLES / "separate/worker.py", env=environment) for _ in range(2)]
-    for process in (*workers, server):
+    program = EXAMPLES / "separate/worker.py"
+    for process in (lab.start("python", program, env=environment), lab.worker(server, program), server):
         process.finish()
     assert figure("Test accuracy", server) > 90
 

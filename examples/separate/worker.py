@@ -2,7 +2,8 @@
 
     PARAMSERVER_SERVER=HOST:PORT PARAMSERVER_TOKEN=TOKEN python examples/separate/worker.py
 
-Take the address and the token from what server.py prints.
+Take the address and the token from what server.py prints. The `paramserver worker` command printed there works too,
+with this file as its SCRIPT.
 """
 
 import torch.nn.functional as F
