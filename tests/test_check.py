@@ -177,6 +177,18 @@ def test_a_worker_with_only_the_token_waits_for_its_own_server_and_trains(lab, l
     assert "joined" not in other.output
 
 
+@pytest.mark.slow
+def test_a_worker_follows_a_restarted_server_to_another_machine(lab, lan):
+    first, second, here = lan(3).hosts
+    server = lab.server(WATCHED, options=["--run-dir", "run"], host=first)
+    worker = lab.start("paramserver", "worker", "--token", TOKEN, WATCHED, host=here)
+    server.wait_for("epoch 1 done")
+    server.kill()
+    server = lab.server(WATCHED, options=["--run-dir", "run"], host=second)
+    worker.wait_for(f"Joined the run at {second.ip}")
+    stop(lab, server, worker)
+
+
 def test_an_announcement_holds_nothing_of_the_token_and_loopback_makes_none(lab, lan):
     here, there = lan(2).hosts
     listener = lab.start("python", lab.script(LISTENER, "listen.py"), here.ip, host=here)
