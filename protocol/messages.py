@@ -167,6 +167,8 @@ class Lease(Message):
     """For each turn, what differs from the turn before."""
     neighbours: Count = 1
     """How many processes compute on the worker's machine at once."""
+    suspect: bool = False
+    """Another worker did not finish this share. Wait for Started to be echoed, so that a crash on it is on record."""
     codec: str | None = None
     cargo: Cargo | None = None
 

@@ -207,6 +207,28 @@ def test_a_share_that_fails_on_two_workers_stops_the_run_before_a_third():
     assert not cluster.leases
 
 
+def test_a_crash_that_first_looks_like_silence_does_not_reach_a_third_worker():
+    cluster = Cluster(batches(6, 1), workers=3)
+    cluster.answer(1)
+    cluster.answer(2)
+    cluster.tell(ev.Silent(0))
+    (second,) = cluster.leases.keys() - {0}
+    cluster.tell(ev.Silent(second))
+    cluster.die(0)
+    assert list(cluster.leases) == [second]
+    cluster.die(second)
+    assert cluster.given(ev.Halt)
+
+
+def test_machines_that_die_together_do_not_convict_each_others_shares():
+    cluster = Cluster(batches(4, 1), workers=2)
+    cluster.answer(1)
+    cluster.remote = True  # So that nobody reports starting.
+    cluster.die(0)
+    cluster.die(1)
+    assert not cluster.given(ev.Halt)
+
+
 def test_a_spoiled_share_waits_for_another_worker():
     cluster = Cluster(batches(4, 1), workers=2)
     cluster.spoil(0)

@@ -32,6 +32,7 @@ class Job:
     """Of the worker's own optimizer."""
     loading: float = 0.0
     cancelled: bool = False
+    unconfirmed: bool = False
 
     @classmethod
     def plan(cls, lease: Lease, connection: int, arrived: float, feed: Feed) -> "Job":
@@ -40,7 +41,7 @@ class Job:
             parts = feed.pieces(keys)
             pieces += [Piece(part, [] if at else rates, at == len(parts) - 1) for at, part in enumerate(parts)]
         feed.expect([piece.keys for piece in pieces] + [part for keys in lease.upcoming for part in feed.pieces(keys)])
-        return cls(lease, connection, arrived, pieces)
+        return cls(lease, connection, arrived, pieces, unconfirmed=lease.suspect)
 
     @property
     def busy(self) -> float:

@@ -1,5 +1,6 @@
 """Turns indices into batches, ahead of time where it knows what comes next."""
 
+import contextlib
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -116,7 +117,9 @@ class LoaderFeed(Feed):
 
     def prepare(self) -> None:
         if self._expected and (self._ready is None or self._ready[0] != self._expected[0]):
-            self._ready = self._expected[0], self._read(self._expected[0])
+            # A bad sample raises again under its lease, where the server can tell which share is to blame.
+            with contextlib.suppress(Exception):
+                self._ready = self._expected[0], self._read(self._expected[0])
 
     def load(self, keys: Keys) -> Turn:
         if self._expected and self._expected[0] == keys:

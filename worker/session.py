@@ -129,6 +129,8 @@ class Session:
                 self._offered = arrival
             case messages.Cancel(lease) if self._job and self._job.lease.lease == lease:
                 self._job.cancelled = True
+            case messages.Started() if self._job:
+                self._job.unconfirmed = False
             case messages.Receipt(counted=counted):
                 self._pusher.judged(counted)
             case messages.Goodbye(error):
@@ -222,7 +224,9 @@ class Session:
         self._threads.share_with(lease.neighbours)
         self._replica.drop_gradients()
         self._routine.begin()
-        self._job = Job.plan(lease, arrival.connection, arrival.time, feed)
+        job = self._job = Job.plan(lease, arrival.connection, arrival.time, feed)
+        while job.unconfirmed and job.connection == self._connection:
+            self.listen()
 
     def _void(self, job: Job) -> bool:
         """Drop the job if its answer is no longer wanted."""

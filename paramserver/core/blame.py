@@ -14,6 +14,12 @@ TRIES_TO_CONVICT = 3
 SPOILED_TO_DISMISS = 10
 
 
+def may_have_claimed_enough(share: Share) -> bool:
+    """Whether to see how its late workers fare before risking another: a crash can look like lateness at first."""
+    at_risk = {lease.worker for lease in share.leases if lease.answerable}
+    return bool(at_risk) and len(at_risk | {failure.worker for failure in share.failures}) >= WORKERS_TO_CONVICT
+
+
 class Blame:
     def __init__(self, roster: Roster) -> None:
         self._roster = roster

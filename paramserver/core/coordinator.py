@@ -158,7 +158,7 @@ class Coordinator:
         """Return the worker's unanswered work to the others. What it already pushed still counts."""
         self.roster.remove(member)
         if lease := member.lease:
-            if failure and lease.started and not lease.share.closed:
+            if failure and lease.answerable:
                 self._sentence(self._blame.died(lease.share, failure))
             self._end_lease(member, lease)
         if self.policy:
@@ -205,7 +205,7 @@ class Coordinator:
         if self.gathering and not self._gathered(now):
             return
         for member, share in policy.assign(self.version, now):
-            member.lease = lease = Lease(next(self._lease_ids), member.id, share)
+            member.lease = lease = Lease(next(self._lease_ids), member.id, share, bool(share.failures or share.leases))
             share.leases.append(lease)
             self.roster.refile(member)
             if member.remote:

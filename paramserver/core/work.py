@@ -76,6 +76,8 @@ class Lease:
     id: int
     worker: WorkerId
     share: Share
+    suspect: bool = False
+    """Another worker has failed on the share, or is late with it."""
     version: int | None = None
     """The version of the weights sent with it; None while it waits for its turn on the link."""
     due: float | None = None
@@ -83,6 +85,15 @@ class Lease:
     delivered_at: float | None = None
     started: bool = False
     uploading: bool = False
+
+    @property
+    def answerable(self) -> bool:
+        """Whether the share could be to blame if this worker died.
+
+        A quick crash can swallow the worker's word that it started, so the first worker needs none. Later ones do:
+        when several machines die together, each may be leased the others' shares before its own death is known.
+        """
+        return self.version is not None and not self.share.closed and (self.started or not self.suspect)
 
 
 @dataclass(frozen=True)

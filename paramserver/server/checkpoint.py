@@ -67,8 +67,12 @@ class CheckpointFiles:
         except BaseException:
             partial.unlink(missing_ok=True)
             raise
-        if self.latest.exists():
-            self.latest.replace(self._aside() if self._latest_damaged else self.previous)
+        if self._latest_damaged and self.latest.exists():
+            self.latest.rename(self._aside())
+        elif self.latest.exists():
+            # Freeing a file is the slow part. Doing it first leaves checkpoint.pt absent only for an instant.
+            self.previous.unlink(missing_ok=True)
+            self.latest.rename(self.previous)
         self._latest_damaged = False
         partial.replace(self.latest)
 

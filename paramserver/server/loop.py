@@ -47,6 +47,7 @@ class Seat:
     granted_at: float = 0.0
     granted_bytes: int = 0
     compressed: bool = False
+    suspect: bool = False
     small_rates: deque[float] = field(default_factory=lambda: deque(maxlen=4))
 
     @property
@@ -129,7 +130,7 @@ class Serving:
             case messages.Ready() as ready:
                 self._ready(self._seats[peer.id], ready)
             case messages.Started(lease):
-                self._started(self._seats[peer.id])
+                self._started(self._seats[peer.id], lease)
                 self._tell(ev.Started(peer.id, lease))
             case messages.Push() as push:
                 self._take(self._seats[peer.id], push, news.parcel)
@@ -166,7 +167,9 @@ class Serving:
         else:
             self._tell(ev.Ready(seat.peer.id, ready.lookahead))
 
-    def _started(self, seat: Seat) -> None:
+    def _started(self, seat: Seat, lease: int) -> None:
+        if seat.suspect:
+            self._hub.send(seat.peer, messages.Started(lease))
         seat.reading = None
         if _MEASURABLE <= seat.granted_bytes <= INLINE:
             seat.small_rates.append(seat.granted_bytes / (time.monotonic() - seat.granted_at))
@@ -235,13 +238,14 @@ class Serving:
             upcoming=[self._order.at(share.turns[0]) for share in grant.upcoming],
             rates=self._store.rates_ahead([beat - self.ledger.beats for beat in lease.share.beats]),
             neighbours=self._neighbours(peer.machine),
+            suspect=lease.suspect,
             codec=scheme.up if scheme else None,
         )
         self._hub.send(peer, message, parcel)
         in_place = bool(parcel.segment and peer.channel.shares_memory)
         seat.reading = parcel if in_place else None
         seat.granted_at, seat.granted_bytes = time.monotonic(), 0 if in_place else len(parcel.data)
-        seat.compressed = scheme is not None
+        seat.compressed, seat.suspect = scheme is not None, lease.suspect
         if seat.granted_bytes <= INLINE:
             self._follow_ups.append(ev.Delivered(peer.id, lease.id))
 

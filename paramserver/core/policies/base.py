@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
+from paramserver.core.blame import may_have_claimed_enough
 from paramserver.core.events import Instruction
 from paramserver.core.ledger import Ledger
 from paramserver.core.roster import Member, Roster
@@ -74,7 +75,7 @@ class Policy(ABC):
             holders = [self.roster.members[lease.worker] for lease in share.leases]
             if share.closed or not all(holder.late(now) for holder in holders):
                 del self.orphans[share]
-            elif member := self._best_home(share, now):
+            elif not may_have_claimed_enough(share) and (member := self._best_home(share, now)):
                 del self.orphans[share]
                 yield member, share
 
