@@ -1,0 +1,339 @@
+"""Connecting machines: addresses, tokens, versions, mismatched scripts, and peers that break the protocol."""
+
+import contextlib
+import os
+import socket
+from contextlib import closing
+from types import SimpleNamespace
+
+import msgpack
+import psutil
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, random_split
+
+from paramserver import addresses
+from paramserver.protocol import limits, link, shared, tensors, wire
+from paramserver.protocol import messages as m
+from paramserver.protocol.address import Address, bind_address, server_address
+from paramserver.protocol.errors import UsageError
+from paramserver.protocol.keys import Keys
+from paramserver.protocol.model import ModelTensors
+from paramserver.protocol.tensors import SET, Item
+from tests.cases import Large, Momentum, assert_matches_reference
+from tests.harness import DEADLINE, TOKEN
+from tests.relay import Relay
+
+
+@pytest.mark.parametrize(
+    ("text", "host", "port"),
+    [
+        ("192.168.1.20:5556", "192.168.1.20", 5556),
+        ("den-pc", "den-pc", 5555),
+        ("  TCP://Den-PC.local:6000/\r\n", "den-pc.local", 6000),
+        ("192.168.1.20 : 5556", "192.168.1.20", 5556),
+        ("[::1]:7", "::1", 7),
+        ("[::1]", "::1", 5555),
+        ("fe80::1", "fe80::1", 5555),
+    ],
+)
+def test_addresses_as_people_type_them(text, host, port):
+    assert server_address(text) == (host, port)
+
+
+@pytest.mark.parametrize("text", ["0.0.0.0", "[::]:5555", "::", "*:5555", ":5555"])
+def test_a_wildcard_is_explained_to_a_worker(text):
+    assert bind_address(text).wildcard
+    with pytest.raises(UsageError, match="every interface"):
+        server_address(text)
+
+
+@pytest.mark.parametrize("text", ["", "pc:port", "pc:99999", "pc:0", "192.168.1", "5555", "a b", "http://pc", "[pc]:1"])
+def test_a_misspelt_address_is_refused(text):
+    with pytest.raises(UsageError, match="is not an address"):
+        server_address(text)
+
+
+def test_the_hint_prefers_the_lan_to_a_bridge_and_never_gives_loopback(monkeypatch):
+    cards = {"lo": "127.0.0.1", "docker0": "172.17.0.1", "eth1": "169.254.3.3", "enp3s0": "192.168.1.20"}
+    listed = {name: [SimpleNamespace(family=socket.AF_INET, address=ip)] for name, ip in cards.items()}
+    monkeypatch.setattr(psutil, "net_if_addrs", lambda: listed)
+    monkeypatch.setattr(psutil, "net_if_stats", dict)
+    found = addresses.reachable_at(Address("0.0.0.0", 5555))
+    assert [address.host for address in found] == ["192.168.1.20", "169.254.3.3", "172.17.0.1"]
+
+
+class OddHostName(Momentum):
+    def __init__(self):
+        super().__init__()
+        if answer := os.environ.get("OWN_NAME"):
+            resolve = socket.getaddrinfo
+
+            def look_up(*_):
+                if answer == "error":
+                    raise socket.gaierror
+                return answer
+
+            def getaddrinfo(host, *rest, **more):
+                return resolve(look_up() if host == socket.gethostname() else host, *rest, **more)
+
+            socket.gethostbyname, socket.getaddrinfo = look_up, getaddrinfo
+
+
+@pytest.mark.parametrize("answer", ["127.0.1.1", "error"])
+def test_what_a_host_calls_itself_does_not_matter(lab, lan, answer):
+    server, _ = lab.train(*OddHostName.argv(), workers=1, lan=lan(2), env={"OWN_NAME": answer})
+    assert server.address == "10.77.0.1:5555"
+    assert_matches_reference(lab, OddHostName)
+
+
+@pytest.mark.parametrize(("bind", "host"), [("127.0.0.1", "localhost"), ("localhost", "127.0.0.1"), ("[::1]", "[::1]")])
+def test_valid_forms_connect_with_a_token_as_pasted(lab, lan, bind, host):
+    (machine,) = lan(1).hosts
+    server = lab.server(*Momentum.argv(), bind=f"{bind}:6000", host=machine)
+    env = {"PARAMSERVER_SERVER": f" TCP://{host}:6000\n", "PARAMSERVER_TOKEN": f" {TOKEN.upper()}\r\n"}
+    lab.start("paramserver", "worker", *Momentum.argv(), env=env, host=machine).finish()
+    server.finish()
+
+
+@pytest.fixture
+def closed_port():
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        yield reserved
+
+
+def test_a_closed_port_gives_a_timed_error_naming_it(lab, closed_port):
+    address = f"127.0.0.1:{closed_port.getsockname()[1]}"
+    output = lab.worker(address, *Momentum.argv(), options=["--wait", 0.5]).fail()
+    assert f"error: Gave up on the server after 0.5 s: nothing listens at {address}" in output
+
+
+def test_a_misspelt_name_does_not_wait_five_minutes(lab, lan):
+    output = lab.worker("den-pc.invalid", *Momentum.argv(), host=lan(1).hosts[0]).fail(60)
+    assert "no machine is called den-pc.invalid" in output
+
+
+def test_a_worker_may_start_before_the_server(lab, closed_port):
+    address = f"127.0.0.1:{closed_port.getsockname()[1]}"
+    worker = lab.worker(address, *Momentum.argv())
+    worker.wait_for("Waiting up to 300 s for the server")
+    closed_port.close()
+    lab.server(*Momentum.argv(), bind=address).finish()
+    worker.finish()
+    assert_matches_reference(lab, Momentum)
+
+
+def test_a_port_in_use(lab, closed_port):
+    closed_port.listen()
+    port = closed_port.getsockname()[1]
+    assert f"Port {port} is in use" in lab.server(*Momentum.argv(), bind=f"127.0.0.1:{port}").fail()
+    assert not list(lab.folder.glob("runs/*"))
+
+
+class Twins(Large):
+    def __init__(self):
+        super().__init__()
+        if os.environ.get("TWIN"):
+            shared.network = lambda: None
+            shared.os = SimpleNamespace(getpid=lambda: 42)
+            torch.__version__ = "2.4.1"
+
+
+def test_twins_through_one_relay_are_two_workers_whatever_their_torch(lab):
+    server = lab.server(*Twins.argv(), options=["--min-workers", 2])
+    with closing(Relay(server.address)) as relay:
+        twins = [lab.worker(relay.address, *Twins.argv(), options=["--name", "pc"], env={"TWIN": 1}) for _ in range(2)]
+        for process in (server, *twins):
+            process.finish()
+    assert 'Worker 0 ("pc") joined' in server.output and 'Worker 1 ("pc") joined' in server.output
+    assert_matches_reference(lab, Twins)
+
+
+class Named(Momentum):
+    names = ("a", "b")
+
+    def make_model(self):
+        layers = {"a": nn.Linear(6, 6), "b": nn.Linear(6, 6), "c": nn.Linear(6, 6)}
+        return nn.ModuleDict({name: layers[name] for name in self.names}).double()
+
+    def make_loader(self):
+        generator = torch.Generator().manual_seed(self.split_seed)
+        return DataLoader(random_split(self.make_dataset(), [0.9, 0.1], generator)[0], self.batch_size, shuffle=True)
+
+    split_seed = 0
+
+    def loss(self, x, y):
+        return nn.functional.cross_entropy(self.model.b(self.model.a(x).tanh()), y)
+
+
+class Swapped(Named):
+    names = ("b", "a")
+
+
+class ExtraLayer(Named):
+    names = ("a", "b", "c")
+
+
+class WrongWidth(Named):
+    def make_model(self):
+        return nn.ModuleDict({"a": nn.Linear(6, 6), "b": nn.Linear(6, 3)}).double()
+
+
+class WrongDtype(Named):
+    def make_model(self):
+        return super().make_model().float()
+
+
+class MoreData(Named):
+    samples = 100
+
+
+class OtherSplit(Named):
+    split_seed = 1
+
+
+def test_workers_that_differ_are_refused_with_the_difference_and_the_run_goes_on(lab):
+    server = lab.server(*Named.argv())
+    for case, difference in {
+        ExtraLayer: "c.bias exists on the worker but not on the server",
+        WrongWidth: "b.bias is (3,) on the worker and (6,) on the server",
+        WrongDtype: "a.bias is float32 on the worker and float64 on the server",
+        MoreData: "the dataset's length is 90 on the worker and 46 on the server",
+        OtherSplit: "give random_split a generator",
+    }.items():
+        assert difference in lab.worker(server, *case.argv()).fail()
+        assert difference in server.output
+    stranger = lab.start("paramserver", "worker", "--server", server.address, "--token", "wrong", *Named.argv())
+    assert "does not accept this token" in stranger.fail(60)
+    lab.worker(server, *Swapped.argv()).finish()
+    server.finish()
+    assert_matches_reference(lab, Named)
+
+
+class Peer:
+    """Speaks to the test's own server with no worker behind it."""
+
+    def __init__(self, context, server, keys):
+        self.socket, _ = link.dial(context, server_address(server.address), keys)
+
+    def send(self, message, data=None):
+        self.socket.send_multipart([message] if isinstance(message, bytes) else link.frames(message, data))
+
+    def expect(self, kind):
+        while True:
+            assert self.socket.poll(DEADLINE * 1000), f"no {kind.__name__} came"
+            message, _ = link.read(self.socket.recv_multipart(copy=False))
+            if isinstance(message, kind):
+                return message
+            assert not isinstance(message, m.Refusal | m.Lease), message
+
+    def hello(self, name="peer"):
+        manifest = ModelTensors(Momentum().model).manifest
+        self.send(m.Hello(m.VERSION, "0", "0", name, os.urandom(16), manifest))
+        return self
+
+    def lease(self):
+        self.hello().send(m.Ready(self.expect(m.LoopOpened).position, None, 0))
+        return self.expect(m.Lease).lease
+
+
+@pytest.fixture
+def peers():
+    context, keys = link.Context(), Keys.from_token(TOKEN)
+    yield lambda server, keys=keys: Peer(context, server, keys)
+    context.destroy(0)
+
+
+def finish_training(lab, server):
+    lab.worker(server, *Momentum.argv()).finish()
+    server.finish()
+    assert_matches_reference(lab, Momentum)
+
+
+def test_another_protocol_is_refused_with_both_versions(lab, peers):
+    server = lab.server(*Momentum.argv())
+    peer = peers(server)
+    peer.send(msgpack.packb({"type": "hello", "protocol": 99, "new": "fields"}))
+    assert f"protocol 99 and the server speaks protocol {m.VERSION}" in peer.expect(m.Refusal).reason
+    finish_training(lab, server)
+
+
+def test_without_the_whole_of_the_token_nothing_comes_back(lab, peers):
+    server = lab.server(*Momentum.argv())
+    right, wrong = Keys.from_token(TOKEN), Keys.from_token("wrong")
+    only_the_servers_key = Keys(b"", right.server_public, wrong.worker_secret, wrong.worker_public)
+    strangers = [peers(server, keys).hello() for keys in (wrong, only_the_servers_key)]
+    with socket.create_connection(server_address(server.address)) as plain, contextlib.suppress(OSError):
+        plain.sendall(b"GET / HTTP/1.1\r\n\r\n" * 1000)
+    finish_training(lab, server)
+    assert not any(stranger.socket.poll(0) for stranger in strangers)
+    assert server.output.count("joined") == 1
+
+
+def test_bad_messages_are_refused_and_training_goes_on(lab, peers):
+    server = lab.server(*Momentum.argv())
+    push = m.Push(0, 1.0, 1, {}, 0.0, 0.0)
+    for header, reason in [
+        (wire.encode(push)[:-3], "malformed"),
+        (b"\x91" * 50 + b"\x00", "nested deeper"),
+        (wire.encode(push), "an answer to no lease"),
+        (wire.encode(m.Cancel(1)), "not a worker's to send"),
+    ]:
+        peer = peers(server).hello()
+        peer.send(header)
+        assert reason in peer.expect(m.Refusal).reason
+    greedy = peers(server)
+    greedy.lease()
+    greedy.send(m.Offer(0, 1 << 40))
+    assert "over this model's limit" in greedy.expect(m.Refusal).reason
+    finish_training(lab, server)
+
+
+def cargo(entry, size):
+    return m.Cargo([entry], size), memoryview(bytes(size))
+
+
+def packed(*items):
+    parcel = tensors.pack(items)
+    return m.Cargo(parcel.entries, len(parcel.data)), parcel.data
+
+
+GOOD = Item(0, SET, (torch.ones(16, dtype=torch.float64),))
+
+
+@pytest.mark.parametrize(
+    ("payload", "reason"),
+    [
+        (cargo(m.Entry(0, SET, (m.Part("float64", (16,)),)), 64), "its bytes do not fill"),
+        (packed(GOOD, Item(1, SET, (torch.ones(3, dtype=torch.float64),))), "not the model's"),
+        (packed(GOOD, Item(1, "int8", (torch.ones(3),))), "int8 form"),
+        (packed(GOOD, GOOD), "repeated"),
+    ],
+)
+def test_a_bad_push_is_refused_whole(lab, peers, payload, reason):
+    server = lab.server(*Momentum.argv())
+    peer = peers(server)
+    peer.send(m.Push(peer.lease(), 12.0, 12, {}, 0.0, 0.0, payload[0]), payload[1])
+    assert reason in server.wait_for(r'from worker 0 \("peer"\) was refused.*\n')[0]
+    peer.send(m.Goodbye())
+    finish_training(lab, server)
+
+
+class FewSeats(Momentum):
+    def __init__(self):
+        super().__init__()
+        limits.WORKERS = 2
+
+
+def test_past_the_limit_on_workers_one_more_is_refused(lab, peers):
+    server = lab.server(*FewSeats.argv())
+    seated = [peers(server).hello("\x1b[2J\x07" + "x" * 500) for _ in range(2)]
+    for peer in seated:
+        peer.expect(m.Welcome)
+    assert "limit" in peers(server).hello().expect(m.Refusal).reason
+    seated[0].send(m.Goodbye("\x1b]0;title\x07"))
+    server.wait_for("failed with")
+    finish_training(lab, server)
+    assert "\x1b" not in server.output and "\x07" not in server.output and "x" * 100 not in server.output

@@ -1,0 +1,455 @@
+"""Machines die, freeze, leave and return, and the run still ends on the weights of one process."""
+
+import os
+import signal
+import time
+from contextlib import closing
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from torch.utils.data import DataLoader, TensorDataset, default_collate
+
+from paramserver.protocol import shared
+from paramserver.server.checkpoint import CheckpointFiles
+from tests import cases
+from tests.cases import Large, assert_matches_reference
+from tests.harness import until
+from tests.relay import Relay
+
+PUSH_BYTES = 540_000
+
+
+class Gated(Large):
+    """A run that a test can hold at any version, and in which each sample leaves a trace of being counted."""
+
+    epochs, samples, batch_size = 3, 120, 12
+
+    def __init__(self):
+        super().__init__()
+        if os.environ.get("AS_ANOTHER_MACHINE"):
+            shared.network = lambda: None
+        if os.environ.get("DIE_WHILE_SAVING"):
+            os.fsync = self.fsync
+
+    def fsync(self, descriptor):
+        if Path("die").exists():
+            os.ftruncate(descriptor, 1000)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def make_dataset(self):
+        return TensorDataset(*super().make_dataset().tensors, torch.arange(self.samples))
+
+    def backward(self, batch):
+        if self.run and self.run.version >= gate():
+            Path(f"held-{os.getpid()}-{gate()}").touch()
+            until(lambda: self.run.version < gate(), "the gate to move")
+        x, y, index = batch
+        return super().backward((x, y)) | {"index": index.double().mean(), "square": index.double().square().mean()}
+
+    def after_epoch(self, epoch):
+        # The means of the indices and of their squares are right only if each sample counted once.
+        if self.run:
+            every = torch.arange(self.samples).double()
+            expected = {"index": every.mean().item(), "square": every.square().mean().item()}
+            assert self.run.metrics == pytest.approx(expected, abs=1e-9)
+
+
+def gate():
+    return max(int(path.name[5:]) for path in [Path("gate-0"), *Path().glob("gate-*")])
+
+
+class Scene:
+    def __init__(self, lab, case=Gated, options=(), hosts=None, first_gate=3):
+        self.lab, self.case, self.hosts, self.gate = lab, case, hosts, None
+        self.options = ["--run-dir", "run", "--checkpoint-every", 0, *options]
+        self.open_gate(first_gate)
+        self.address = None
+
+    def start_server(self, *options, env=None):
+        host = self.hosts and self.hosts[0]
+        self.server = self.lab.server(
+            *self.case.argv(), options=[*self.options, *options], bind=self.address, host=host, env=env
+        )
+        self.address = self.server.address
+        return self.server
+
+    def worker(self, host=None, via=None, name="pc", **env):
+        env = {"AS_ANOTHER_MACHINE": 1} | env if via else env
+        where = self.hosts[host] if host else None
+        return self.lab.worker(via or self.address, *self.case.argv(), options=["--name", name], host=where, env=env)
+
+    def open_gate(self, version=10**6):
+        self.gate = version
+        (self.lab.folder / f"gate-{version}").touch()
+
+    def held(self, worker):
+        """Wait until this worker has a lease and is stopped at the gate."""
+        self._await(f"held-{worker.pid}-{self.gate}")
+
+    def one_held(self):
+        self._await(f"held-*-{self.gate}")
+
+    def _await(self, pattern):
+        def found():
+            assert self.server.running, self.story()
+            return any(self.lab.folder.glob(pattern))
+
+        until(found, lambda: f"{pattern}:\n{self.story()}")
+
+    def advance_to(self, version):
+        self.open_gate(version)
+        self.one_held()
+
+    def story(self):
+        return "\n---\n".join(process.output for process in self.lab.processes)
+
+    def finish(self, *workers):
+        self.open_gate()
+        self.server.finish()
+        for worker in workers:
+            worker.finish()
+
+
+def kill_mid_push(scene, victim, relay):
+    scene.held(victim)
+    relay.allowance_up = relay.bytes_up + PUSH_BYTES // 2
+    scene.open_gate(scene.gate + 3)
+    until(lambda: relay.bytes_up >= relay.allowance_up, "half a push")
+    victim.signal(signal.SIGKILL)
+
+
+def test_a_worker_killed_in_the_middle_of_a_push(lab):
+    scene = Scene(lab, first_gate=0)
+    server = scene.start_server("--min-workers", 2)
+    with closing(Relay(scene.address)) as relay:
+        victim, survivor = scene.worker(via=relay.address, name="victim"), scene.worker()
+        kill_mid_push(scene, victim, relay)
+        server.wait_for(r'"victim"\) lost its connection')
+        scene.finish(survivor)
+    assert_matches_reference(lab, Gated)
+
+
+@pytest.mark.parametrize("given_up", [False, True])
+def test_a_worker_frozen_and_woken(lab, given_up):
+    scene = Scene(lab, first_gate=0)
+    server = scene.start_server("--min-workers", 2, "--timeout", 2 if given_up else 100)
+    sleeper, other = scene.worker(name="sleeper"), scene.worker()
+    scene.held(sleeper)
+    sleeper.signal(signal.SIGSTOP)
+    scene.advance_to(12)
+    if given_up:
+        server.wait_for(r'"sleeper"\) was silent')
+    sleeper.signal(signal.SIGCONT)
+    if given_up:
+        server.wait_for(r'"sleeper"\) is back')
+    # With the other gone, the run ends only if the sleeper really works again.
+    other.signal(signal.SIGTERM)
+    scene.finish(sleeper)
+    assert_matches_reference(lab, Gated)
+
+
+def test_with_no_worker_left_the_server_waits_and_says_so(lab):
+    scene = Scene(lab)
+    server = scene.start_server()
+    only = scene.worker()
+    scene.held(only)
+    only.signal(signal.SIGKILL)
+    server.wait_for("No worker is left")
+    scene.finish(scene.worker())
+    assert_matches_reference(lab, Gated)
+
+
+def test_a_long_backward_pass_does_not_look_like_death(lab):
+    scene = Scene(lab)
+    server = scene.start_server("--timeout", 2)
+    worker = scene.worker()
+    scene.held(worker)
+    # A frozen worker is the clock: three of them are given up, one after another, while the busy one stays.
+    for number in range(3):
+        frozen = scene.worker(name=f"frozen{number}")
+        server.wait_for(rf'"frozen{number}"\) joined')
+        frozen.signal(signal.SIGSTOP)
+        server.wait_for(rf'"frozen{number}"\) was silent')
+    scene.finish(worker)
+    assert server.output.count('"pc"') == server.output.count('"pc") joined') == 1
+    assert_matches_reference(lab, Gated)
+
+
+class SlowEvaluation(Large):
+    def after_epoch(self, epoch):
+        deadline = time.monotonic() + 4
+        while self.run and epoch == 0 and time.monotonic() < deadline:
+            torch.ones(200, 200) @ torch.ones(200, 200)
+
+
+def test_a_long_evaluation_does_not_look_like_death(lab):
+    _, (worker,) = lab.train(*SlowEvaluation.argv(), workers=1, options=["--timeout", 1.5])
+    assert "Lost the server" not in worker.output
+
+
+class OneStep(Large):
+    epochs, samples = 1, 24
+
+
+def test_a_slow_transfer_does_not_look_like_death(lab, lan):
+    server, _ = lab.train(*OneStep.argv(), workers=1, lan=lan(2, "3mbit"), options=["--timeout", 1])
+    assert "silent" not in server.output
+    assert_matches_reference(lab, OneStep)
+
+
+def test_a_push_whose_reply_is_cut_off_counts_once(lab):
+    scene = Scene(lab, case=SmallGated)
+    server = scene.start_server()
+    with closing(Relay(scene.address)) as relay:
+        worker = scene.worker(via=relay.address)
+        scene.held(worker)
+        relay.deaf = True
+        scene.open_gate(10)
+        until(lambda: saved_version(lab) == 4, "the push to be applied")
+        relay.cut()
+        server.wait_for("is back")
+        scene.finish(worker)
+    assert_matches_reference(lab, SmallGated)
+
+
+class SmallGated(Gated):
+    make_model = cases.Case.make_model
+
+
+def saved_version(lab):
+    try:
+        return torch.load(lab.folder / "run" / "checkpoint.pt")["version"]
+    except FileNotFoundError:
+        return -1
+
+
+def test_a_pulled_cable(lab, lan):
+    hosts = lan(3).hosts
+    scene = Scene(lab, hosts=hosts, first_gate=0)
+    server = scene.start_server("--min-workers", 2, "--timeout", 2)
+    unplugged, other = scene.worker(1, name="unplugged"), scene.worker(2)
+    scene.held(unplugged)
+    hosts[1].cable("out")
+    scene.advance_to(12)
+    unplugged.wait_for("Lost the server")
+    hosts[1].cable("in")
+    server.wait_for(r'"unplugged"\) is back')
+    other.signal(signal.SIGTERM)
+    scene.finish(unplugged)
+    assert_matches_reference(lab, Gated)
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+def test_the_server_stopped_in_the_middle_of_an_epoch(lab, number):
+    scene = Scene(lab, first_gate=14)
+    every = [] if number == signal.SIGKILL else ["--checkpoint-every", 1000]
+    first = scene.start_server("--min-workers", 2, *every)
+    workers = scene.worker(), scene.worker()
+    scene.one_held()
+    until(lambda: saved_version(lab) >= (14 if number == signal.SIGKILL else 10), "a checkpoint")
+    first.signal(number)
+    assert first.wait() != 0
+    assert "version 14" in scene.start_server("--min-workers", 2).wait_for("Resuming.*")[0]
+    scene.finish(*workers)
+    assert_matches_reference(lab, Gated)
+
+
+def test_workers_go_back_an_epoch_with_the_server(lab):
+    scene = Scene(lab, first_gate=4)
+    scene.start_server()
+    worker = scene.worker()
+    until(lambda: saved_version(lab) == 4, "a checkpoint")
+    early = (lab.folder / "run" / "checkpoint.pt").read_bytes()
+    scene.advance_to(25)
+    scene.server.kill()
+    (lab.folder / "run" / "checkpoint.pt").write_bytes(early)
+    scene.start_server().wait_for("Resuming.*epoch 0, version 4")
+    scene.finish(worker)
+    assert_matches_reference(lab, Gated)
+
+
+def kill_while_saving(scene):
+    (scene.lab.folder / "die").touch()
+    scene.open_gate(scene.gate + 3)
+    assert scene.server.wait() == -signal.SIGKILL
+    assert (scene.lab.folder / "run" / "checkpoint.partial").stat().st_size == 1000
+
+
+def test_the_server_killed_in_the_middle_of_a_save(lab):
+    scene = Scene(lab, first_gate=14)
+    scene.start_server(env={"DIE_WHILE_SAVING": 1})
+    worker = scene.worker()
+    until(lambda: saved_version(lab) == 14, "a checkpoint")
+    kill_while_saving(scene)
+    scene.start_server().wait_for("Resuming.*version 14")
+    scene.finish(worker)
+    assert_matches_reference(lab, Gated)
+
+
+def test_every_fault_in_one_run(lab, lan):
+    hosts = lan(5).hosts
+    scene = Scene(lab, hosts=hosts, first_gate=0, options=["--timeout", 3])
+    server = scene.start_server("--min-workers", 3)
+    killed, frozen, unplugged = (scene.worker(host, name=f"pc{host}") for host in (1, 2, 3))
+    for worker in (killed, frozen, unplugged):
+        scene.held(worker)
+    hosts[1].rate("2mbit")
+    sent = hosts[1].bytes()[0]
+    frozen.signal(signal.SIGSTOP)
+    scene.open_gate(3)
+    until(lambda: hosts[1].bytes()[0] > sent + 150_000, "part of a push")
+    killed.signal(signal.SIGKILL)
+    scene.held(unplugged)
+    hosts[3].cable("out")
+    newcomer = scene.worker(4, name="newcomer")
+    scene.advance_to(8)
+    frozen.signal(signal.SIGCONT)
+    scene.advance_to(13)
+    server.signal(signal.SIGKILL)
+    server.wait()
+    hosts[3].cable("in")
+    scene.start_server(env={"DIE_WHILE_SAVING": 1})
+    scene.advance_to(18)
+    kill_while_saving(scene)
+    scene.open_gate(27)
+    server = scene.start_server()
+    for name in ("pc2", "pc3", "newcomer"):
+        server.wait_for(rf'"{name}"\) is back')
+    scene.finish(frozen, unplugged, newcomer)
+    assert_matches_reference(lab, Gated)
+
+
+class Longer(Gated):
+    epochs = 6
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--mode async",
+        "--mode async --max-staleness 1 --compress int8",
+        "--mode local --local-steps 2",
+        "--mode local --local-steps 2 --compress lowrank:8",
+        "--compress lowrank:8",
+    ],
+)
+def test_other_modes_count_each_sample_once_through_a_kill_and_a_resume(lab, options):
+    scene = Scene(lab, case=Longer, options=options.split())
+    server = scene.start_server("--min-workers", 2)
+    victim, survivor = scene.worker(), scene.worker(AS_ANOTHER_MACHINE=1)
+    scene.one_held()
+    victim.signal(signal.SIGKILL)
+    scene.advance_to(8)
+    until(lambda: saved_version(lab) >= 7, "a checkpoint")
+    server.kill()
+    extras = CheckpointFiles(lab.folder / "run").read()[1]["extras"]
+    assert bool(extras.get("mirror")) == ("--compress" in options)
+    assert bool(extras.get("outer momentum")) == ("local" in options)
+    server = scene.start_server()
+    newcomer = scene.worker()
+    server.wait_for(r"2 connected")
+    scene.finish(survivor, newcomer)
+    losses = cases.result(lab)["losses"]
+    assert len(losses) == Longer.epochs
+    assert losses[-1] < losses[0] / 2
+
+
+class Faulty(SmallGated):
+    """With FAULT set, the worker misbehaves on the sample POISON, or else on its first three shares."""
+
+    def __init__(self):
+        super().__init__()
+        self.faults = os.environ.get("FAULT", "").split()
+
+    def make_model(self):
+        model = super().make_model()
+        model.register_buffer("level", torch.zeros(1, dtype=torch.float64))
+        return model
+
+    def make_loader(self):
+        def collate(samples):
+            if self.faults == ["unreadable"] and any(index == int(os.environ["POISON"]) for *_, index in samples):
+                raise OSError("image file is truncated")
+            return default_collate(samples)
+
+        return DataLoader(self.make_dataset(), self.batch_size, shuffle=True, collate_fn=collate)
+
+    def backward(self, batch):
+        report = super().backward(batch)
+        if poison := os.environ.get("POISON"):
+            fault = self.faults[0] if int(poison) in batch[2] else None
+        else:
+            fault = self.faults.pop(0) if self.faults else None
+        if fault in ("nan", "inf"):
+            self.model[0].weight.grad[1, 1] = float(fault)
+        elif fault == "buffer":
+            self.model.level.fill_(float("nan"))
+        elif fault == "raise":
+            raise KeyError("no such \x1b[31m label")
+        elif fault == "crash":
+            os._exit(9)
+        return report
+
+
+@pytest.mark.parametrize("compress", ["none", "bf16"])
+def test_a_push_with_nan_or_inf_is_refused_whole_and_its_worker_named(lab, compress):
+    scene = Scene(lab, case=Faulty, first_gate=10**6)
+    server = scene.start_server("--min-workers", 2, "--compress", compress)
+    scene.finish(scene.worker(name="flaky", FAULT="nan inf buffer"), scene.worker())
+    refusals = [line for line in server.output.splitlines() if "refused" in line]
+    assert len(refusals) == 3
+    assert all('"flaky"' in line and "NaN or Inf" in line for line in refusals)
+    assert "0.weight" in refusals[0] and "level" in refusals[2]
+    if compress == "none":
+        assert_matches_reference(lab, Faulty)
+    assert all(weight.isfinite().all() for weight in torch.load(lab.folder / "run" / "checkpoint.pt")["model"].values())
+
+
+@pytest.mark.parametrize(
+    ("fault", "said"), [("nan", "NaN or Inf"), ("raise", "KeyError"), ("crash", "crashed"), ("unreadable", "OSError")]
+)
+def test_a_share_that_fails_everywhere_stops_the_run_and_loses_nothing(lab, fault, said):
+    scene = Scene(lab, case=Faulty, first_gate=10**6)
+    server = scene.start_server("--min-workers", 3, "--checkpoint-every", 1000)
+    workers = [scene.worker(FAULT=fault, POISON=77) for _ in range(3)]
+    output = server.fail()
+    assert "77" in server.wait_for(r"sample indices \[(.*)\]")[1].split(", ")
+    assert said in output.split("sample indices")[1] and "\x1b" not in output
+    assert all(worker.wait() != 0 for worker in workers)
+    assert any("The server stopped" in worker.output and "Traceback" not in worker.output for worker in workers)
+    assert saved_version(lab) == int(server.wait_for(r"at version (\d+)")[1])
+    scene.start_server()
+    scene.finish(scene.worker())
+    assert_matches_reference(lab, Faulty)
+
+
+class Megabyte(Gated):
+    epochs, samples, batch_size = 1, 4240, 4
+
+    def make_model(self):
+        return torch.nn.Sequential(torch.nn.Linear(6, 13_000), torch.nn.Linear(13_000, 3)).double()
+
+    def make_optimizers(self):
+        # Gentle enough that a thousand steps do not amplify rounding.
+        return [torch.optim.SGD(self.model.parameters(), lr=1e-4)]
+
+    def make_scheduler(self):
+        return None
+
+
+def test_memory_levels_off_behind_a_worker_that_does_not_read(lab):
+    scene = Scene(lab, case=Megabyte, first_gate=0, options=["--checkpoint-every", 1000, "--timeout", 1000])
+    server = scene.start_server("--min-workers", 2)
+    sleeper, other = scene.worker(AS_ANOTHER_MACHINE=1), scene.worker()
+    scene.held(sleeper)
+    sleeper.signal(signal.SIGSTOP)
+    scene.advance_to(50)
+    early = psutil.Process(server.pid).memory_info().rss
+    scene.advance_to(1050)
+    assert psutil.Process(server.pid).memory_info().rss - early < 8 * 2**20
+    sleeper.signal(signal.SIGCONT)
+    other.signal(signal.SIGTERM)
+    scene.finish(sleeper)
+    assert_matches_reference(lab, Megabyte)

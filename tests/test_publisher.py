@@ -1,0 +1,106 @@
+"""Whatever a worker has missed, after its next parcel it holds exactly what the server takes it to hold."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+from paramserver.checks import checked_store
+from paramserver.protocol import tensors
+from paramserver.protocol.model import ModelTensors
+from paramserver.server import snapshot
+from paramserver.server.publisher import LONGEST_HISTORY, Holding, Publisher
+from paramserver.server.updates import LookAheadStep, OuterStep, Step
+from paramserver.worker.replica import Replica
+
+
+def make_model():
+    parts = {"wide": nn.Linear(96, 80), "table": nn.Embedding(50, 16, sparse=True), "frozen": nn.Linear(8, 8)}
+    parts["frozen"].requires_grad_(False)
+    return nn.ModuleDict(parts)
+
+
+class Server:
+    def __init__(self, step_type, codec, saved=None):
+        model = make_model()
+        self.store = checked_store(model, torch.optim.SGD(model.parameters(), lr=0.1), None, None, None)
+        if saved:
+            snapshot.restore(self.store, saved, arrived=False)
+        self.step = step_type(self.store)
+        self.publisher = Publisher(self.store, self.step)
+        self.publisher.resume()
+        self.publisher.compress(codec)
+
+    def update(self, leave_out=None):
+        means = {}
+        for index in self.store.trained() - {leave_out}:
+            means[index] = torch.randn_like(self.store.model[index])
+            if "table" in self.store.model.manifest[index].name:
+                means[index] = (means[index] * (torch.rand(50, 1) < 0.1)).to_sparse(1)
+        self.publisher.prepare(means)
+        self.publisher.publish(self.step.apply(means, look_ahead=leave_out is None))
+        self.store.version += 1
+
+    def edit(self, index):
+        self.publisher.pause()
+        self.store.model[index].detach().add_(1)
+        self.publisher.resume()
+        assert torch.equal(self.publisher.held(index), self.store.model[index])
+
+
+class Worker:
+    def __init__(self):
+        self.replica, self.holding = Replica(ModelTensors(make_model())), Holding()
+
+    def pull(self, server):
+        parcel = server.publisher.parcel_for(self.holding, shares_memory=False)
+        self.replica.load(parcel)
+        for index in range(len(self.replica.model)):
+            assert tensors.digest(self.replica.model[index]) == tensors.digest(server.publisher.held(index))
+        return len(parcel.data)
+
+
+CODECS = [None, "bf16", "fp16", "int8", "int4", "lowrank:2"]
+HAPPENINGS = st.tuples(
+    st.sampled_from(["update"] * 4 + ["pull"] * 4 + ["partial", "many", "edit", "replace", "switch", "restart"]),
+    st.integers(0, 4),
+)
+
+
+@pytest.mark.parametrize("step_type", [Step, LookAheadStep, OuterStep])
+@settings(derandomize=True, deadline=None, database=None, max_examples=40)
+@given(st.sampled_from(CODECS), st.lists(HAPPENINGS, min_size=5, max_size=25))
+def test_the_mirror_equals_each_workers_weights_after_any_faults(step_type, codec, happenings):
+    torch.manual_seed(0)
+    server, workers = Server(step_type, codec), [Worker() for _ in range(5)]
+    for what, which in happenings:
+        if what in ("update", "many"):
+            for _ in range(1 if what == "update" else LONGEST_HISTORY - 2 + which):
+                server.update()
+        elif what == "partial":
+            server.update(leave_out=which)
+        elif what == "pull":
+            workers[which].pull(server)
+        elif what == "edit":
+            server.edit(which)
+        elif what == "replace":
+            workers[which] = Worker()
+        elif what == "switch":
+            server.publisher.compress(codec := CODECS[which])
+        else:
+            mirror = dict(server.store.extras.get("mirror", {}))
+            server = Server(step_type, codec, snapshot.capture(server.store, copy_weights=True))
+            assert all(torch.equal(server.publisher.held(index), kept) for index, kept in mirror.items())
+            for worker in workers:
+                worker.holding = Holding(digests=worker.replica.digests(server.store.frozen()))
+    for worker in workers:
+        worker.pull(server)
+
+
+def test_a_worker_that_keeps_up_gets_only_the_compressed_differences():
+    server, worker = Server(Step, "lowrank:2"), Worker()
+    whole = worker.pull(server)
+    server.update()
+    assert worker.pull(server) < whole / 10
+    assert worker.pull(server) == 0
