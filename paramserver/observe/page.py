@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import secrets
-import select
+import selectors
 import socket
 import socketserver
 import sys
@@ -43,6 +43,7 @@ class Page(socketserver.ThreadingTCPServer):
     # On Windows this would take a port that is in use.
     allow_reuse_address = sys.platform != "win32"
     request_queue_size = _CONNECTIONS
+    timeout = 0
 
     def __init__(self, bind: Address, state: Callable[[], dict[str, Any]]) -> None:
         self.address_family = socket.AF_INET6 if ":" in bind.host else socket.AF_INET
@@ -59,8 +60,11 @@ class Page(socketserver.ThreadingTCPServer):
 
     def _serve(self) -> None:
         # serve_forever() polls, and would keep the run's end waiting for its next look.
-        while self._stop not in select.select([self, self._stop], [], [])[0]:
-            self.handle_request()
+        with selectors.DefaultSelector() as selector:
+            selector.register(self, selectors.EVENT_READ)
+            selector.register(self._stop, selectors.EVENT_READ)
+            while all(key.fileobj is self for key, _ in selector.select()):
+                self.handle_request()
 
     def verify_request(self, request: Any, client_address: Any) -> bool:
         return self._slots.acquire(blocking=False)
