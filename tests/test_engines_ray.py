@@ -17,10 +17,10 @@ import pytest
 from paramserver import cli
 from tests.cases import Momentum, assert_matches_reference
 from tests.engines import MIDDLE, Pauses, paused
-from tests.harness import DEADLINE, require, until
+from tests.harness import DEADLINE, Lan, require, until
 
 RAY = Path(sysconfig.get_path("scripts"), "ray")
-NO_TELEMETRY = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_DISABLE_IMPORT_WARNING": "1"}
+NO_TELEMETRY = {"RAY_USAGE_STATS_ENABLED": "0"}
 
 
 def test_a_missing_extra_names_the_install_command(monkeypatch, capsys):
@@ -35,34 +35,53 @@ def test_an_amount_that_ray_cannot_reserve_is_refused(capsys, amount):
     assert "--gpus needs a whole number, or a fraction" in capsys.readouterr().err
 
 
-@pytest.fixture
-def cluster(lab, lan):
-    """Two nodes, of one CPU and two made-up GPUs each. Gives the function that starts the command on the first."""
+@contextlib.contextmanager
+def ray_node(host, options, variables):
+    log = Path(variables["RAY_TMPDIR"], f"node-{host.number}.log")
+    resources = ["--num-cpus=1", "--num-gpus=2", f"--object-store-memory={80 << 20}"]
+    command = host.command(RAY, "start", "--block", f"--node-ip-address={host.ip}", *resources, *options)
+    with log.open("w") as file:
+        node = subprocess.Popen(command, env=os.environ | variables, stdout=file, stderr=file, start_new_session=True)
+    try:
+        until(lambda: "Ray runtime started" in log.read_text() or node.poll(), log.read_text)
+        assert node.poll() is None, log.read_text()
+        yield
+    finally:
+        # Ray gives its processes groups of their own, but they stay in this session.
+        for pid in psutil.pids():
+            with contextlib.suppress(ProcessLookupError):
+                if os.getsid(pid) == node.pid:
+                    os.kill(pid, signal.SIGKILL)
+        node.wait(DEADLINE)
+
+
+@pytest.fixture(scope="module")
+def nodes():
+    """Two, of one CPU and two made-up GPUs each. Gives the first, and the variables that lead to it."""
     require(importlib.util.find_spec("ray"), "needs Ray")
-    hosts, nodes = lan(2).hosts, []
-    # Ray's sockets need a short path.
-    with tempfile.TemporaryDirectory(prefix="ray") as home:
-        variables = NO_TELEMETRY | {"RAY_TMPDIR": home, "RAY_ADDRESS": f"{hosts[0].ip}:6379"}
-        variables |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
-        try:
-            for host, part in zip(hosts, ["--head", f"--address={hosts[0].ip}:6379"], strict=True):
-                options = [part, f"--node-ip-address={host.ip}", "--num-cpus=1", "--num-gpus=2", "--block"]
-                options += ["--include-dashboard=false"] * (part == "--head") + [f"--object-store-memory={80 << 20}"]
-                log = lab.folder / f"node-{host.number}.log"
-                with log.open("w") as file:
-                    command = host.command(RAY, "start", "--disable-usage-stats", *options)
-                    environment = os.environ | variables | {"PYTHONUNBUFFERED": "1"}
-                    nodes.append(psutil.Popen(command, env=environment, stdout=file, stderr=subprocess.STDOUT))
-                until(lambda log=log: "Ray runtime started" in log.read_text() or nodes[-1].poll(), log.read_text)
-                assert nodes[-1].poll() is None, log.read_text()
-            yield lambda *argv: lab.start("paramserver", "ray", *argv, env=variables, host=hosts[0], exec=True)
-        finally:
-            lab.close()
-            for node in reversed(nodes):
-                for process in [node, *node.children(recursive=True)] if node.poll() is None else []:
-                    with contextlib.suppress(psutil.NoSuchProcess):
-                        process.kill()
-                node.wait(DEADLINE)
+    with contextlib.ExitStack() as stack:
+        head, other = stack.enter_context(contextlib.closing(Lan(2, "full"))).hosts
+        variables = NO_TELEMETRY | {
+            # Ray's sockets need a short path.
+            "RAY_TMPDIR": stack.enter_context(tempfile.TemporaryDirectory(prefix="ray")),
+            "RAY_ADDRESS": f"{head.ip}:6379",
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": secrets.token_hex(32),
+            # With Ray's defaults, a busy machine starves its tasks and gives up on its nodes.
+            "RAY_worker_niceness": "0",
+            "RAY_raylet_start_wait_time_s": str(DEADLINE),
+            "RAY_agent_register_timeout_ms": str(1000 * DEADLINE),
+            "PYTHONUNBUFFERED": "1",
+        }
+        stack.enter_context(ray_node(head, ["--head", "--include-dashboard=false"], variables))
+        stack.enter_context(ray_node(other, [f"--address={head.ip}:6379"], variables))
+        yield head, variables
+
+
+@pytest.fixture
+def cluster(lab, nodes):
+    head, variables = nodes
+    return lambda *argv: lab.start("paramserver", "ray", *argv, env=variables, host=head)
 
 
 class Talks(Pauses):
@@ -72,6 +91,7 @@ class Talks(Pauses):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(600)
 def test_a_killed_worker_is_replaced(lab, cluster):
     command = cluster("--workers", 2, "--gpus", 1, *Talks.argv())
     workers = paused(lab, 2, lambda: command.output)
@@ -87,6 +107,7 @@ def test_a_killed_worker_is_replaced(lab, cluster):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(600)
 def test_a_killed_task_is_replaced_and_sigterm_checkpoints_and_leaves_no_worker(lab, cluster):
     argv = ["--workers", 1, "--run-dir", "kept", *Pauses.argv()]
     command = cluster(*argv)
@@ -113,6 +134,7 @@ class Raises(Momentum):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(600)
 def test_a_script_that_raises_is_shown_and_not_started_again(cluster):
     command = cluster("--workers", 1, *Raises.argv())
     assert command.wait() == 1
@@ -120,7 +142,8 @@ def test_a_script_that_raises_is_shown_and_not_started_again(cluster):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(600)
 def test_without_a_cluster_the_message_says_how_to_start_one(lab, lan):
     variables = NO_TELEMETRY | {"RAY_TMPDIR": lab.folder, "RAY_ADDRESS": None}
-    command = lab.start("paramserver", "ray", *Momentum.argv(), env=variables, host=lan(1).hosts[0], exec=True)
+    command = lab.start("paramserver", "ray", *Momentum.argv(), env=variables, host=lan(1).hosts[0])
     assert "ray start --head" in command.fail()

@@ -62,7 +62,9 @@ def _work(arguments: list[str], folder: str, token: str) -> Iterator[str | int]:
         errors="replace",
     ) as process:
         assert process.stdout
-        yield from process.stdout
+        # Ray drives a generator with send(), which `yield from` would pass on to the file.
+        for line in process.stdout:  # noqa: UP028
+            yield line
         yield process.wait()
 
 
@@ -121,6 +123,8 @@ class RayWorkers:
         except ray.exceptions.RayError as error:
             if not self._stopping:
                 log.warning("Ray task %d: %s", slot, error)
+            if isinstance(error, ray.exceptions.RayTaskError):
+                status = 1
         return status
 
     def statuses(self) -> list[int | None]:
