@@ -4,8 +4,9 @@ FROM ${BASE_IMAGE}
 
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore PYTHONUNBUFFERED=1
 
-# PyTorch's CPU build, since the default one brings gigabytes of CUDA libraries.
-RUN python -m pip install --index-url https://download.pytorch.org/whl/cpu torch
+# The default build of PyTorch brings gigabytes of CUDA libraries. Name the index of its CPU builds to leave them out.
+ARG TORCH_INDEX
+RUN python -m pip install ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch
 
 COPY . /src
 RUN python -m pip install /src

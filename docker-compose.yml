@@ -5,7 +5,7 @@
 x-machine: &machine
   build:
     context: .
-    args: [BASE_IMAGE]
+    args: [BASE_IMAGE, TORCH_INDEX]
   init: true
   environment:
     # The default is no secret, which is why the network below is closed to other machines.
