@@ -324,6 +324,10 @@ def test_every_fault_in_one_run(lab, lan):
 class Longer(Gated):
     epochs = 6
 
+    def make_scheduler(self):
+        # The usual rate makes this wide net's loss jump about, even in one process.
+        return torch.optim.lr_scheduler.OneCycleLR(self.optimizers[0], 0.002, total_steps=60)
+
 
 @pytest.mark.parametrize(
     "options",
