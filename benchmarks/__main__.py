@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.report import Bench, run_suite
 
-SUITES = ["exact", "faults", "links", "modes", "defaults", "soak"]
+SUITES = ["exact", "faults", "links", "modes", "defaults", "soak", "finetune", "large_model", "cost_model"]
 
 
 def main() -> int:

@@ -4,8 +4,10 @@ import os
 import time
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 import torch.distributed as dist
+from torch.distributed.rendezvous import rendezvous
 
 from paramserver.engines.launcher import Launcher
 from paramserver.protocol.address import Address
@@ -17,7 +19,7 @@ _SERVER, _RUN_DIR = "paramserver/server", "paramserver/run_dir"
 
 class Torchrun(Launcher):
     name, rank_variable, size_variable = "torchrun", "RANK", "WORLD_SIZE"
-    _store: dist.Store
+    _store: Any
 
     @staticmethod
     def present() -> bool:
@@ -30,7 +32,7 @@ class Torchrun(Launcher):
     def _open_store(self, wait: float) -> None:
         master = Address(self.text("MASTER_ADDR"), self.number("MASTER_PORT", least=1, most=65535))
         try:
-            self._store, _, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=max(wait, 1))))
+            self._store, _, _ = next(rendezvous("env://", timeout=timedelta(seconds=max(wait, 1))))
         except dist.DistError as error:
             raise Error(
                 f"The ranks did not meet at {master} ({str(error).splitlines()[0]}). Check MASTER_ADDR, MASTER_PORT "

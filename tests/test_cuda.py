@@ -1,0 +1,147 @@
+"""GPUs. The tests that need one skip without it, in CI too. The others stand in for it."""
+
+import os
+import subprocess
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import TensorDataset
+
+from paramserver import launch
+from paramserver.protocol import codecs, tensors
+from paramserver.protocol.address import Address
+from paramserver.protocol.tensors import ROWS, SET, Item
+from paramserver.server.compression import Compression, Conditions
+from paramserver.settings import Settings
+from tests import cases
+from tests.cases import Case, Large, assert_matches_reference
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+
+
+@pytest.mark.parametrize(
+    ("count", "visible", "expected"),
+    [
+        (0, None, [None, None, None]),
+        (1, "3", ["3", "3", "3"]),
+        (2, None, ["0", "1", "0"]),
+        (3, "5, 2,GPU-8f6d", ["5", "2", "GPU-8f6d"]),
+        (2, "1,0,-1,2", ["1", "0", "1"]),
+    ],
+)
+def test_workers_on_one_machine_each_see_their_own_gpu(monkeypatch, count, visible, expected):
+    given = []
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
+    monkeypatch.setattr(subprocess, "Popen", lambda *_, env, **__: given.append(env.get("CUDA_VISIBLE_DEVICES")))
+    started = launch.Launch("run", {}, ["train.py"], environment={"CUDA_VISIBLE_DEVICES": visible} if visible else {})
+    started.start_workers(launch.Invitation(Settings(workers=3), Address("127.0.0.1", 1), "token", lambda: 0))
+    assert given == expected
+
+
+def test_the_scripts_default_device_does_not_reach_what_stays_in_main_memory():
+    table, indices, values = torch.zeros(4, 2), torch.tensor([[3]]), torch.ones(1, 2)
+    parcel = tensors.pack([Item(0, ROWS, (indices, values)), Item(1, SET, (torch.empty(0),))])
+    with torch.device("meta"):
+        rows, empty = tensors.unpack(parcel)
+        assert tensors.rows(rows, table)[0].equal(indices) and empty.parts[0].is_cpu
+        compression = Compression("auto", local=False)
+        compression.choose(Conditions([((256, 256), torch.float32)], 0.001, 2, 1e5, 1e5))
+    assert compression.name == "lowrank"
+
+
+class OnDevice(Case):
+    """Each process puts the model where DEVICE says."""
+
+    def make_optimizers(self):
+        self.device = os.environ.get("DEVICE", "cpu")
+        self.model.to(self.device)
+        return super().make_optimizers()
+
+    def loss(self, x, y):
+        return super().loss(x.to(self.device), y.to(self.device))
+
+    def after_epoch(self, epoch):
+        if epoch + 1 == self.epochs:
+            self.model.cpu()
+
+
+class Dense(OnDevice, Large):
+    pass
+
+
+class Wide(OnDevice):
+    """Its matrices are large enough to be compressed, and it has enough steps to learn."""
+
+    samples, batch_size, width = 480, 24, 256
+
+
+class Sparse(OnDevice):
+    clip_norm = None
+
+    def make_model(self):
+        return nn.Sequential(nn.EmbeddingBag(500, 8, sparse=True), nn.Linear(8, 3)).double()
+
+    def make_optimizers(self):
+        super().make_optimizers()
+        return [torch.optim.SGD(self.model.parameters(), lr=0.5)]
+
+    def make_dataset(self):
+        words = torch.randint(500, (self.samples, 4))
+        return TensorDataset(words, words[:, 0] % 3)
+
+
+def train(lab, case, devices, options=()):
+    """The first device is the server's."""
+    server = lab.server(*case.argv(), options=["--min-workers", 2, *options], env={"DEVICE": devices[0]})
+    for device in devices[1:]:
+        lab.worker(server, *case.argv(), env={"DEVICE": device})
+    server.finish()
+
+
+MIXES = [
+    pytest.param(("cuda", "cuda", "cpu"), marks=needs_gpu, id="gpu-server"),
+    pytest.param(("cpu", "cuda", "cpu"), marks=needs_gpu, id="cpu-server"),
+    pytest.param(("cpu", "cpu", "cpu"), marks=pytest.mark.slow, id="no-gpu"),
+]
+
+
+@pytest.mark.parametrize("devices", MIXES)
+@pytest.mark.parametrize("case", [Dense, Sparse])
+def test_gpus_and_cpus_in_one_run_match_plain_pytorch(lab, case, devices):
+    train(lab, case, devices)
+    assert_matches_reference(lab, case)
+
+
+@pytest.mark.parametrize("devices", MIXES)
+@pytest.mark.parametrize("options", ["--mode async --compress int8", "--mode local --local-steps 2 --compress lowrank"])
+def test_the_other_modes_learn_on_mixed_devices(lab, options, devices):
+    train(lab, Wide, devices, options.split())
+    first, *_, last = cases.result(lab)["losses"]
+    assert last < first / 2
+
+
+@needs_gpu
+def test_tensors_leave_a_gpu_through_pinned_memory():
+    sent = torch.randn(300, 70, device="cuda").t()
+    parcel = tensors.pack([Item(0, SET, (sent,))])
+    (staged,) = tensors.unpack(parcel)[0].parts
+    assert staged.is_pinned()
+    assert tensors.to_device(staged, sent.device).equal(sent)
+
+
+@needs_gpu
+@pytest.mark.parametrize("precision", ["highest", "medium"])
+@pytest.mark.parametrize("spec", ["bf16", "int8", "int4", "lowrank:16"])
+def test_a_compressed_update_gives_a_gpu_the_bits_that_it_gives_a_cpu(spec, precision):
+    generator = torch.Generator().manual_seed(0)
+    weights, change = (torch.randn(512, 300, generator=generator) for _ in range(2))
+    on_gpu, before = weights.cuda(), torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision(precision)
+    try:
+        encoded = codecs.encode(spec, change.cuda(), {})
+        codecs.add_to(on_gpu, encoded)
+    finally:
+        torch.set_float32_matmul_precision(before)
+    codecs.add_to(weights, encoded)
+    assert on_gpu.cpu().equal(weights)
