@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
-from torch.distributed.rendezvous import rendezvous
 
 from paramserver.engines.launcher import Launcher
 from paramserver.protocol.address import Address
@@ -30,6 +29,9 @@ class Torchrun(Launcher):
         return os.environ.get("LOCAL_WORLD_SIZE") == str(self.size) or Address(self.text("MASTER_ADDR"), 0).loopback
 
     def _open_store(self, wait: float) -> None:
+        # Some builds of torch lack it, and need it for nothing else.
+        from torch.distributed.rendezvous import rendezvous
+
         master = Address(self.text("MASTER_ADDR"), self.number("MASTER_PORT", least=1, most=65535))
         try:
             self._store, _, _ = next(rendezvous("env://", timeout=timedelta(seconds=max(wait, 1))))
