@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,6 +10,14 @@ from torch import Tensor
 from paramserver.protocol.tensors import widened
 
 LOSS = "loss"
+
+
+class Product(NamedTuple):
+    """A tensor given as two thin factors, which go into a mean without being multiplied out on their own."""
+
+    left: Tensor
+    right: Tensor
+    shape: torch.Size
 
 
 class Average:
@@ -20,26 +29,43 @@ class Average:
         self._weights: dict[int, float] = {}
         self._sparse: defaultdict[int, list[tuple[Tensor, float]]] = defaultdict(list)
         self._scratch: dict[int, Tensor] = {}
+        self._lenders: dict[int, object] = {}
 
-    def add(self, tensors: Mapping[int, Tensor], weight: float, *, borrowed: bool = False) -> None:
-        """Takes over the tensors' memory, unless it is only `borrowed`."""
+    def add(self, tensors: Mapping[int, Tensor | Product], weight: float, *, lender: object = None) -> None:
+        """Takes over the tensors' memory. A `lender` gets it back with `repay`."""
         self.weight += weight
         for key, tensor in tensors.items():
-            if tensor.is_sparse:
-                self._sparse[key].append((tensor.clone() if borrowed else tensor, weight))
+            if isinstance(tensor, Product):
+                self._add_product(key, tensor, weight)
+            elif tensor.is_sparse:
+                self._sparse[key].append((tensor.clone() if lender else tensor, weight))
             elif key not in self._means:
-                self._means[key] = self._copy(key, tensor) if borrowed else tensor
-                self._weights[key] = weight
+                self._means[key], self._weights[key], self._lenders[key] = tensor, weight, lender
             else:
                 self._weights[key] += weight
                 mean = self._means[key] = widened(self._means[key])
                 # A running mean needs no pass at the end to divide it.
                 mean.lerp_(tensor.to(mean.dtype), weight / self._weights[key])
 
-    def _copy(self, key: int, tensor: Tensor) -> Tensor:
-        if key not in self._scratch:
-            self._scratch[key] = torch.empty_like(tensor)
-        return self._scratch[key].copy_(tensor)
+    def _add_product(self, key: int, product: Product, weight: float) -> None:
+        left, right, shape = product
+        if key not in self._means:
+            self._means[key], self._weights[key] = self._scratch_for(key, left, shape), 0.0
+        earlier = self._weights[key]
+        total = self._weights[key] = earlier + weight
+        self._means[key].view(len(left), -1).addmm_(left, right, beta=earlier / total, alpha=weight / total)
+
+    def repay(self, lender: object) -> None:
+        """Move out of this lender's memory. In `sync` the update usually comes first, and nothing is copied."""
+        for key in [key for key, owner in self._lenders.items() if owner is lender]:
+            mean = self._means[key]
+            self._means[key] = self._scratch_for(key, mean, mean.shape).copy_(mean)
+            del self._lenders[key]
+
+    def _scratch_for(self, key: int, like: Tensor, shape: torch.Size) -> Tensor:
+        if key not in self._scratch or self._scratch[key].dtype != like.dtype:
+            self._scratch[key] = like.new_empty(shape)
+        return self._scratch[key]
 
     def take(self) -> dict[int, Tensor]:
         """The means, valid until the next `add`, and perhaps in a wider dtype. The average starts afresh."""
@@ -52,6 +78,7 @@ class Average:
             total = sum(terms[1:], terms[0]).coalesce()
             means[key] = widened(means[key]).add_(total) if key in means else total
         self.weight, self._means, self._weights, self._sparse = 0.0, {}, {}, defaultdict(list)
+        self._lenders = {}
         return means
 
 

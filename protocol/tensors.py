@@ -12,7 +12,7 @@ from torch import Tensor
 from paramserver.protocol.errors import ProtocolError
 from paramserver.protocol.messages import Entry, Part
 from paramserver.protocol.shared import Pool
-from paramserver.protocol.transfer import ALIGNMENT, Parcel, aligned_bytes
+from paramserver.protocol.transfer import ALIGNMENT, Parcel, Spare, aligned_bytes
 
 _DTYPE_NAMES = (
     "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float8_e4m3fn float8_e5m2 "
@@ -40,7 +40,7 @@ def _padded(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
 
 
-def pack(items: Sequence[Item], pool: Pool | None = None) -> Parcel:
+def pack(items: Sequence[Item], pool: Pool | None = None, spare: Spare | None = None) -> Parcel:
     """Copy the items into one buffer, which is shared memory if a pool is given and has room."""
     entries = [
         Entry(item.tensor, item.form, tuple(Part(NAMES[part.dtype], tuple(part.shape)) for part in item.parts))
@@ -54,7 +54,7 @@ def pack(items: Sequence[Item], pool: Pool | None = None) -> Parcel:
     elif size and any(part.is_cuda for part in parts):
         parcel = Parcel(entries, torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True).numpy().data)
     else:
-        parcel = Parcel(entries, aligned_bytes(size))
+        parcel = spare.parcel(entries, size) if spare else Parcel(entries, aligned_bytes(size))
     write(items, parcel)
     return parcel
 

@@ -5,6 +5,11 @@ committed by the message itself, so a transfer that is cut off delivers nothing.
 the message only names a segment of shared memory.
 """
 
+import contextlib
+import mmap
+import sys
+import weakref
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count
@@ -20,8 +25,8 @@ ALIGNMENT = 64
 CHUNK = 128 << 10
 """Small enough that one arrives every few tenths of a second on a 5 Mbit link, which shows that the sender lives."""
 
-WINDOW = 2 << 20
-"""Bytes in flight on one connection. It fills 1 Gbit at 16 ms of round trip."""
+WINDOW = 1 << 20
+"""Bytes in flight on one connection. It fills 1 Gbit at 8 ms of round trip."""
 
 INLINE = 256 << 10
 """Parcels up to this size save the round trip of asking for credit."""
@@ -30,9 +35,22 @@ _SEGMENTS_KEPT_OPEN = 2
 
 
 def aligned_bytes(size: int) -> memoryview:
+    """Large buffers are mapped on their own, because the heap would keep their memory after they are freed."""
+    if size > WINDOW:
+        return memoryview(_mapped(size))
     raw = np.empty(size + ALIGNMENT, np.uint8)
     start = -raw.ctypes.data % ALIGNMENT
     return raw[start : start + size].data
+
+
+def _mapped(size: int) -> mmap.mmap:
+    if sys.platform != "linux":
+        return mmap.mmap(-1, size)
+    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    # Touching a model's worth of small pages takes longer than copying it. A kernel may lack huge ones.
+    with contextlib.suppress(OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
 
 
 @dataclass(eq=False)
@@ -46,6 +64,19 @@ class Parcel:
     def shared_cargo(self) -> Cargo:
         assert self.segment
         return Cargo(self.entries, len(self.data), segment=self.segment.name)
+
+
+class Spare:
+    """Keeps the buffer of the last parcel that was let go, for the next of its size. Fresh pages are slow to touch."""
+
+    def __init__(self) -> None:
+        self._buffers: deque[memoryview] = deque(maxlen=1)
+
+    def parcel(self, entries: list[Entry], size: int) -> Parcel:
+        data = self._buffers.pop() if self._buffers else None
+        parcel = Parcel(entries, data if data is not None and len(data) == size else aligned_bytes(size))
+        weakref.finalize(parcel, self._buffers.append, parcel.data)
+        return parcel
 
 
 @dataclass

@@ -39,8 +39,7 @@ def test_a_slow_loader_and_a_slow_server_are_each_told_once(lab):
     runs = []
     for slow in ("--load", "--update"):
         server = lab.server(WATCHED, slow, 0.1, "--steps", 5)
-        pieces = ["--max-share", 2] if slow == "--load" else []
-        runs.append((server, lab.worker(server, WATCHED, slow, 0.1, "--steps", 5, options=pieces)))
+        runs.append((server, lab.worker(server, WATCHED, slow, 0.1, "--steps", 5)))
     for (server, _), limit in zip(runs, ("loading data", "the server's update"), strict=True):
         server.wait_for(f"% of each step is {limit}")
     for server, worker in runs:

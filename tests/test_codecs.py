@@ -7,7 +7,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from paramserver.protocol.codecs import Encoded, add_scaled, add_to, decode, encode, wire_bytes
+from paramserver.protocol.average import Average, Product
+from paramserver.protocol.codecs import Encoded, add_scaled, add_to, decode, encode, factors, lowrank, wire_bytes
 from paramserver.protocol.codecs.lowrank import LowRank
 from paramserver.protocol.errors import ProtocolError, UsageError
 from paramserver.protocol.schemes import AUTO_CANDIDATES, MAX_RANK, NAMES, scheme
@@ -19,9 +20,9 @@ QUICK = settings(max_examples=40, derandomize=True, deadline=None, database=None
 every_spec = pytest.mark.parametrize("spec", SPECS)
 shapes = st.one_of(
     st.lists(st.integers(0, 9), max_size=5).map(tuple),
-    st.tuples(st.integers(500, 3000)),
-    st.tuples(st.integers(20, 90), st.integers(20, 90)),
-    st.tuples(st.integers(1, 40), st.integers(10, 30), st.integers(1, 3), st.just(3)),
+    st.tuples(st.integers(2000, 5000)),
+    st.tuples(st.integers(40, 120), st.integers(40, 120)),
+    st.tuples(st.integers(10, 60), st.integers(20, 40), st.integers(1, 3), st.just(3)),
 )
 
 
@@ -95,7 +96,7 @@ def test_error_is_small_at_any_magnitude(spec, error, size):
 
 
 def test_fp16_rounds_as_torch_does_but_saturates():
-    tensor = noise(1000) * 40_000
+    tensor = noise(3000) * 40_000
     assert torch.equal(round_trip("fp16", tensor), tensor.clamp(-65504, 65504).half().float())
 
 
@@ -107,9 +108,23 @@ def test_add_scaled_matches_float64(spec):
     assert relative_error(target, expected) < 1e-6
 
 
+def test_factors_average_as_their_products_do():
+    pushes = [(encode("lowrank:4", noise(70, 30, 3, seed=seed), {}), weight) for seed, weight in enumerate([3, 1, 6])]
+    average, shape = Average(), torch.Size([70, 30, 3])
+    for _ in range(2):
+        for encoded, weight in pushes:
+            average.add({0: Product(*factors(encoded, shape, torch.float32), shape)}, weight)
+        expected = sum(decode(encoded, shape, torch.float32).double() * weight / 10 for encoded, weight in pushes)
+        assert relative_error(mean := average.take()[0], expected) < 1e-6
+        mean.fill_(math.nan)
+
+
+@pytest.mark.parametrize("fused", [True, False])
 @pytest.mark.parametrize("rank", [1, 16, MAX_RANK])
 @pytest.mark.parametrize("scale_bytes", [(0, 4), (0, 234), (230, 234)])
-def test_any_factors_have_an_exact_product_in_any_order(rank, scale_bytes):
+def test_any_factors_have_an_exact_product_in_any_order(monkeypatch, fused, rank, scale_bytes):
+    if not fused:
+        monkeypatch.setattr(lowrank, "_addmm_rounds_once", lambda *_: False)
     shape, generator = (MAX_RANK, MAX_RANK + 3), torch.Generator().manual_seed(0)
     (codes_shape, _), (scales_shape, _) = LowRank(rank).layout(shape)
     codes = torch.randint(-128, 128, codes_shape, generator=generator, dtype=torch.int8)

@@ -9,7 +9,7 @@ from paramserver.protocol.codecs import add_to, decode
 from paramserver.protocol.feedback import Mirror, Residuals
 from tests.test_codecs import FLOATS, SPECS, bits, every_spec, noise, relative_error
 
-SHAPES = [(30, 40), (20, 6, 3, 3), (600,), (7,)]
+SHAPES = [(60, 70), (40, 12, 3, 3), (2100,), (7,)]
 QUICK = settings(max_examples=10, derandomize=True, deadline=None, database=None)
 
 

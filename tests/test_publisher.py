@@ -16,7 +16,7 @@ from paramserver.worker.replica import Replica
 
 
 def make_model():
-    parts = {"wide": nn.Linear(96, 80), "table": nn.Embedding(50, 16, sparse=True), "frozen": nn.Linear(8, 8)}
+    parts = {"wide": nn.Linear(96, 80), "table": nn.Embedding(50, 48, sparse=True), "frozen": nn.Linear(8, 8)}
     parts["frozen"].requires_grad_(False)
     return nn.ModuleDict(parts)
 

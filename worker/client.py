@@ -35,6 +35,7 @@ from paramserver.protocol.transfer import Channel, Parcel
 log = logging.getLogger("paramserver")
 
 RETRY = 0.2
+_HEAD_START = 0.005
 KNOCK_TIMEOUT = 2.0
 WELCOME_TIMEOUT = 10.0
 UNKNOWN_NAME_PATIENCE = 5.0
@@ -55,6 +56,7 @@ class _Departure(NamedTuple):
     connection: int
     message: Message
     parcel: Parcel | None
+    gone: threading.Event | None
 
 
 class Client:
@@ -72,7 +74,11 @@ class Client:
         self._thread.start()
 
     def send(self, connection: int, message: Message, parcel: Parcel | None = None) -> None:
-        self._outbox.post(_Departure(connection, message, parcel))
+        gone = threading.Event() if parcel else None
+        self._outbox.post(_Departure(connection, message, parcel, gone))
+        # The script goes on to load data, and would keep the interpreter from the I/O thread while the server waits.
+        if gone:
+            gone.wait(_HEAD_START)
 
     def leave(self, error: str | None = None, *, after: float = 0.0) -> None:
         self._goodbye, self._leave_at = Goodbye(error), time.monotonic() + after
@@ -187,6 +193,8 @@ class _Conversation:
             for departure in client._outbox.drain():
                 if departure and departure.connection == client.connection:
                     self._channel.send(departure.message, departure.parcel)
+                    if departure.gone:
+                        departure.gone.set()
             now = time.monotonic()
             # A push that is on its way is finished work, and worth a moment.
             if client._leaving and (not self._channel.outgoing or now > client._leave_at + link.FAREWELL / 2):

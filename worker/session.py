@@ -21,6 +21,7 @@ from paramserver.protocol.optimizers import Optimizers
 from paramserver.protocol.release import RELEASE
 from paramserver.protocol.text import printable
 from paramserver.protocol.threads import ThreadBudget
+from paramserver.protocol.transfer import Spare
 from paramserver.worker.client import Arrival, Client
 from paramserver.worker.job import Job
 from paramserver.worker.loading import Feed, Turn
@@ -72,6 +73,8 @@ class Session:
         """Digests from when this worker left its last loop, to tell whether the script has edited weights since."""
         self._offered: Arrival | None = None
         self._job: Job | None = None
+        self._prepared_at = 0.0
+        self._spare = Spare()
         self._pushed: object = None
         self._over: BaseException | None = None
         self._probe: shared.Segment | None = None
@@ -175,6 +178,7 @@ class Session:
             self._pusher.settle()
             if self._client.inbox.empty():
                 feed.prepare()
+                self._prepared_at = time.monotonic()
             self.listen()
 
     def _enter(self, source: messages.Source | None, feed: Feed) -> messages.LoopOpened:
@@ -225,6 +229,8 @@ class Session:
         self._replica.drop_gradients()
         self._routine.begin()
         job = self._job = Job.plan(lease, arrival.connection, arrival.time, feed)
+        # Loading ahead is free only until the lease arrives.
+        job.loading = max(0.0, self._prepared_at - arrival.time)
         while job.unconfirmed and job.connection == self._connection:
             self.listen()
 
@@ -289,7 +295,7 @@ class Session:
             model = self._replica.model
             means = {index: mean.to(model[index].dtype) for index, mean in self._routine.result().items()}
             items = self._pusher.items(means, job.weight, job.lease.codec) + self._replica.changed_buffers()
-        parcel = tensors.pack(items, self._pool)
+        parcel = tensors.pack(items, self._pool, self._spare)
         push = messages.Push(job.lease.lease, job.weight, job.samples, job.totals.sums, job.busy, job.loading)
         if job.pieces:
             push.turns = job.steps

@@ -50,7 +50,10 @@ class CheckpointFiles:
         return None
 
     def write(self, contents: dict[str, Any]) -> None:
-        """Raises OSError if it cannot, and then the files are as they were."""
+        """Raises OSError if it cannot, and then the files are as they were.
+
+        It empties `contents` before waiting for the disk, to free the memory.
+        """
         partial = self.latest.with_suffix(".partial")
         try:
             with partial.open("wb") as file:
@@ -61,6 +64,7 @@ class CheckpointFiles:
                     # torch reports a failed write as an error of its own, without the cause.
                     if writer.error:
                         raise writer.error
+                contents.clear()
                 file.write(_MARK + writer.hash.hexdigest().encode())
                 file.flush()
                 os.fsync(file.fileno())

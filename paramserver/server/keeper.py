@@ -89,5 +89,3 @@ class Keeper:
             if self.failing:
                 log.info("Checkpoints are being written again.")
             self.failing = False
-        finally:
-            contents.clear()

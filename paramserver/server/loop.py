@@ -229,6 +229,7 @@ class Serving:
     def _grant(self, grant: ev.Grant) -> None:
         lease, seat = grant.lease, self._seats[grant.lease.worker]
         peer, scheme = seat.peer, self._compression.scheme
+        self._pending.average.repay(peer)
         parcel = self.publisher.parcel_for(seat.holding, shares_memory=peer.channel.shares_memory)
         message = messages.Lease(
             lease.id,
@@ -251,7 +252,7 @@ class Serving:
 
     def _accept(self, peer: Peer, staleness: int) -> None:
         assert self._arrived
-        self._pending.add(self._arrived)
+        self._pending.add(self._arrived, peer)
         self._busy.append(self._arrived.push.busy)
         self._monitor.accepted(peer, self._arrived.push, staleness, self._seats[peer.id].granted_at)
         self._arrived = None

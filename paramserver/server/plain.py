@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from paramserver.protocol.errors import UsageError
+from paramserver.protocol.transfer import WINDOW, aligned_bytes
 
 _TYPE = "paramserver type"
 
@@ -28,7 +29,7 @@ def to_plain(value: Any, where: str, *, copy_tensors: bool = True) -> Any:
         case _ if type(value) in (bool, int, float, complex, str):
             return value
         case Tensor():
-            return value.detach().to("cpu", copy=True) if copy_tensors else value.detach()
+            return _copy(value.detach()) if copy_tensors else value.detach()
         case Counter():
             return Counter({each(key, key): count for key, count in value.items()})
         case Mapping():
@@ -50,6 +51,18 @@ def to_plain(value: Any, where: str, *, copy_tensors: bool = True) -> Any:
         f"{where} is a {type(value).__name__}, which a checkpoint cannot hold. Use numbers, strings, tensors, arrays "
         "and lists or dicts of those, or give it state_dict() and load_state_dict()."
     )
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    """A large one's memory goes back to the system as soon as the checkpoint is written."""
+    if (
+        tensor.layout is not torch.strided
+        or tensor.is_quantized
+        or tensor.nbytes <= WINDOW
+        or not tensor.is_contiguous()
+    ):
+        return tensor.to("cpu", copy=True)
+    return torch.frombuffer(aligned_bytes(tensor.nbytes), dtype=tensor.dtype).view(tensor.shape).copy_(tensor)
 
 
 def from_plain(value: Any) -> Any:

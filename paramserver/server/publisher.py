@@ -13,7 +13,7 @@ from torch import Tensor
 from paramserver.protocol import codecs, shared, tensors
 from paramserver.protocol.feedback import Mirror
 from paramserver.protocol.tensors import ROWS, SET, Item
-from paramserver.protocol.transfer import Parcel
+from paramserver.protocol.transfer import Parcel, Spare
 from paramserver.server.store import Store
 from paramserver.server.updates import Changes, Step
 
@@ -63,7 +63,7 @@ class Publisher:
         self._digests: dict[int, bytes] = {}
         """Of the tensors that no update has changed since they were taken."""
         self._parcels: dict[tuple[tuple[int, int], ...], Parcel] = {}
-        self._pool = shared.Pool()
+        self._pool, self._spare = shared.Pool(), Spare()
         if store.version:
             # A checkpoint's mirror and momentum do not fit weights that the script edits before its first loop.
             self.pause()
@@ -138,7 +138,7 @@ class Publisher:
         parcel = self._parcels.get(needs)
         if parcel is None:
             items = [item for index, needed in needs for item in self._items(index, needed)]
-            parcel = self._parcels[needs] = tensors.pack(items, self._pool if shares_memory else None)
+            parcel = self._parcels[needs] = tensors.pack(items, self._pool if shares_memory else None, self._spare)
         return parcel
 
     def _already_has(self, holding: Holding, index: int) -> bool:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from paramserver.protocol import codecs, tensors
-from paramserver.protocol.average import LOSS, Average, Totals
+from paramserver.protocol.average import LOSS, Average, Product, Totals
 from paramserver.protocol.errors import ProtocolError
 from paramserver.protocol.messages import Push
 from paramserver.protocol.model import ModelTensors
@@ -26,7 +26,7 @@ class BufferChange(NamedTuple):
 @dataclass
 class Contribution:
     push: Push
-    means: dict[int, Tensor]
+    means: dict[int, Tensor | Product]
     buffers: dict[int, BufferChange]
     borrowed: bool
     """Its memory is the worker's, and is written again with the worker's next push."""
@@ -34,7 +34,7 @@ class Contribution:
 
 def read(push: Push, parcel: Parcel | None, model: ModelTensors, trained: set[int]) -> Contribution:
     """Raises ProtocolError, saying what is wrong, unless all of it can be applied."""
-    means: dict[int, Tensor] = {}
+    means: dict[int, Tensor | Product] = {}
     buffers: dict[int, BufferChange] = {}
     items = tensors.unpack(parcel) if parcel else []
     for item in items:
@@ -43,17 +43,17 @@ def read(push: Push, parcel: Parcel | None, model: ModelTensors, trained: set[in
         spec, like = model.manifest[item.tensor], model[item.tensor]
         if spec.buffer and item.form in (SET, MASKED):
             buffers[item.tensor] = _buffer_change(item, like)
-            value = buffers[item.tensor].value
+            value: Tensor | Product = buffers[item.tensor].value
         elif item.tensor in trained:
             value = means[item.tensor] = _value(item, like)
         else:
             raise ProtocolError(f"a gradient for {spec.name}, which is not trained")
-        if not tensors.finite(value):
+        # The codec bounds finite factors so that their product is finite too.
+        if not all(map(tensors.finite, value[:2] if isinstance(value, Product) else [value])):
             raise ProtocolError(f"NaN or Inf in {'the buffer' if spec.buffer else 'the gradient of'} {spec.name}")
     if not all(map(math.isfinite, push.metrics.get(LOSS, ()))):
         raise ProtocolError("NaN or Inf in the loss or its gradient")
-    in_place = any(item.form in (SET, ROWS, codecs.WHOLE) for item in items)
-    return Contribution(push, means, buffers, bool(parcel and parcel.segment and in_place))
+    return Contribution(push, means, buffers, bool(parcel and parcel.segment))
 
 
 def _buffer_change(item: Item, like: Tensor) -> BufferChange:
@@ -64,14 +64,17 @@ def _buffer_change(item: Item, like: Tensor) -> BufferChange:
     return BufferChange(tensors.widened(value).where(changed, 0), changed)
 
 
-def _value(item: Item, like: Tensor) -> Tensor:
+def _value(item: Item, like: Tensor) -> Tensor | Product:
     if item.form == ROWS:
         indices, values = tensors.rows(item, like)
         return torch.sparse_coo_tensor(indices, values, like.shape, check_invariants=False).to(like.device)
     if item.form == SET:
         return tensors.to_device(tensors.whole(item, like), like.device)
     parts = tuple(tensors.to_device(part, like.device) for part in item.parts)
-    return codecs.decode(codecs.Encoded(item.form, parts), like.shape, like.dtype)
+    encoded = codecs.Encoded(item.form, parts)
+    if factors := codecs.factors(encoded, like.shape, like.dtype):
+        return Product(*factors, like.shape)
+    return codecs.decode(encoded, like.shape, like.dtype)
 
 
 class Pending:
@@ -84,12 +87,12 @@ class Pending:
         self._buffers: dict[int, tuple[Tensor, Tensor]] = {}
         """The merged values, and for each element the weight of the pushes that changed it."""
 
-    def add(self, contribution: Contribution) -> None:
+    def add(self, contribution: Contribution, worker: object) -> None:
         push = contribution.push
         self.samples += push.samples
         if not push.weight:
             return
-        self.average.add(contribution.means, push.weight, borrowed=contribution.borrowed)
+        self.average.add(contribution.means, push.weight, lender=worker if contribution.borrowed else None)
         self.totals.merge(push.metrics)
         for index, (value, changed) in contribution.buffers.items():
             weights = own = changed.to(value.real.dtype if _averages(value) else torch.float32) * push.weight

@@ -13,7 +13,7 @@ LEAST_STAGING = 16 << 20
 SLOTS = 2
 """Model copies of staging memory. One upload fills the link while the other is being summed."""
 
-OVERLAP = 0.9
+OVERLAP = 0.95
 """The next download starts a little before this one should end. If that raises the total rate, the link has room
 for several at once, and the estimate of its capacity climbs until they fill it."""
 
@@ -59,7 +59,7 @@ class Downloads:
         over = []
         for peer, download in self._under_way.items():
             had_its_time = self.capacity and now - download.began >= OVERLAP * download.size / self.capacity
-            if download.holds_turn and (had_its_time or download.size - download.received <= 2 * CHUNK):
+            if download.holds_turn and (had_its_time or download.size - download.received <= CHUNK):
                 download.holds_turn = False
                 over.append(peer)
         return over

@@ -15,15 +15,15 @@ from torch import Tensor
 from paramserver.protocol.codecs.base import Codec, Layout, Memory, Shape, saturate
 from paramserver.protocol.codecs.blocks import Blocks
 from paramserver.protocol.codecs.half import Half
-from paramserver.protocol.codecs.lowrank import LowRank, matrix_shape
+from paramserver.protocol.codecs.lowrank import LowRank, add_product, matrix_shape
 from paramserver.protocol.errors import ProtocolError
 from paramserver.protocol.schemes import MAX_RANK
 
-__all__ = ["WHOLE", "Encoded", "add_scaled", "add_to", "decode", "encode", "wire_bytes"]
+__all__ = ["WHOLE", "Encoded", "add_scaled", "add_to", "decode", "encode", "factors", "wire_bytes"]
 
 WHOLE = "whole"
-# Below this, the few hundred bytes saved are not worth the time to encode.
-_FEWEST_ELEMENTS = 512
+# Below this, the bytes saved cross 100 Mbit in less time than coding them takes.
+_FEWEST_ELEMENTS = 2048
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _ELEMENTWISE: dict[str, Codec] = {
     codec.form: codec for codec in (Half("bf16", torch.bfloat16), Half("fp16", torch.float16), Blocks(8), Blocks(4))
@@ -56,24 +56,31 @@ def decode(encoded: Encoded, shape: Sequence[int], dtype: torch.dtype) -> Tensor
     if codec is None:
         return encoded.parts[0]
     result = encoded.parts[0].new_empty(shape, dtype=dtype)
-    if factors := _factors(codec, encoded, result):
-        torch.mm(*factors, out=result.view(matrix_shape(shape)))
-        return result
     for destination, piece in _pieces(codec, encoded, result):
         destination.copy_(piece)
     return result
 
 
+def factors(encoded: Encoded, shape: Sequence[int], dtype: torch.dtype) -> tuple[Tensor, Tensor] | None:
+    """Two matrices whose product is the float32 tensor in row-major order, if that is how it was encoded."""
+    codec = _check(encoded, tuple(shape), dtype)
+    return codec.factors(encoded.parts, tuple(shape)) if isinstance(codec, LowRank) and dtype == torch.float32 else None
+
+
 def add_to(target: Tensor, encoded: Encoded) -> None:
     """`target += decode(encoded)`, with the same bits on every machine. A malformed one leaves `target` as it was."""
-    _accumulate(target.detach(), encoded, 1)
+    target = target.detach()
+    if target.is_contiguous() and (pair := factors(encoded, target.shape, target.dtype)):
+        add_product(target.view(len(pair[0]), -1), *(factor.to(target.device) for factor in pair))
+    else:
+        _accumulate(target, encoded, 1)
 
 
 def add_scaled(target: Tensor, encoded: Encoded, scale: float) -> None:
     """`target += scale * decode(encoded)`. It is faster than `add_to`, but machines may round it differently."""
     target = target.detach()
-    if factors := _factors(_check(encoded, tuple(target.shape), target.dtype), encoded, target):
-        target.view(matrix_shape(tuple(target.shape))).addmm_(*factors, alpha=scale)
+    if target.is_contiguous() and (pair := factors(encoded, target.shape, target.dtype)):
+        target.view(len(pair[0]), -1).addmm_(*(factor.to(target.device) for factor in pair), alpha=scale)
     else:
         _accumulate(target, encoded, scale)
 
@@ -133,13 +140,6 @@ def _check(encoded: Encoded, shape: Shape, dtype: torch.dtype) -> Codec | None:
     if found != expected:
         raise ProtocolError(f"The {form} form of a tensor of shape {shape} has parts {expected}, not {found!r:.200}.")
     return codec
-
-
-def _factors(codec: Codec | None, encoded: Encoded, tensor: Tensor) -> tuple[Tensor, Tensor] | None:
-    """The factors of `encoded`, if it has any and their product can be written straight into `tensor`."""
-    if isinstance(codec, LowRank) and tensor.dtype == torch.float32 and tensor.is_contiguous():
-        return codec.factors(tuple(part.to(tensor.device) for part in encoded.parts), tuple(tensor.shape))
-    return None
 
 
 def _pieces(codec: Codec, encoded: Encoded, tensor: Tensor) -> Iterator[tuple[Tensor, Tensor]]:

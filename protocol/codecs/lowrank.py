@@ -11,7 +11,7 @@ is subnormal, so the product has the same bits whatever order, kernel or thread 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import torch
 from torch import Tensor
@@ -101,7 +101,7 @@ class LowRank:
 
         sketch = memory["start"] @ matrix
         basis = memory["rotation"] @ _orthonormal(sketch)
-        weights = basis @ matrix.t()
+        weights = (matrix @ basis.t()).t().contiguous()
         peak = weights.abs().max().item()
         if not math.isfinite(peak + sketch.sum().item()):
             return None
@@ -120,6 +120,30 @@ class LowRank:
         noise = random(len(matrix)).mul_(_NOISE)
         # The rotation spreads the strongest direction over all the codes, so that it does not set the scale alone.
         return {"noise": noise, "start": noise, "rotation": _orthonormal(random(self.rank))}
+
+
+def add_product(matrix: Tensor, left: Tensor, right: Tensor) -> None:
+    """`matrix += left @ right` for decoded factors, with each element rounded once."""
+    step = piece_rows(right.shape[1], right.device)
+    for rows, piece in zip(matrix.split(step), left.split(step), strict=True):
+        if _addmm_rounds_once(len(piece), *right.shape, right.device, torch.get_num_threads()):
+            rows.addmm_(piece, right)
+        else:
+            rows.add_(torch.mm(piece, right, out=torch.empty_like(rows)))
+
+
+@lru_cache(maxsize=4096)
+def _addmm_rounds_once(rows: int, rank: int, columns: int, device: torch.device, threads: int) -> bool:
+    """Whether the library's kernel for this shape finishes the product before adding it, which halves the time.
+
+    Most do. One that adds the terms to the matrix one by one rounds each time, and would drift from the mirror.
+    """
+    generator = torch.Generator().manual_seed(0)
+    draw = partial(torch.rand, generator=generator, dtype=torch.float32, device="cpu")
+    left, right = (draw(shape).mul_(_TOP_CODE).round_().to(device) for shape in ((rank, rows), (rank, columns)))
+    matrix = draw(rows, columns).to(device)
+    product = torch.mm(left.t(), right, out=torch.empty_like(matrix))
+    return torch.equal(product.add_(matrix), matrix.addmm_(left.t(), right))
 
 
 def _orthonormal(vectors: Tensor) -> Tensor:
