@@ -18,7 +18,7 @@ from benchmarks.report import Failed
 
 FORK = multiprocessing.get_context("fork")
 # Longer than the slowest step or exchange, and than the evaluations that follow a run.
-PATIENCE_SECONDS = 60
+PATIENCE_SECONDS = 180
 
 
 class Progress(ctypes.Structure):

@@ -7,7 +7,7 @@ import sys
 import traceback
 from pathlib import Path
 
-from paramserver import console, launch
+from paramserver import console, launch, settings
 from paramserver.protocol.errors import Error, ServerStopped, UsageError
 
 INTERRUPTED = 130
@@ -25,6 +25,8 @@ def run_script(started: launch.Launch) -> int:
         launch.end_with_parent()
     # The server speaks for the workers that it started.
     console.show_log(logging.WARNING if is_child else logging.INFO)
+    if not is_child:
+        _warn_of_misplaced_options(script, started.argv[1:])
     launch.current, sys.argv = started, list(started.argv)
     sys.path.insert(0, str(script.resolve().parent))
     ending: BaseException | None = None
@@ -43,6 +45,14 @@ def run_script(started: launch.Launch) -> int:
             "The README shows the lines to add."
         )
     return status
+
+
+def _warn_of_misplaced_options(script: Path, arguments: list[str]) -> None:
+    ours = set(map(settings.flag, settings.OPTIONS))
+    for option in (argument.partition("=")[0] for argument in arguments):
+        # A script that mentions the option has one of its own by that name.
+        if option in ours and option.encode() not in script.read_bytes():
+            console.log.warning("%s follows %s, so it goes to the script. Put our options before it.", option, script)
 
 
 def _asked_for_help(argv: list[str]) -> bool:
@@ -64,6 +74,7 @@ def _report(ending: BaseException | None, script: str, is_child: bool) -> int:
             pass
         case Error():
             console.show_error(ending)
+            return 2 if isinstance(ending, UsageError) else 1
         case _:
             frames = ending.__traceback__
             while frames and frames.tb_frame.f_code.co_filename != script:

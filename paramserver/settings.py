@@ -106,7 +106,7 @@ def _option(default: Any, parse: Parser, commands: str, metavar: str, help: str,
 class Settings:
     role: str | None = _option(None, _choice("server", "worker"), "", "", "what this process is")
     workers: int = _option(
-        0, _whole(0, limits.WORKERS), "run server", "N", "workers to start on this machine (run: 2, server: 0)"
+        0, _whole(0, limits.WORKERS), "run server", "N", "workers to start with the server (2; for server, 0)"
     )
     bind: Address = _option(
         Address("0.0.0.0", DEFAULT_PORT),
@@ -140,7 +140,7 @@ class Settings:
     )
     compress: str = _option("none", _codec, "run server", "CODEC", f"none, auto, {', '.join(schemes.NAMES)} (none)")
     min_workers: int | None = _option(
-        None, _whole(1, limits.WORKERS), "run server", "N", "start once N have joined (those it starts, else 1)"
+        None, _whole(1, limits.WORKERS), "run server", "N", "start once N are ready (those it starts, else 1)"
     )
     run_dir: Path | None = _option(
         None, _folder, "run server", "DIR", "for checkpoints and the token; resumes what is there (new, under runs/)"

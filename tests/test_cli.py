@@ -103,6 +103,17 @@ def test_an_exception_in_the_loop_ends_run(lab):
     assert process.output.count("Traceback") == process.output.count("paramserver: error:") == 1
 
 
+def test_our_option_after_the_script_draws_a_warning_unless_it_is_the_scripts_too(lab):
+    server, _ = lab.train(script(lab, after="print('--mode')"), "--mode", "x", "--compress=auto", workers=1)
+    assert "--compress follows train.py" in server.output and "--mode follows" not in server.output
+
+
+def test_a_mistake_in_the_loop_is_not_blamed_on_the_data(lab):
+    server = lab.server(name := script(lab, inside="continue"), options=["--min-workers", 2])
+    assert [worker.wait() for worker in [lab.worker(server, name) for _ in range(2)]] == [2, 2]
+    assert server.fail().splitlines()[-1].startswith("paramserver: error: A turn of the loop ended without run.step")
+
+
 def test_the_printed_command_works_as_pasted(lab):
     name = lab.script(SCRIPT.format(settings="", inside="pass", after="pass"), "my train.py")
     server = lab.start("paramserver", "server", "--bind", "127.0.0.1:0", "--run-dir", "run", name, "--note", "a $b; c")

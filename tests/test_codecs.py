@@ -115,7 +115,8 @@ def test_factors_average_as_their_products_do():
         for encoded, weight in pushes:
             average.add({0: Product(*factors(encoded, shape, torch.float32), shape)}, weight)
         expected = sum(decode(encoded, shape, torch.float32).double() * weight / 10 for encoded, weight in pushes)
-        assert relative_error(mean := average.take()[0], expected) < 1e-6
+        mean = average.take()[0]
+        assert relative_error(mean, expected) < 1e-6
         mean.fill_(math.nan)
 
 

@@ -74,7 +74,7 @@ def _full_job(bench: Bench, name: str, mbit: int | None, workers: int) -> Job:
 
 
 def _short_job(bench: Bench, name: str, mbit: int, workers: int) -> Job:
-    # Our warm-ups cover auto's first update, which is exact, and the whole weights that follow it.
+    # Our warm-ups cover auto's first update, whose pushes are exact.
     if name == LOCAL and not bench.quick:
         return Job(REFERENCE, (2 + WINDOWS) * LOCAL_STEPS, LOCAL_STEPS + 1, workers, mbit)
     if name == POST_LOCAL:

@@ -194,9 +194,9 @@ class ServerRole(Role):
             steps.callback(self._itinerary.close, finished=error is None, whole=self._interrupts.whole)
             steps.callback(self._observer.close)
             self._hub.close(goodbye)
-        if error and self._itinerary.keeper and self._itinerary.keeper.files.latest.exists():
+        if error and self.standing.version and self._itinerary.keeper and self._itinerary.keeper.files.latest.exists():
             path = str(self._directory.path)
-            how = f"--run-dir {shlex.quote(path)}" if self._launch else f"run_dir={path!r}"
+            how = f"the same options and --run-dir {shlex.quote(path)}" if self._launch else f"run_dir={path!r}"
             log.info("To resume, start again with %s", how)
 
     def _goodbye_for(self, error: BaseException | None) -> Goodbye | None:

@@ -30,7 +30,10 @@ log = logging.getLogger("paramserver")
 def connect(model: ModelTensors, optimizers: Optimizers | None, settings: Settings) -> Session:
     server, token = settings.server, settings.token
     if token is None:
-        raise UsageError("A worker needs the run's token. Paste the command that the server printed, with its --token.")
+        raise Error(
+            "A worker needs the run's token. Paste the command that the server printed, with its --token, or set "
+            "PARAMSERVER_TOKEN."
+        )
     session = Session(
         model,
         optimizers,

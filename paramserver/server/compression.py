@@ -70,7 +70,7 @@ class Compression:
             why = f"on {conditions.slowest_link * 8e-6:.0f} Mbit/s an exact update takes about {exact}, and "
             why += "compressing would gain little" if name == NONE else f"a compressed one {chosen}"
         if name != self.name or not self._told:
-            log.info("--compress auto chose %s: %s.", name, why)
+            log.info("--compress auto chose %s%s: %s.", name, f" in place of {self.name}" if self._told else "", why)
         self.name, self._told = name, True
 
     @staticmethod
