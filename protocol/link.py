@@ -68,6 +68,8 @@ def dial(context: Context, address: Address, keys: Keys) -> tuple[Socket, Socket
     """
     dealer = _socket(context, zmq.DEALER, address)
     dealer.reconnect_ivl = -1
+    # Once the connection has ended, a send would otherwise wait for ever.
+    dealer.sndtimeo = 0
     dealer.curve_serverkey = keys.server_public
     dealer.curve_publickey = keys.worker_public
     dealer.curve_secretkey = keys.worker_secret

@@ -10,6 +10,7 @@ import msgpack
 import psutil
 import pytest
 import torch
+import zmq
 from torch import nn
 from torch.utils.data import DataLoader, random_split
 
@@ -264,7 +265,10 @@ def test_without_the_whole_of_the_token_nothing_comes_back(lab, peers):
     server = lab.server(*Momentum.argv())
     right, wrong = Keys.from_token(TOKEN), Keys.from_token("wrong")
     only_the_servers_key = Keys(b"", right.server_public, wrong.worker_secret, wrong.worker_public)
-    strangers = [peers(server, keys).hello() for keys in (wrong, only_the_servers_key)]
+    strangers = [peers(server, keys) for keys in (wrong, only_the_servers_key)]
+    for stranger in strangers:
+        with contextlib.suppress(zmq.Again):
+            stranger.hello()
     with socket.create_connection(server_address(server.address)) as plain, contextlib.suppress(OSError):
         plain.sendall(b"GET / HTTP/1.1\r\n\r\n" * 1000)
     finish_training(lab, server)

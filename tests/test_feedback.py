@@ -63,7 +63,7 @@ def test_what_was_sent_plus_the_residual_is_what_was_put_in(spec, history, dtype
 
 @every_spec
 def test_a_steady_gradient_gets_through_in_full(spec):
-    residuals, gradient, total = Residuals(spec), noise(*SHAPES[0])[:, :1] * noise(1, 40) + noise(*SHAPES[0]) / 9, 0
+    residuals, gradient, total = Residuals(spec), noise(*SHAPES[0])[:, :1] * noise(1, 70) + noise(*SHAPES[0]) / 9, 0
     for _ in range(400):
         total += received(residuals.encode({0: gradient.clone()}, 8), 0)
         residuals.accept()

@@ -1,5 +1,6 @@
 """The worker's I/O thread: it connects, reconnects and shows life, whatever the script is busy with."""
 
+import contextlib
 import logging
 import queue
 import threading
@@ -139,7 +140,9 @@ class Client:
         self._broken_handshakes, broken = 0, self._broken_handshakes
         conversation = _Conversation(self, dealer, address)
         try:
-            dealer.send(wire.encode(self._hello))
+            # If the handshake has failed already, the monitor says so.
+            with contextlib.suppress(zmq.Again):
+                dealer.send(wire.encode(self._hello))
             return conversation.run(monitor)
         except SegmentGone:
             return False
