@@ -16,6 +16,9 @@ log = logging.getLogger("paramserver")
 LIMITING = 0.4
 """The part of a step from which something other than computing is worth a word."""
 
+MOSTLY_IDLE = 0.5
+"""Even a share that takes no computing keeps its worker busy for over a third of the step."""
+
 WORTHWHILE = 1.3
 """The least gain for which a change is suggested."""
 
@@ -53,18 +56,19 @@ def advise(timing: Timing, mode: str, link: Link | None, steps_in_loop: int | No
             f"the samples beforehand: up to {_times(step / (step - parts['loading']))} faster.",
         )
     gain = LARGER * step / (step + (LARGER - 1) * busy)
-    larger = f"should do about {_times(gain)} as many samples a second"
     if parts["server"] >= LIMITING * step:
         return Advice(
             "server",
             f"{parts['server'] / step:.0%} of each step is the server's update. Try fused=True in the optimizer, or "
-            f"serve from the fastest machine. A batch {LARGER} times as large {larger}.",
+            f"serve from the fastest machine. A batch {LARGER} times as large {_more(gain)}.",
         )
-    if busy <= LIMITING * step and mode != "hogwild":
+    if busy <= MOSTLY_IDLE * step and mode != "hogwild":
+        # An unknown part of a small share's time is setting it up. The gain lies between all of it growing and none.
+        gain = (gain * LARGER) ** 0.5
         return Advice(
             "batch",
             f"Only {busy / step:.0%} of each {duration(step)} step is computing: the shares are too small to be worth "
-            f"their messages. A batch {LARGER} times as large {larger}.",
+            f"their messages. A batch {LARGER} times as large {_more(gain)}.",
         )
     return None
 
@@ -90,6 +94,10 @@ def _on_network(timing: Timing, mode: str, link: Link, steps_in_loop: int | None
     if step >= WORTHWHILE * alone:
         text += f" As it is, one machine alone would be about {_times(step / alone)} faster."
     return Advice("network", text)
+
+
+def _more(gain: float) -> str:
+    return f"should do about {_times(gain)} as many samples a second"
 
 
 def _times(gain: float) -> str:
