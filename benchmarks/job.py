@@ -28,6 +28,7 @@ class Job:
     mbit: int | None = None  # Each host's link. None puts every process on one machine.
     seed: int = 0
     snapshot_every: int | None = None  # Steps between the points of the accuracy curve.
+    mark_every: int = 1  # Steps between time stamps, which take memory in the server's process.
     slowdown: float = 1  # How many times slower the last worker is.
 
     def __post_init__(self) -> None:

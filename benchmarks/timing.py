@@ -48,12 +48,14 @@ class Recorder:
         now, progress = time.monotonic(), self.launch.progress
         if not self.marks:
             progress.first_step, progress.first_step_at = steps, now
+        progress.steps = steps
+        if steps % self.job.mark_every and steps < self.job.steps:
+            return
         if update is not None and update == self.last_update:
             self.marks[-1] = self.marks[-1]._replace(steps=steps)
         else:
             self.marks.append(Mark(steps, now - self.started_at, *self._traffic()))
         self.last_update = update
-        progress.steps = steps
         if self.job.snapshot_every and steps % self.job.snapshot_every == 0 and steps < self.job.steps:
             weights = {name: tensor.clone() for name, tensor in self.model.state_dict().items()}
             self.snapshots[len(self.marks) - 1] = weights

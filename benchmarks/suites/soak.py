@@ -39,7 +39,7 @@ def _soak(job: Job, script: Script, churn_every: int) -> dict[str, Any]:
 
 def churn(mode: str, batch_size: int, bench: Bench) -> Iterator[Row | Table]:
     workers, steps, epochs, churn_every = bench.size((32, 20_000, 20, 100), (4, 360, 2, 40))
-    job = Job(replace(mlp(16), batch_size=batch_size), steps, churn_every, workers, UNLIMITED)
+    job = Job(replace(mlp(16), batch_size=batch_size), steps, churn_every, workers, UNLIMITED, mark_every=churn_every)
     seen = bench.once(mode, partial(_soak, job, Script({"mode": mode}, epochs), churn_every))
     plain = bench.once(f"one process, batches of {batch_size}", partial(peers.one_process, job))
     samples, quarter = seen["samples"], len(seen["samples"]) // 4
