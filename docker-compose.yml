@@ -24,11 +24,19 @@ services:
     deploy:
       replicas: 2
     # --exit-code-from stops the cluster when any container exits, and workers finish before the server has
-    # evaluated and saved. So a finished worker stays until the server's name has left the network.
+    # evaluated and saved. So a finished worker stays until the server's name has left the network. One that failed
+    # stays for up to 30 s, since a failing server takes its workers with it, and its status is the one that counts.
     command:
       - sh
       - -c
-      - paramserver worker --server server --threads 1 train.py && while getent hosts server >/dev/null; do sleep 1; done
+      - |
+        paramserver worker --server server --threads 1 train.py
+        status=$$? waited=0
+        while getent hosts server >/dev/null && { [ $$status = 0 ] || [ $$waited -lt 30 ]; }; do
+          sleep 1
+          waited=$$((waited + 1))
+        done
+        exit $$status
 
 networks:
   default:

@@ -40,6 +40,14 @@ class Row:
         return [self.case, self.ours, self.peer, self.ratio, self.target, verdict, self.accuracy]
 
 
+def memory_row(case: str, peak_bytes: float, weight_bytes: int) -> Row:
+    """For a server that steps with Adam, whose two moments are each as large as the weights."""
+    state_bytes = 3 * weight_bytes
+    copies = (peak_bytes - state_bytes) / weight_bytes
+    state = f"weights and optimizer state: {state_bytes / 1e6:,.0f} MB"
+    return Row(case, f"{peak_bytes / 1e6:,.0f} MB", state, f"{copies:.1f} more copies", "at most 6", copies <= 6)
+
+
 HEADINGS = ["Case", "Ours", "Peer", "Ratio", "Target", "Result", "Accuracy, ours / peer"]
 
 

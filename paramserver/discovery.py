@@ -15,10 +15,10 @@ from collections import deque
 import zeroconf
 
 from paramserver import addresses
-from paramserver.observe.visit import Visit, WrongToken
+from paramserver.observe.visit import Visit
 from paramserver.protocol.address import Address
 from paramserver.protocol.errors import Error
-from paramserver.protocol.keys import Keys
+from paramserver.protocol.keys import Keys, WrongToken
 from paramserver.protocol.knock import Answer, knock
 
 log = logging.getLogger("paramserver")

@@ -13,7 +13,7 @@ from paramserver import checks, launch
 from paramserver.protocol.errors import UsageError
 from paramserver.protocol.optimizers import Optimizers
 from paramserver.roles.server import ServerRole
-from paramserver.roles.worker import blame_for, connect
+from paramserver.roles.worker import connect, goodbye_for
 from paramserver.run import choose_settings, join
 from paramserver.worker.loading import Feed
 from paramserver.worker.report import SKIP, Report
@@ -144,7 +144,7 @@ class Worker:
         self._close(None)
 
     def _close(self, error: BaseException | None) -> None:
-        self._session.close(blame_for(error))
+        self._session.close(goodbye_for(error))
         self._release_optimizers()
 
     def _release_optimizers(self) -> None:

@@ -8,7 +8,20 @@ from dataclasses import dataclass, field
 import zmq
 from zmq.utils import z85
 
+from paramserver.protocol.address import Address
 from paramserver.protocol.errors import Error, UsageError
+
+HANDSHAKES_TO_BLAME_TOKEN = 3
+"""A server that is just stopping also breaks off a handshake, but not this many in a row."""
+
+
+class WrongToken(Error):
+    @classmethod
+    def at(cls, address: Address) -> "WrongToken":
+        return cls(
+            f"The server at {address} does not accept this token. Copy the command that it printed, or the token "
+            "file in its run directory."
+        )
 
 
 def new_token() -> str:

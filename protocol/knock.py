@@ -35,7 +35,7 @@ class Knock(NamedTuple):
             Answer.SILENT: f"{asked} does not answer. Check the address, and let port {asked.port} through the "
             "server's firewall",
             Answer.REFUSED: f"nothing listens at {asked}. Start the server, check the port, and check that it is not "
-            "bound to 127.0.0.1",
+            "bound to 127.0.0.1, as `paramserver run` is",
             Answer.MUTE: f"{asked} accepts connections but says nothing. Check the port, and that the server is up",
             Answer.FOREIGN: f"the program at {asked} is not a paramserver. Check the port",
             Answer.ENCRYPTED_ZMQ: f"{asked} answers but does not finish the handshake. Check that the server is not "

@@ -217,6 +217,8 @@ class Remark(Message):
 
 class Goodbye(Message):
     error: str | None = None
+    misuse: bool = False
+    """The error is a mistake in how the script uses paramserver, which no sample is to blame for."""
 
 
 class Inquiry(Message):

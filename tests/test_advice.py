@@ -20,7 +20,7 @@ def timing(computing=0.0, loading=0.0, server=0.0, network=0.0):
     ("measured", "mode", "link", "words"),
     [
         (timing(0.018, network=0.082), "sync", Link(0.082, 0.002), "82%.*network; `--compress auto`.* 5 times"),
-        (timing(0.02, network=0.08), "sync", Link(0.08, None), r"network; `--mode local` \(50 .* 5 times"),
+        (timing(0.02, network=0.08), "sync", Link(0.08, None), r"network; `--mode local`, .* every 50 steps, .* 5 times"),
         (timing(0.02, network=0.08), "local", Link(0.08, None), "4 times the `--local-steps`.* 2.5 times"),
         (timing(0.004, network=0.006), "sync", Link(0.0001, 0.0001), "too small.*batch 4 times.* 2.7 times"),
         (timing(0.02, loading=0.06), "sync", None, "75%.*loading data.*num_workers.* 4 times"),
@@ -63,7 +63,7 @@ def test_a_second_machine_on_a_slow_link_is_explained_and_local_steps_cut_its_by
     local = measure(lab, network, one_megabyte, "--mode", "local", "--local-steps", 20, after="epoch 3 done")
     assert sync["step_seconds"]["network"] > 0.7 * sum(sync["step_seconds"].values())
     [advice] = sync["advice"]
-    assert "is network" in advice and "`--mode local` (20 local steps" in advice and "one machine alone" in advice
+    assert "is network" in advice and "exchange every 20 steps" in advice and "one machine alone" in advice
     before, after = (status["workers"][0]["bytes_up"] / status["workers"][0]["samples"] for status in (sync, local))
     assert before / after == pytest.approx(20, rel=0.3)
 

@@ -21,7 +21,7 @@ timeout 150 docker-compose up --no-color --exit-code-from server "$@"
 """
 
 LATE_FAILURE = """
-import sys, time, torch, paramserver
+import atexit, sys, time, torch, paramserver
 
 model = torch.nn.Linear(1, 1)
 run = paramserver.join(model, torch.optim.SGD(model.parameters(), lr=0.1))
@@ -29,7 +29,7 @@ for _ in run.steps(3):
     loss = model(torch.ones(1)).sum()
     loss.backward()
     run.step(loss)
-time.sleep(3)  # A long evaluation, during which the workers have already finished.
+atexit.register(time.sleep, 3)  # A slow exit, during which the workers have already heard of the failure.
 print("Evaluated version", run.version)
 sys.exit(7)
 """

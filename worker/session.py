@@ -22,7 +22,8 @@ from paramserver.protocol.release import RELEASE
 from paramserver.protocol.text import printable
 from paramserver.protocol.threads import ThreadBudget
 from paramserver.protocol.transfer import Spare
-from paramserver.worker.client import Arrival, Client
+from paramserver.worker.client import Client
+from paramserver.worker.conversation import Arrival
 from paramserver.worker.job import Job
 from paramserver.worker.loading import Feed, Turn
 from paramserver.worker.pushing import Pusher
@@ -98,7 +99,7 @@ class Session:
             while self._connection < 0:
                 self.listen()
         except BaseException:
-            self.close(None)
+            self.close(messages.Goodbye())
             raise
 
     def listen(self) -> None:
@@ -306,10 +307,10 @@ class Session:
     def leave(self) -> None:
         """The script has broken out of its loop. If that was an exception, `close` follows in time to report it."""
         self._over, self.opened, self.closed = RunOver(), None, None
-        self._client.leave(after=1.0)
+        self._client.leave(messages.Goodbye(), after=1.0)
 
-    def close(self, error: str | None) -> None:
+    def close(self, goodbye: messages.Goodbye) -> None:
         self._over = self._over or RunOver()
-        self._client.close(error and printable(error))
+        self._client.close(goodbye)
         self._threads.release()
         self._gradients.unhook()

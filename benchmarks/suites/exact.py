@@ -12,14 +12,12 @@ from benchmarks.cluster import Script, cluster, train
 from benchmarks.job import REFERENCE, Job, mlp, weight_bytes
 from benchmarks.lan import PAYLOAD_FRACTION, UNLIMITED, link_name
 from benchmarks.launch import in_own_process
-from benchmarks.report import Bench, Case, Failed, Row
+from benchmarks.report import Bench, Case, Failed, Row, memory_row
 from benchmarks.timing import WINDOWS, Mark, interleaved, scores, windows_ms
 from benchmarks.workloads import Workload
 
 SHARE = REFERENCE.batch_size // 2
 TENFOLD = mlp(3940)
-# The weights, and Adam's two moments.
-STATE_COPIES = 3
 
 
 def one_machine(bench: Bench) -> Iterator[Row]:
@@ -166,16 +164,8 @@ def memory(bench: Bench) -> Iterator[Row]:
     for workload in bench.size([REFERENCE, TENFOLD], [REFERENCE]):
         size = weight_bytes(workload)
         for workers in (2, 8):
-            peak = _peak_bytes(bench, workload, workers)
-            copies = peak / size - STATE_COPIES
-            yield Row(
-                f"server memory, {size / 1e6:.1f} MB model, {workers} workers",
-                f"{peak / 1e6:.0f} MB",
-                f"weights and optimizer state: {STATE_COPIES * size / 1e6:.0f} MB",
-                f"{copies:.1f} more copies",
-                "at most 6",
-                copies <= 6,
-            )
+            case = f"server memory, {size / 1e6:.1f} MB model, {workers} workers"
+            yield memory_row(case, _peak_bytes(bench, workload, workers), size)
 
 
 CASES: dict[str, Case] = {

@@ -14,14 +14,12 @@ from benchmarks import peers
 from benchmarks.cluster import Script, codec, train
 from benchmarks.job import Job
 from benchmarks.lan import UNLIMITED
-from benchmarks.report import Bench, Case, Row, Skipped
+from benchmarks.report import Bench, Case, Row, Skipped, memory_row
 from benchmarks.timing import Outcome, byte_count
 from benchmarks.workloads import Workload
 
 MBIT, LOCAL_STEPS = 1000, 10
 POWER_SGD = "DDP, PowerSGD rank 4"
-# The weights, and AdamW's two moments.
-STATE_COPIES = 3
 # Settings, then (steps, warm-up) in a full run and in a quick one. `auto` has chosen for good after 16 updates.
 CONTENDERS: dict[str, tuple[dict[str, Any], tuple[int, int], tuple[int, int]]] = {
     "exact": ({}, (8, 2), (2, 1)),
@@ -104,15 +102,7 @@ def memory(bench: Bench) -> Iterator[Row]:
     for name in bench.size(["none", "lowrank"], ["none"]):
         job, script = Job(workload, 4, 1, 2, UNLIMITED), Script({"compress": name}, epochs=2)
         peak = bench.once(f"memory, {name}", partial(train, job, script)).details["peak_bytes"]
-        copies = peak / size - STATE_COPIES
-        yield Row(
-            f"server memory, `--compress {name}`",
-            f"{peak / 1e6:.0f} MB",
-            f"weights and optimizer state: {STATE_COPIES * size / 1e6:.0f} MB",
-            f"{copies:.1f} more copies",
-            "at most 6",
-            copies <= 6,
-        )
+        yield memory_row(f"server memory, `--compress {name}`", peak, size)
 
 
 CASES: dict[str, Case] = {

@@ -12,12 +12,10 @@ from torch import nn
 from benchmarks.cluster import Script, train
 from benchmarks.job import REFERENCE, Job, weight_bytes
 from benchmarks.lan import UNLIMITED
-from benchmarks.report import Bench, Case, Failed, Row, Skipped
+from benchmarks.report import Bench, Case, Failed, Row, Skipped, memory_row
 from benchmarks.workloads import Workload
 
 LAYERS = 15
-# The weights, and Adam's two moments.
-STATE_COPIES = 3
 # The server at its target, and two workers that each hold weights, gradients and two parcels.
 COPIES_IN_ALL = 17
 
@@ -47,16 +45,9 @@ def gigabyte(bench: Bench) -> Iterator[Row]:
         raise Failed("A worker pushed nothing.")
     peak = ours.details["peak_bytes"]
     # Kept in the results, for the cost model.
-    copies = bench.once("copies", lambda: peak / size) - STATE_COPIES
+    bench.once("copies", lambda: peak / size)
     yield Row(f"{size / 1e9:.2f} GB model, 2 workers, an unlimited link", ours.time, accuracy=f"loss {ours.score:.2f}")
-    yield Row(
-        "the server's memory",
-        f"{peak / 1e9:.2f} GB",
-        f"weights and optimizer state: {STATE_COPIES * size / 1e9:.2f} GB",
-        f"{copies:.1f} more copies",
-        "at most 6",
-        copies <= 6,
-    )
+    yield memory_row("the server's memory", peak, size)
 
 
 CASES: dict[str, Case] = {"gigabyte": gigabyte}

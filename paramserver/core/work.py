@@ -51,6 +51,7 @@ class Failure:
     worker: WorkerId
     reason: str
     crash: bool = False
+    misuse: bool = False
 
 
 @dataclass(eq=False)

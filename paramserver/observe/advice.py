@@ -85,7 +85,7 @@ def _on_network(timing: Timing, mode: str, link: Link, steps_in_loop: int | None
     else:
         # The loop's end forces an exchange.
         steps = min(Settings.local_steps, steps_in_loop or Settings.local_steps)
-        options.append((f"`--mode local` ({steps} local steps between exchanges)", step - network + network / steps))
+        options.append((f"`--mode local`, which would exchange every {steps} steps,", step - network + network / steps))
     gains = [f"{name} should be about {_times(step / new)} faster" for name, new in options if step >= WORTHWHILE * new]
     if not gains:
         return None

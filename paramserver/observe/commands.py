@@ -132,12 +132,12 @@ def describe(status: Mapping[str, Any]) -> list[str]:
     done = [] if status["done"] is None else [f"{status['done']:.0%} done"]
     lines = [
         f"{_STATES[status['state']]}: {status['mode']}, compress {status['compress']}, version {status['version']:,}",
-        ", ".join(done + progress.facts(status, len(workers))),
+        ", ".join(done + progress.facts(status, len(workers), loss_label="latest loss")),
     ]
     if status["loss"] is not None:
         means = {"loss": status["loss"], **status["metrics"]}
         shown = [f"{printable(name)} {'NaN' if value is None else f'{value:.4g}'}" for name, value in means.items()]
-        lines.append(f"Means in this loop: {', '.join(shown)}")
+        lines.append(f"Means over this loop so far: {', '.join(shown)}")
     if parts := status["step_seconds"]:
         step = sum(parts.values())
         shown = [f"{name} {seconds / step:.0%}" for name, seconds in parts.items()]

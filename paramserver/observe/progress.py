@@ -63,13 +63,13 @@ def bar(facts: list[str], done: float | None, width: int, *, unicode: bool) -> s
     return f"{meter} {text}"
 
 
-def facts(status: Mapping[str, Any], workers: int) -> list[str]:
+def facts(status: Mapping[str, Any], workers: int, loss_label: str = "loss") -> list[str]:
     where = f"step {status['step']:,}" + (f"/{status['steps']:,}" if status["steps"] else "")
     if status["epochs"]:
         where = f"epoch {status['epoch'] + 1}/{status['epochs']}"
     found = [where]
     if status["latest_loss"] is not None and math.isfinite(status["latest_loss"]):
-        found.append(f"loss {status['latest_loss']:.4g}")
+        found.append(f"{loss_label} {status['latest_loss']:.4g}")
     if status["state"] == "waiting":
         return [*found, "waiting for workers"]
     if status["samples_per_second"]:

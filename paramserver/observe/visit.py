@@ -14,13 +14,11 @@ from zmq.utils.monitor import recv_monitor_message
 from paramserver.protocol import link, messages
 from paramserver.protocol.address import Address
 from paramserver.protocol.errors import Error, ProtocolError
-from paramserver.protocol.keys import Keys
+from paramserver.protocol.keys import HANDSHAKES_TO_BLAME_TOKEN, Keys, WrongToken
 from paramserver.protocol.release import RELEASE
 from paramserver.protocol.text import printable
 
 PATIENCE = 4.0
-HANDSHAKES = 3
-"""A server that is just stopping also breaks off a handshake, but not this many in a row."""
 
 PROBE_SECONDS = 1.2
 QUEUED_SECONDS = 0.04
@@ -29,27 +27,20 @@ QUEUED_SECONDS = 0.04
 _SMALLEST_PIECE = 4 << 10
 
 
-class WrongToken(Error):
-    pass
-
-
 class Visit:
     def __init__(self, address: Address, keys: Keys, patience: float = PATIENCE) -> None:
         """Returns once the server has accepted the token. `address` has its name resolved."""
         self.address, self._patience = address, patience
         self._context = link.Context()
         try:
-            for _ in range(HANDSHAKES):
+            for _ in range(HANDSHAKES_TO_BLAME_TOKEN):
                 self._dealer, self._monitor = link.dial(self._context, address, keys)
                 if not self._monitor.poll(int(patience * 1000)):
                     raise Error(f"{address} does not finish the handshake. Check that the server is not suspended.")
                 if recv_monitor_message(self._monitor)["event"] == zmq.EVENT_HANDSHAKE_SUCCEEDED:
                     return
                 link.hang_up(self._dealer, self._monitor)
-            raise WrongToken(
-                f"The server at {address} does not accept this token. Copy the command that it printed, or the token "
-                "file in its run directory."
-            )
+            raise WrongToken.at(address)
         except BaseException:
             self._context.destroy(0)
             raise

@@ -14,10 +14,11 @@ from paramserver.observe.progress import Progress
 from paramserver.protocol.address import Address
 from paramserver.protocol.errors import Error, UsageError
 from paramserver.protocol.keys import Keys
-from paramserver.protocol.messages import LoopOpened, Position
+from paramserver.protocol.messages import Goodbye, LoopOpened, Position
 from paramserver.protocol.model import ModelTensors
 from paramserver.protocol.optimizers import Optimizers
 from paramserver.protocol.sources import Loop
+from paramserver.protocol.text import printable
 from paramserver.roles.base import Role, describe
 from paramserver.settings import Settings
 from paramserver.worker.loading import Feeds, Turn
@@ -57,9 +58,11 @@ def _locator(server: Address | None, token: str) -> Callable[[], Address]:
     return Finder(Keys.from_token(token)).locate
 
 
-def blame_for(error: BaseException | None) -> str | None:
+def goodbye_for(error: BaseException | None) -> Goodbye:
     """What to tell the server. Being stopped from outside says nothing against the share."""
-    return describe(error) if isinstance(error, Exception) else None
+    if isinstance(error, UsageError):
+        return Goodbye(printable(str(error)), misuse=True)
+    return Goodbye(printable(describe(error)) if isinstance(error, Exception) else None)
 
 
 @contextlib.contextmanager
@@ -140,5 +143,5 @@ class WorkerRole(Role):
         self._session.answer(report)
 
     def close(self, error: BaseException | None) -> None:
-        self._session.close(blame_for(error))
+        self._session.close(goodbye_for(error))
         self._feeds.close()

@@ -221,8 +221,11 @@ class Hub:
                 self.inbox.put(News(peer, message))
             case messages.Goodbye(error=None):
                 self._drop(peer, "left", level=logging.INFO)
-            case messages.Goodbye(error=str(error)):
-                self._drop(peer, f"failed with {printable(error)}", Failure(peer.id, printable(error)))
+            case messages.Goodbye(error=str(error), misuse=misuse):
+                reason = printable(error)
+                self._drop(
+                    peer, f"failed{':' if misuse else ' with'} {reason}", Failure(peer.id, reason, misuse=misuse)
+                )
             case _:
                 raise ProtocolError(f"a {type(message).__name__} message, which is not a worker's to send")
 

@@ -14,7 +14,7 @@ from paramserver.core.policies.base import Policy
 from paramserver.core.work import Failure, Rules, Share
 from paramserver.protocol import messages, shared
 from paramserver.protocol.average import Totals
-from paramserver.protocol.errors import ProtocolError, UsageError
+from paramserver.protocol.errors import ProtocolError
 from paramserver.protocol.manifest import source_difference
 from paramserver.protocol.text import printable
 from paramserver.protocol.threads import ThreadBudget
@@ -32,8 +32,6 @@ from paramserver.server.updates import Step
 log = logging.getLogger("paramserver")
 
 TICK = 0.05
-_MISUSE = f"{UsageError.__name__}: "
-"""How a worker reports a mistake in the script, which no sample is to blame for."""
 
 _MEASURABLE = 32 << 10
 """A smaller parcel's time says more about latency than about the link's rate."""
@@ -293,8 +291,8 @@ class Serving:
         self.publisher.compress(scheme.down if scheme else None)
 
     def _describe(self, share: Share | None, failures: tuple[Failure, ...]) -> str:
-        if all(failure.reason.startswith(_MISUSE) for failure in failures):
-            return failures[0].reason.removeprefix(_MISUSE)
+        if all(failure.misuse for failure in failures):
+            return failures[0].reason
         what = "The loop fails wherever it runs"
         if share and self._order.work.portable:
             keys = [key for turn in share.turns for key in self._order.at(turn)]
