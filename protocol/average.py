@@ -11,6 +11,9 @@ from paramserver.protocol.tensors import widened
 
 LOSS = "loss"
 
+_RANK_TO_GATHER = 128
+"""Multiplying factors out costs a pass over the tensor however thin they are, so several pushes share one."""
+
 
 class Product(NamedTuple):
     """A tensor given as two thin factors, which go into a mean without being multiplied out on their own."""
@@ -28,6 +31,7 @@ class Average:
         self._means: dict[int, Tensor] = {}
         self._weights: dict[int, float] = {}
         self._sparse: defaultdict[int, list[tuple[Tensor, float]]] = defaultdict(list)
+        self._products: defaultdict[int, list[tuple[Product, float]]] = defaultdict(list)
         self._scratch: dict[int, Tensor] = {}
         self._lenders: dict[int, object] = {}
 
@@ -36,7 +40,9 @@ class Average:
         self.weight += weight
         for key, tensor in tensors.items():
             if isinstance(tensor, Product):
-                self._add_product(key, tensor, weight)
+                self._products[key].append((tensor, weight))
+                if sum(len(product.right) for product, _ in self._products[key]) >= _RANK_TO_GATHER:
+                    self._multiply_out(key)
             elif tensor.is_sparse:
                 self._sparse[key].append((tensor.clone() if lender else tensor, weight))
             elif key not in self._means:
@@ -47,13 +53,15 @@ class Average:
                 # A running mean needs no pass at the end to divide it.
                 mean.lerp_(tensor.to(mean.dtype), weight / self._weights[key])
 
-    def _add_product(self, key: int, product: Product, weight: float) -> None:
-        left, right, shape = product
+    def _multiply_out(self, key: int) -> None:
+        gathered = self._products.pop(key)
+        earlier = self._weights.get(key, 0.0)
+        total = self._weights[key] = earlier + sum(weight for _, weight in gathered)
+        left = torch.cat([product.left.t() for product, _ in gathered]).t()
+        right = torch.cat([product.right * (weight / total) for product, weight in gathered])
         if key not in self._means:
-            self._means[key], self._weights[key] = self._scratch_for(key, left, shape), 0.0
-        earlier = self._weights[key]
-        total = self._weights[key] = earlier + weight
-        self._means[key].view(len(left), -1).addmm_(left, right, beta=earlier / total, alpha=weight / total)
+            self._means[key] = self._scratch_for(key, left, gathered[0][0].shape)
+        self._means[key].view(len(left), -1).addmm_(left, right, beta=earlier / total)
 
     def repay(self, lender: object) -> None:
         """Move out of this lender's memory. In `sync` the update usually comes first, and nothing is copied."""
@@ -69,6 +77,8 @@ class Average:
 
     def take(self) -> dict[int, Tensor]:
         """The means, valid until the next `add`, and perhaps in a wider dtype. The average starts afresh."""
+        for key in list(self._products):
+            self._multiply_out(key)
         means = self._means
         for key, mean in means.items():
             if self._weights[key] != self.weight:

@@ -88,23 +88,32 @@ class Mirror:
         self.spec = spec
         self.tensors: dict[int, Tensor] = {}
         self._memories: defaultdict[int, Memory] = defaultdict(dict)
+        self._unsettled: dict[int, Encoded] = {}
         self._scratch: dict[tuple[torch.dtype, torch.device], Tensor] = {}
 
     def reset(self, index: int, tensor: Tensor) -> None:
         self.tensors[index] = tensor.detach().clone(memory_format=torch.contiguous_format)
 
     def advance(self, index: int, target: Tensor) -> Encoded:
-        """Move towards `target`. A worker that passes the result to `add_to` holds the mirror's bits again.
+        """A move towards `target`. A worker that passes it to `add_to` holds the settled mirror's bits again.
 
         The target must be finite, since no difference leads back from an infinity or a NaN.
         """
+        if index in self._unsettled:
+            self.settle()
         mirror = self.tensors[index]
         difference = torch.sub(target.detach().to(mirror.device), mirror, out=self._scratch_like(mirror))
         encoded = encode(self.spec, difference, self._memories[index])
         if encoded.form == WHOLE:
             encoded = Encoded(WHOLE, (difference.clone(),))
-        add_to(mirror, encoded)
+        self._unsettled[index] = encoded
         return encoded
+
+    def settle(self) -> None:
+        """Bring `tensors` up to date. Call it while the moves travel, to hide its cost."""
+        while self._unsettled:
+            index, encoded = self._unsettled.popitem()
+            add_to(self.tensors[index], encoded)
 
     def _scratch_like(self, tensor: Tensor) -> Tensor:
         """Fresh memory for each difference would cost more in page faults than the subtraction does."""

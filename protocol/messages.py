@@ -170,6 +170,8 @@ class Lease(Message):
     suspect: bool = False
     """Another worker did not finish this share. Wait for Started to be echoed, so that a crash on it is on record."""
     codec: str | None = None
+    counted: bool = False
+    """Whether the worker's previous push counted, so that it keeps what its codec left out of that."""
     cargo: Cargo | None = None
 
 
@@ -192,13 +194,6 @@ class Push(Message):
     cargo: Cargo | None = None
     turns: Annotated[int, Meta(ge=1, le=2**63 - 1)] | None = None
     """How many of the lease's turns it took, if the worker's own data ran out before the last."""
-
-
-class Receipt(Message):
-    """Only for a compressed push, whose sender keeps its residual if it counted."""
-
-    lease: Count
-    counted: bool
 
 
 class HandBack(Message):
@@ -254,7 +249,6 @@ AnyMessage = (
     | Started
     | Cancel
     | Push
-    | Receipt
     | HandBack
     | Remark
     | Goodbye

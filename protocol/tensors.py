@@ -1,5 +1,6 @@
 """Packs tensors into a parcel and reads them back: little-endian, row-major, each part at a multiple of 64 bytes."""
 
+import cmath
 import math
 import weakref
 from collections.abc import Sequence
@@ -142,7 +143,7 @@ def finite(tensor: Tensor) -> bool:
     if tensor.itemsize == 1:
         tensor = tensor.float()
     # A sum is one pass with no allocation, and is finite only if every term is. It can overflow, hence the second look.
-    return bool(tensor.sum().isfinite() or tensor.isfinite().all())
+    return cmath.isfinite(tensor.sum().item()) or bool(tensor.isfinite().all())
 
 
 def identical(one: Tensor, other: Tensor) -> bool:

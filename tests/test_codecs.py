@@ -108,13 +108,15 @@ def test_add_scaled_matches_float64(spec):
     assert relative_error(target, expected) < 1e-6
 
 
-def test_factors_average_as_their_products_do():
-    pushes = [(encode("lowrank:4", noise(70, 30, 3, seed=seed), {}), weight) for seed, weight in enumerate([3, 1, 6])]
-    average, shape = Average(), torch.Size([70, 30, 3])
+@pytest.mark.parametrize("specs", [["lowrank:4"] * 3, ["lowrank:4"] * 70, ["lowrank:4", "int8", "lowrank:2"] * 25])
+def test_factors_average_as_their_products_do(specs):
+    pushes = [(encode(spec, noise(70, 30, 3, seed=seed), {}), 1 + seed % 5) for seed, spec in enumerate(specs)]
+    average, shape, total = Average(), torch.Size([70, 30, 3]), sum(weight for _, weight in pushes)
     for _ in range(2):
         for encoded, weight in pushes:
-            average.add({0: Product(*factors(encoded, shape, torch.float32), shape)}, weight)
-        expected = sum(decode(encoded, shape, torch.float32).double() * weight / 10 for encoded, weight in pushes)
+            pair = factors(encoded, shape, torch.float32)
+            average.add({0: Product(*pair, shape) if pair else decode(encoded, shape, torch.float32)}, weight)
+        expected = sum(decode(encoded, shape, torch.float32).double() * weight / total for encoded, weight in pushes)
         mean = average.take()[0]
         assert relative_error(mean, expected) < 1e-6
         mean.fill_(math.nan)

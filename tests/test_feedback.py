@@ -92,6 +92,7 @@ def test_a_worker_holds_the_mirrors_bits_after_any_faults(history, dtype):
 
     for step, (spec, event) in enumerate([*history, ("lowrank:4", "late"), ("int4", "on time")]):
         if event == "restart":
+            mirror.settle()
             checkpoint, mirror = mirror.tensors, Mirror(spec)
             for index, tensor in checkpoint.items():
                 mirror.reset(index, tensor)
@@ -101,6 +102,7 @@ def test_a_worker_holds_the_mirrors_bits_after_any_faults(history, dtype):
             unread.append((index, mirror.advance(index, weight)))
         if event == "late":
             continue
+        mirror.settle()
         if event == "rejoin":
             held = [tensor.clone() for tensor in mirror.tensors.values()]
         else:
@@ -116,5 +118,6 @@ def test_the_mirror_catches_up_with_weights_that_stand_still(spec):
     mirror.reset(0, start)
     for _ in range(150):
         mirror.advance(0, weights)
+    mirror.settle()
     assert relative_error(mirror.tensors[0], weights.detach()) < 0.02
     assert not start.any()

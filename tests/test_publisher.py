@@ -89,6 +89,7 @@ def test_the_mirror_equals_each_workers_weights_after_any_faults(step_type, code
         elif what == "switch":
             server.publisher.compress(codec := CODECS[which])
         else:
+            server.publisher.settle()
             mirror = dict(server.store.extras.get("mirror", {}))
             server = Server(step_type, codec, snapshot.capture(server.store, copy_weights=True))
             assert all(torch.equal(server.publisher.held(index), kept) for index, kept in mirror.items())

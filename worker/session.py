@@ -135,8 +135,6 @@ class Session:
                 self._job.cancelled = True
             case messages.Started() if self._job:
                 self._job.unconfirmed = False
-            case messages.Receipt(counted=counted):
-                self._pusher.judged(counted)
             case messages.Goodbye(error):
                 self._over = ServerStopped(f"The server stopped: {printable(error)}") if error else RunOver()
 
@@ -209,6 +207,7 @@ class Session:
     def _load(self, arrival: Arrival) -> messages.Lease:
         assert isinstance(arrival.message, messages.Lease)
         self._offered = self._pushed = None
+        self._pusher.judged(arrival.message.counted)
         self._weights.check()
         self._routine.rewind()
         if arrival.parcel:

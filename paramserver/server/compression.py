@@ -14,7 +14,7 @@ log = logging.getLogger("paramserver")
 
 NONE, AUTO = "none", "auto"
 
-GOOD_ENOUGH = 1.15
+GOOD_ENOUGH = 1.05
 """Compression costs some accuracy, so the gentlest choice within this factor of the quickest is taken."""
 
 _DECISIONS = (1, 4, 16)

@@ -47,7 +47,8 @@ class Seat:
     """Kept until the worker has copied it, so that its shared memory is not reused before."""
     granted_at: float = 0.0
     granted_bytes: int = 0
-    compressed: bool = False
+    counted: bool = False
+    """Whether its answer to its latest lease was accepted."""
     suspect: bool = False
     small_rates: deque[float] = field(default_factory=lambda: deque(maxlen=4))
 
@@ -190,18 +191,12 @@ class Serving:
             rate = None if peer.channel.shares_memory else seat.rate
             transfer = (seat.granted_bytes + size) / rate if rate else 0.0
             event = ev.Pushed(peer.id, push.lease, push.weight, push.busy, transfer, push.turns)
-        instructions = self.core.handle(event, time.monotonic())
-        if seat.compressed:
-            counted = any(isinstance(instruction, ev.Accept) for instruction in instructions)
-            self._hub.send(peer, messages.Receipt(push.lease, counted))
-        self._carry_out(instructions)
+        self._tell(event)
         self._arrived = None
 
     def _tell(self, event: ev.Event) -> None:
-        self._carry_out(self.core.handle(event, time.monotonic()))
-
-    def _carry_out(self, instructions: list[ev.Instruction]) -> None:
-        waiting = deque(instructions)
+        """Tell the core, and carry out all that follows."""
+        waiting = deque(self.core.handle(event, time.monotonic()))
         while waiting or self._follow_ups:
             if not waiting:
                 waiting += self.core.handle(self._follow_ups.popleft(), time.monotonic())
@@ -210,7 +205,7 @@ class Serving:
                 case ev.Grant() as grant:
                     self._grant(grant)
                 case ev.Accept(lease, staleness):
-                    self._accept(self._seats[lease.worker].peer, staleness)
+                    self._accept(self._seats[lease.worker], staleness)
                 case ev.Update(beats, look_ahead):
                     self._update(beats, look_ahead)
                 case ev.Cancel(lease):
@@ -226,6 +221,7 @@ class Serving:
                     )
                 case ev.Halt(share, failures):
                     self.halted = self._describe(share, failures)
+        self.publisher.settle()
 
     def _grant(self, grant: ev.Grant) -> None:
         lease, seat = grant.lease, self._seats[grant.lease.worker]
@@ -242,21 +238,22 @@ class Serving:
             neighbours=self._neighbours(peer.machine),
             suspect=lease.suspect,
             codec=scheme.up if scheme else None,
+            counted=seat.counted,
         )
         self._hub.send(peer, message, parcel)
         in_place = bool(parcel.segment and peer.channel.shares_memory)
         seat.reading = parcel if in_place else None
         seat.granted_at, seat.granted_bytes = time.monotonic(), 0 if in_place else len(parcel.data)
-        seat.compressed, seat.suspect = scheme is not None, lease.suspect
+        seat.counted, seat.suspect = False, lease.suspect
         if seat.granted_bytes <= INLINE:
             self._follow_ups.append(ev.Delivered(peer.id, lease.id))
 
-    def _accept(self, peer: Peer, staleness: int) -> None:
+    def _accept(self, seat: Seat, staleness: int) -> None:
         assert self._arrived
-        self._pending.add(self._arrived, peer)
+        self._pending.add(self._arrived, seat.peer)
         self._busy.append(self._arrived.push.busy)
-        self._monitor.accepted(peer, self._arrived.push, staleness, self._seats[peer.id].granted_at)
-        self._arrived = None
+        self._monitor.accepted(seat.peer, self._arrived.push, staleness, seat.granted_at)
+        self._arrived, seat.counted = None, True
 
     def _update(self, beats: int, look_ahead: bool) -> None:
         store, pending = self._store, self._pending

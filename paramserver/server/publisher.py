@@ -101,8 +101,14 @@ class Publisher:
             else:
                 self._histories[index] = _History(self._edition)
 
+    def settle(self) -> None:
+        """What `publish` left for after the sending. Only then is the store fit for a checkpoint."""
+        if self._mirror:
+            self._mirror.settle()
+
     def pause(self) -> None:
         """The script is about to get the model back."""
+        self.settle()
         self._parcels.clear()
         for index in self._histories.keys() - self._digests.keys():
             self._digests[index] = tensors.digest(self._store.model[index])
@@ -151,6 +157,7 @@ class Publisher:
     def held(self, index: int) -> Tensor:
         """What a worker that is up to date holds."""
         if self._mirror and index in self._mirror.tensors:
+            self._mirror.settle()
             return self._mirror.tensors[index]
         return self._step.served(index)
 

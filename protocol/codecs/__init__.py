@@ -63,8 +63,11 @@ def decode(encoded: Encoded, shape: Sequence[int], dtype: torch.dtype) -> Tensor
 
 def factors(encoded: Encoded, shape: Sequence[int], dtype: torch.dtype) -> tuple[Tensor, Tensor] | None:
     """Two matrices whose product is the float32 tensor in row-major order, if that is how it was encoded."""
+    if encoded.form != LowRank.form or dtype != torch.float32:
+        return None
     codec = _check(encoded, tuple(shape), dtype)
-    return codec.factors(encoded.parts, tuple(shape)) if isinstance(codec, LowRank) and dtype == torch.float32 else None
+    assert isinstance(codec, LowRank)
+    return codec.factors(encoded.parts, tuple(shape))
 
 
 def add_to(target: Tensor, encoded: Encoded) -> None:
