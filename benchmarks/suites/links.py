@@ -164,6 +164,9 @@ def local(bench: Bench) -> Iterator[Row]:
     yield _speed(case, ours, DDP, _entry(bench, DDP, 100), 15)
     yield _speed(case, ours, "one process", _exact(bench), 1.3)
     yield _speed(case, ours, POST_LOCAL, _entry(bench, POST_LOCAL, 100))
+    # The most that computing during an exchange could gain.
+    if parts := ours.timed.details["status"]["step_seconds"]:
+        yield Row(case, f"an exchange is {(parts['server'] + parts['network']) / sum(parts.values()):.0%} of a round")
 
 
 def everyone(mbit: int, workers: int, bench: Bench) -> Iterator[Table]:
