@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
+from statistics import median
 
 import psutil
 
@@ -16,7 +17,7 @@ from benchmarks.cluster import Script, cluster, train
 from benchmarks.job import LOCAL_STEPS, REFERENCE, Job
 from benchmarks.lan import PAYLOAD_FRACTION, UNLIMITED, link_name
 from benchmarks.launch import in_own_process
-from benchmarks.report import Bench, Case, Row, Skipped, Table
+from benchmarks.report import Bench, Case, Failed, Row, Skipped, Table
 from paramserver.protocol import codecs, limits, schemes
 from paramserver.protocol.feedback import Residuals
 from paramserver.protocol.transfer import INLINE, WINDOW
@@ -82,12 +83,17 @@ def _worker_costs(name: str, repeats: int) -> tuple[int, float]:
             residuals.refuse()
         optimizer.zero_grad()
         seconds.append(time.process_time() - began)
-    return size, sorted(seconds)[repeats // 2]
+    return size, median(seconds)
+
+
+def _script(name: str) -> Script:
+    """Every worker pushes in every update. Otherwise those that lose the race for this machine's cores are left out."""
+    return Script(SETTINGS[name], even_split=name != LOCAL)
 
 
 def _server_seconds(name: str, workers: int, steps: int) -> float:
     """The processor time of all the server's threads for one update. Small shares spare the machine."""
-    with cluster(_job(workers, UNLIMITED, steps + 8, 1, share=4), Script(SETTINGS[name])) as running:
+    with cluster(_job(workers, UNLIMITED, steps + 8, 1, share=4), _script(name)) as running:
         running.start_workers()
         readings = []
         for step in (4, 4 + steps):
@@ -104,8 +110,16 @@ def _costs(bench: Bench, name: str) -> Costs:
         if name == LOCAL:
             # The server does with a push of weight changes what it does with one of gradients.
             return replace(_costs(bench, EXACT), worker=LOCAL_STEPS * worker, steps=LOCAL_STEPS)
-        few, many = (_server_seconds(name, workers, bench.size(40, 4)) for workers in (FEW, MANY))
+        rounds = [
+            [_server_seconds(name, workers, bench.size(20, 4)) for workers in (FEW, MANY)]
+            for _ in range(bench.size(3, 1))
+        ]
+        few, many = map(median, zip(*rounds, strict=True))
         per_push = (many - few) / (MANY - FEW)
+        if per_push <= 0:
+            raise Failed(
+                f"An update took the server no longer with {MANY} workers than with {FEW}. Is the machine busy?"
+            )
         return Costs(size, worker, max(0, few - FEW * per_push), per_push)
 
     return bench.once(f"costs, {name}", measure)
@@ -116,7 +130,7 @@ def check(bench: Bench) -> Iterator[Row]:
         size = {EXACT: (10, 4), LOW_RANK: (100, 10), LOCAL: (4 * LOCAL_STEPS, LOCAL_STEPS)}[name]
         case, job = f"{name}, {link_name(mbit)}, {workers} workers", _job(workers, mbit, *bench.size(size, (4, 2)))
         predicted = _costs(bench, name).step_ms(workers, mbit)
-        ours = bench.once(case, partial(train, job, Script(SETTINGS[name])))
+        ours = bench.once(case, partial(train, job, _script(name)))
         ratio = ours.ms / predicted
         yield Row(
             case,
