@@ -4,8 +4,8 @@ from paramserver.core.policies.stream import Stream
 from paramserver.core.roster import Member
 from paramserver.core.work import Kind, Share
 
-LEASE_SECONDS = 0.25
-"""Long enough that asking for more costs little, short enough that schedules and progress keep up."""
+LEASE_SECONDS = 1.0
+"""Long enough that the few milliseconds between leases cost under 1%, short enough that progress keeps up."""
 
 MOST_TURNS = 64
 
