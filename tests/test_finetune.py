@@ -1,7 +1,10 @@
 """A real pretrained model from Hugging Face, fine-tuned across hosts."""
 
 import re
+from contextlib import closing
+from functools import cache
 from pathlib import Path
+from statistics import mean
 
 import huggingface_hub
 import pytest
@@ -95,21 +98,29 @@ def test_padded_dicts_match_plain_pytorch_even_if_a_workers_frozen_weights_diffe
 
 @pytest.fixture(scope="module")
 def one_process(tmp_path_factory, pretrained):
-    lab = Lab(tmp_path_factory.mktemp("alone"))
-    try:
-        process = lab.start("python", EXAMPLE, "--model", pretrained)
-        process.finish(PATIENCE)
-        return accuracy(process)
-    finally:
-        lab.close()
+    @cache
+    def trained(seed):
+        with closing(Lab(tmp_path_factory.mktemp("alone"))) as lab:
+            process = lab.start("python", EXAMPLE, "--model", pretrained, "--seed", seed)
+            process.finish(PATIENCE)
+            return accuracy(process)
+
+    return trained
 
 
+# Dropout alone moves one run by over half a point, so what a lossy mode costs shows only in a mean.
 @pytest.mark.slow
 @pytest.mark.timeout(2 * PATIENCE)
-@pytest.mark.parametrize("options", ["--compress none", "--compress lowrank", "--mode local --local-steps 10"])
-def test_the_fine_tune_reaches_the_accuracy_of_one_process(lab, lan, pretrained, one_process, options):
-    argv = [EXAMPLE, "--model", pretrained]
-    server, _ = lab.train(*argv, options=options.split(), lan=lan(3, "1gbit"), timeout=PATIENCE)
-    print(f"{options}: {accuracy(server)}%, one process: {one_process}%")
-    assert one_process > 80
-    assert accuracy(server) >= one_process - 1
+@pytest.mark.parametrize(
+    ("options", "seeds"), [("--compress none", 1), ("--mode local --local-steps 10", 3), ("--compress lowrank", 3)]
+)
+def test_the_fine_tune_reaches_the_accuracy_of_one_process(lab, lan, pretrained, one_process, options, seeds):
+    ours, alone = [], []
+    for seed in range(seeds):
+        argv = [EXAMPLE, "--model", pretrained, "--seed", seed]
+        server, _ = lab.train(*argv, options=options.split(), lan=lan(3, "1gbit"), timeout=PATIENCE)
+        ours.append(accuracy(server))
+        alone.append(one_process(seed))
+    print(f"{options}: {ours}, one process: {alone}")
+    assert min(alone) > 80
+    assert mean(ours) >= mean(alone) - 1

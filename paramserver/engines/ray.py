@@ -35,7 +35,10 @@ def cluster() -> Iterator[Address]:
     try:
         ray.init("auto", logging_level=logging.ERROR)
     except ray.exceptions.RayError as error:
-        raise Error(f"Cannot connect to the Ray cluster: {error}") from None
+        # Ray misses its token before it misses the cluster.
+        raise Error(
+            f"Cannot connect to a Ray cluster. If none is running, start one with `ray start --head`. Ray says: {error}"
+        ) from None
     except ConnectionError:
         raise Error(
             "No Ray cluster is running here. Start one with `ray start --head`, or on a node of yours, set RAY_ADDRESS."
