@@ -57,7 +57,10 @@ def _parser() -> _Parser:
 def _refuse_unknown(command: str, given: str) -> NoReturn:
     name = given.partition("=")[0].lstrip("-").replace("-", "_").lower()
     if (owners := settings.OPTIONS.get(name, {}).get("commands")) and command not in owners:
-        raise UsageError(f"{settings.flag(name)} is an option of `paramserver {owners[-1]}`, not of `{command}`.")
+        raise UsageError(
+            f"{settings.flag(name)} is an option of `paramserver {owners[-1]}`, not of `{command}`. Give it there, or "
+            f"in the script as join(..., {name}=...)."
+        )
     known = [option for option, declared in settings.OPTIONS.items() if command in declared["commands"]]
     close = difflib.get_close_matches(name, known, n=1)
     hint = "The script's own options go after its name." if command in _SCRIPT_COMMANDS else "See its --help."

@@ -245,7 +245,8 @@ class Run:
         atexit.unregister(self._close_at_exit)
         if getattr(_latest, "run", None) is self:
             _latest.run = None
-        if launch.current and self._epoch_broken and not self.is_server and not (error or sys.exception()):
+        ran_on = self._epoch_broken and not (self._role.ended_script or error or sys.exception())
+        if launch.current and ran_on and not self.is_server:
             console.log.warning(
                 "This worker broke out of its last loop and ran the code after it, with weights that are not final. "
                 "Put that break under `if run.is_server`."

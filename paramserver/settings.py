@@ -106,7 +106,7 @@ def _option(default: Any, parse: Parser, commands: str, metavar: str, help: str,
 class Settings:
     role: str | None = _option(None, _choice("server", "worker"), "", "", "what this process is")
     workers: int = _option(
-        0, _whole(0, limits.WORKERS), "run server", "N", "workers to start with the server (2; for server, 0)"
+        0, _whole(0, limits.WORKERS), "run server", "N", "workers to start (2 for run and ray, 0 for server)"
     )
     bind: Address = _option(
         Address("0.0.0.0", DEFAULT_PORT),

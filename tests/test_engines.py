@@ -19,6 +19,17 @@ from tests.harness import TOKEN
 
 TORCHRUN = ["python", Path(sysconfig.get_path("scripts"), "torchrun")]
 TORCH_RANK = {"RANK": 0, "WORLD_SIZE": 3, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 29500}
+STOPS_EARLY = """
+    import sys, torch, paramserver
+    model = torch.nn.Linear(2, 1)
+    run = paramserver.join(model, torch.optim.SGD(model.parameters(), lr=0.1))
+    for epoch in run.epochs(2):
+        for _ in run.batches(range(2)):
+            run.skip()
+        if sys.argv[1] == "True":
+            break
+    print("past the loop")
+"""
 
 
 def slurm_task(rank, tasks=3, nodes=1, step=0):
@@ -47,6 +58,16 @@ def test_torchrun_on_two_hosts(lab, lan):
         node.finish()
     assert_matches_reference(lab, Large)
     assert hosts[1].bytes()[0] > 15 * sum(weight.nbytes for weight in Large().model.parameters())
+
+
+@pytest.mark.parametrize("breaks", [False, True])
+def test_a_rank_is_warned_of_running_past_its_loop_only_if_it_did(lab, lan, breaks):
+    script, host = lab.script(STOPS_EARLY), lan(1).hosts[0]
+    variables = TORCH_RANK | {"WORLD_SIZE": 2}
+    ranks = [lab.start("python", script, breaks, env=variables | {"RANK": rank}, host=host) for rank in range(2)]
+    outputs = [rank.finish() for rank in ranks]
+    assert ["past the loop" in output for output in outputs] == [True, breaks]
+    assert ["broke out of its last loop" in output for output in outputs] == [False, breaks]
 
 
 def test_a_given_token_stays_out_of_the_store_so_every_rank_needs_it(lab, lan):

@@ -297,6 +297,7 @@ def test_hogwild_resumes(lab):
 def test_hogwild_refuses_a_remote_worker_and_goes_on(lab, lan):
     here, there = lan(2).hosts
     server = lab.server(*Momentum.argv(), options=["--mode", "hogwild"], host=here)
+    server.wait_for("on this machine only")
     assert "--mode async" in lab.worker(server, *Momentum.argv(), host=there).fail()
     lab.worker(server, *Momentum.argv(), host=here).finish()
     server.finish()

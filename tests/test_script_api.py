@@ -488,6 +488,12 @@ def test_misuse_on_a_worker_is_named_without_a_traceback(lab, mistake, message):
     assert message in refusal(lab, *argv(mistaken, mistake))
 
 
+def test_a_mistake_that_every_worker_makes_is_the_servers_exit_status_too(lab):
+    command = lab.start("paramserver", "run", *argv(mistaken, "step"))
+    assert "failed in the same way" in command.fail()
+    assert command.wait() == 2
+
+
 # Without the command line
 
 

@@ -1,7 +1,7 @@
 """Slow links: compression and local steps beside DDP, its hooks and post-local SGD."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -13,8 +13,9 @@ from benchmarks.lan import UNLIMITED, link_name
 from benchmarks.peers import DDP, FP16, HOOKS, POST_LOCAL, POWER_SGD
 from benchmarks.plot import Line, plot_accuracy
 from benchmarks.report import Bench, Case, Row, Table
-from benchmarks.timing import WINDOWS, Outcome, Point, byte_count
+from benchmarks.timing import WINDOWS, Outcome, Point, byte_count, interleaved
 
+ALONE = "one process"
 AUTO, LOCAL = "`--compress auto`", "`--mode local --compress auto`"
 MODES = {AUTO: "sync", LOCAL: "local"}
 CONTENDERS = [AUTO, LOCAL, DDP, *HOOKS, POST_LOCAL]
@@ -118,16 +119,36 @@ def _entry(bench: Bench, name: str, mbit: int, workers: int = 2) -> Entry:
 
 
 def _exact(bench: Bench) -> Entry:
-    run = bench.once("one process", partial(peers.one_process, _full_job(bench, "one process", None, 1)))
+    run = bench.once(ALONE, partial(peers.one_process, _full_job(bench, ALONE, None, 1)))
     return Entry(run, run)
 
 
-def _speed(case: str, ours: Entry, peer_name: str, peer: Entry, at_least: float | None = None) -> Row:
-    speedup = peer.timed.ms / ours.timed.ms
+def _sprint(bench: Bench, name: str, mbit: int) -> Callable[[], Outcome]:
+    if name in (LOCAL, POST_LOCAL) or bench.quick:
+        job = _short_job(bench, name, mbit, 2)
+    else:
+        job = Job(REFERENCE, *((10, 4) if name in (DDP, FP16) and mbit < 1000 else (100, 20)), 2, mbit)
+    if name in MODES:
+        return partial(train, job, _script(bench, name, "auto"))
+    return partial(peers.one_process, job) if name == ALONE else partial(peers.ddp, job, name, fast_warmup=True)
+
+
+def _race(bench: Bench, mbit: int, *names: str) -> dict[str, Outcome]:
+    """Short runs in turn. Full runs lie minutes apart, and the machine's speed drifts by more than some leads."""
+    sprints = [_sprint(bench, name, mbit) for name in names]
+    label = f"in turn on {link_name(mbit)}: {'; '.join(names)}"
+    return dict(zip(names, bench.once(label, lambda: interleaved(bench.size(3, 1), *sprints)), strict=True))
+
+
+def _speed(bench: Bench, mbit: int, race: dict[str, Outcome], peer_name: str, at_least: float | None = None) -> Row:
+    """The first of the race beside a peer, with the accuracy of their full runs."""
+    name = next(iter(race))
+    ours, peer = _entry(bench, name, mbit), _exact(bench) if peer_name == ALONE else _entry(bench, peer_name, mbit)
+    speedup = race[peer_name].ms / race[name].ms
     return Row(
-        case,
-        ours.timed.time,
-        f"{peer_name}: {peer.timed.time}",
+        f"{link_name(mbit)}, {name}",
+        race[name].time,
+        f"{peer_name}: {race[peer_name].time}",
         f"{speedup:.2f} times as fast",
         f"at least {at_least}" if at_least else "",
         speedup >= at_least if at_least else None,
@@ -145,32 +166,33 @@ def _points_lost(case: str, ours: Entry, exact: Entry, at_most: float) -> Row:
 def compressed(mbit: int, at_least: float, bench: Bench) -> Iterator[Row]:
     case, ours = f"{link_name(mbit)}, {AUTO}", _entry(bench, AUTO, mbit)
     yield _points_lost(case, ours, _exact(bench), 0.5)
-    yield _speed(case, ours, DDP, _entry(bench, DDP, mbit), at_least)
+    yield _speed(bench, mbit, _race(bench, mbit, AUTO, DDP), DDP, at_least)
 
 
 def best_hook(bench: Bench) -> Iterator[Row]:
-    case, ours = f"100 Mbit, {AUTO}", _entry(bench, AUTO, 100)
     hooks = {name: _entry(bench, name, 100) for name in HOOKS}
     accurate = [name for name, hook in hooks.items() if _exact(bench).trained.score - hook.trained.score <= 0.5]
     # If every hook loses more than that, the fastest of them is still worth seeing.
-    best = min(accurate or hooks, key=lambda name: hooks[name].timed.ms)
-    label = f"the fastest hook within 0.5 points, {best}" if accurate else f"no hook is within 0.5 points; {best}"
-    yield _speed(case, ours, label, hooks[best], 1 if accurate else None)
+    race = _race(bench, 100, AUTO, *(accurate or hooks))
+    best = min(accurate or hooks, key=lambda name: race[name].ms)
+    row = _speed(bench, 100, race, best, 1 if accurate else None)
+    label = "the fastest hook within 0.5 points," if accurate else "no hook is within 0.5 points;"
+    yield replace(row, peer=f"{label} {row.peer}")
 
 
 def local(bench: Bench) -> Iterator[Row]:
     case, ours = f"100 Mbit, {LOCAL}", _entry(bench, LOCAL, 100)
     yield _points_lost(case, ours, _exact(bench), 0.7)
-    yield _speed(case, ours, DDP, _entry(bench, DDP, 100), 15)
-    yield _speed(case, ours, "one process", _exact(bench), 1.3)
-    yield _speed(case, ours, POST_LOCAL, _entry(bench, POST_LOCAL, 100))
+    race = _race(bench, 100, LOCAL, ALONE, POST_LOCAL, DDP)
+    for peer_name, at_least in ((DDP, 15), (ALONE, 1.3), (POST_LOCAL, None)):
+        yield _speed(bench, 100, race, peer_name, at_least)
     # The most that computing during an exchange could gain.
     if parts := ours.timed.details["status"]["step_seconds"]:
         yield Row(case, f"an exchange is {(parts['server'] + parts['network']) / sum(parts.values()):.0%} of a round")
 
 
 def everyone(mbit: int, workers: int, bench: Bench) -> Iterator[Table]:
-    entries = {name: _entry(bench, name, mbit, workers) for name in CONTENDERS} | {"one process": _exact(bench)}
+    entries = {name: _entry(bench, name, mbit, workers) for name in CONTENDERS} | {ALONE: _exact(bench)}
     rows = []
     for name, entry in entries.items():
         timed, reached = entry.timed, seconds_to(FIXED_ACCURACY, entry.curve)
@@ -196,7 +218,7 @@ def plot(bench: Bench) -> Iterator[Row]:
     entries = {name: _entry(bench, name, 100) for name in [AUTO, LOCAL, DDP, FP16, "DDP, PowerSGD rank 4", POST_LOCAL]}
     lines = [
         Line(f"paramserver {name.strip('`')}" if name in MODES else name, entry.curve, name in MODES, entry.projected)
-        for name, entry in (entries | {"one process": _exact(bench)}).items()
+        for name, entry in (entries | {ALONE: _exact(bench)}).items()
     ]
     path = bench.folder / PLOT.name if bench.quick else PLOT
     plot_accuracy(lines, "Fashion-MNIST, a 1.9 M-parameter MLP, 2 workers on 100 Mbit", path)

@@ -70,8 +70,8 @@ def hogwild(bench: Bench) -> Iterator[Row]:
     plain = _one_process(bench)
     yield Row(
         "`hogwild`, 2 workers: accuracy",
-        ours.time,
-        f"one process: {plain.time}",
+        "",
+        "one process",
         f"{plain.score - ours.score:.2f} points lost",
         "at most 1",
         plain.score - ours.score <= 1,

@@ -19,6 +19,8 @@ class Standing(Protocol):
 class Role(ABC):
     is_server = True
     worker_id = 0
+    ended_script = False
+    """Whether it raised SystemExit because the run was over, which a handler at exit has no other way to see."""
     seed: int
     standing: Standing
 

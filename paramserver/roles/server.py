@@ -113,6 +113,8 @@ class ServerRole(Role):
         found = addresses.reachable_at(self.address)
         if self.address.loopback or not found:
             where, found = "Only this machine can reach it. Start each worker with", found or [_loopback(self.address)]
+        elif self._step.shared_weights:
+            where = "hogwild takes workers on this machine only. Start each with"
         else:
             where = "On each other machine, run"
         script = self._launch.argv if self._launch else ["SCRIPT"]
@@ -136,7 +138,7 @@ class ServerRole(Role):
             with self._interrupts:
                 self._serving.advance()
             if self._serving.halted:
-                raise Error(self._serving.halted)
+                raise self._serving.halted
             self._observer.tick(self._serving.conditions)
             self._itinerary.between_updates()
             self._mind_the_wait()

@@ -65,26 +65,26 @@ def goodbye_for(error: BaseException | None) -> Goodbye:
     return Goodbye(printable(describe(error)) if isinstance(error, Exception) else None)
 
 
-@contextlib.contextmanager
-def _script_ends_with_run() -> Iterator[None]:
-    try:
-        yield
-    except RunOver:
-        log.info("The run is over for this worker.")
-        raise SystemExit(0) from None
-
-
 class WorkerRole(Role):
     is_server = False
 
     def __init__(self, model: ModelTensors, optimizers: Optimizers, settings: Settings) -> None:
-        with _script_ends_with_run():
+        with self._script_ends_with_run():
             self.standing = self._session = connect(model, optimizers, settings)
         self.seed, self.worker_id = self._session.seed, self._session.worker_id
         self._feeds = Feeds(settings.max_share)
         self._progress, self._samples = Progress(), 0
         self._calls = 0
         """Of `batches` and `steps` in this epoch."""
+
+    @contextlib.contextmanager
+    def _script_ends_with_run(self) -> Iterator[None]:
+        try:
+            yield
+        except RunOver:
+            log.info("The run is over for this worker.")
+            self.ended_script = True
+            raise SystemExit(0) from None
 
     def _next_open(self, loop: int) -> LoopOpened:
         while not self._session.opened:
@@ -98,7 +98,7 @@ class WorkerRole(Role):
 
     def epochs(self, loop: int, total: int | None) -> Generator[int, None, None]:
         previous = None
-        with _script_ends_with_run():
+        with self._script_ends_with_run():
             while (position := self._next_open(loop).position)[0] == loop:
                 _, epoch, call = position
                 if epoch == previous and call >= self._calls:
@@ -113,7 +113,7 @@ class WorkerRole(Role):
     def turns(self, position: Position, loop: Loop, *, stands_alone: bool) -> Generator[Turn, None, None]:
         session = self._session
         self._calls = position[2] + 1
-        with _script_ends_with_run(), contextlib.ExitStack() as cleanup:
+        with self._script_ends_with_run(), contextlib.ExitStack() as cleanup:
             cleanup.callback(self._progress.hide)
             feed = None
             # Past a loop that stands alone there may be nothing but the script's end, which is for the server only.

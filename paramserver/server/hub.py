@@ -53,6 +53,7 @@ class Hub:
         self._announcement: messages.Message | None = None
         self._goodbye: messages.Message | None = None
         self._stop_at = float("inf")
+        self._last_failure: str | None = None
         self._context = link.Context()
         try:
             # ZeroMQ binds to addresses and interfaces, not to host names.
@@ -223,9 +224,11 @@ class Hub:
                 self._drop(peer, "left", level=logging.INFO)
             case messages.Goodbye(error=str(error), misuse=misuse):
                 reason = printable(error)
-                self._drop(
-                    peer, f"failed{':' if misuse else ' with'} {reason}", Failure(peer.id, reason, misuse=misuse)
-                )
+                how = f"with {'a mistake in the script: ' if misuse else ''}{reason.removesuffix('.')}"
+                if reason == self._last_failure:
+                    how = "in the same way"
+                self._last_failure = reason
+                self._drop(peer, f"failed {how}", Failure(peer.id, reason, misuse=misuse))
             case _:
                 raise ProtocolError(f"a {type(message).__name__} message, which is not a worker's to send")
 

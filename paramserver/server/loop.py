@@ -14,7 +14,7 @@ from paramserver.core.policies.base import Policy
 from paramserver.core.work import Failure, Rules, Share
 from paramserver.protocol import messages, shared
 from paramserver.protocol.average import Totals
-from paramserver.protocol.errors import ProtocolError
+from paramserver.protocol.errors import Error, ProtocolError, UsageError
 from paramserver.protocol.manifest import source_difference
 from paramserver.protocol.text import printable
 from paramserver.protocol.threads import ThreadBudget
@@ -82,7 +82,7 @@ class Serving:
         self._ticked = self._stepping = 0.0
         self._busy: deque[float] = deque(maxlen=8)
         self._remarks: deque[str] = deque(maxlen=8)
-        self.halted: str | None = None
+        self.halted: Error | None = None
         """Why the run cannot go on."""
 
     @property
@@ -220,7 +220,7 @@ class Serving:
                         messages.LoopClosed(self._position, self._store.version, self._store.totals.sums)
                     )
                 case ev.Halt(share, failures):
-                    self.halted = self._describe(share, failures)
+                    self.halted = self._explain(share, failures)
         self.publisher.settle()
 
     def _grant(self, grant: ev.Grant) -> None:
@@ -287,15 +287,15 @@ class Serving:
         scheme = self._compression.scheme
         self.publisher.compress(scheme.down if scheme else None)
 
-    def _describe(self, share: Share | None, failures: tuple[Failure, ...]) -> str:
+    def _explain(self, share: Share | None, failures: tuple[Failure, ...]) -> Error:
         if all(failure.misuse for failure in failures):
-            return failures[0].reason
+            return UsageError(failures[0].reason)
         what = "The loop fails wherever it runs"
         if share and self._order.work.portable:
             keys = [key for turn in share.turns for key in self._order.at(turn)]
             shown = printable(str(keys[:1000]), 10_000) + (f" and {len(keys) - 1000} more" if keys[1000:] else "")
             what = f"The share with the sample indices {shown} fails wherever it runs"
         reasons = "".join(f"\n  worker {failure.worker}: {failure.reason}" for failure in dict.fromkeys(failures))
-        return (
+        return Error(
             f"{what}, at version {self._store.version}:{reasons}\nLook at the data, the script and the learning rate."
         )
