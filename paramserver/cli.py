@@ -12,7 +12,7 @@ from paramserver.engines import ray
 from paramserver.launch import Launch
 from paramserver.observe import terminal
 from paramserver.protocol.address import Address
-from paramserver.protocol.errors import Error, UsageError
+from paramserver.protocol.errors import Error, UsageError, exit_status
 from paramserver.protocol.release import RELEASE
 from paramserver.script import INTERRUPTED, run_script
 
@@ -120,6 +120,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _launch(arguments.command, _flags(arguments), arguments.argv)
     except Error as error:
         console.show_error(error)
-        return 2 if isinstance(error, UsageError) else 1
+        return exit_status(error)
     except KeyboardInterrupt:
         return INTERRUPTED

@@ -48,7 +48,7 @@ def show_log(level: int = logging.INFO) -> None:
 def show_error(error: errors.Error) -> None:
     """The message and no traceback. For a mistake in the script, also its line."""
     where = ""
-    if isinstance(error, errors.UsageError):
+    if isinstance(error, errors.UsageError) and not isinstance(error, errors.WorkersMisuse):
         frames = traceback.extract_tb(error.__traceback__)
         entry = Path(sysconfig.get_path("scripts"), "paramserver")
         if users := [f for f in frames if not f.filename.startswith(_NOT_THE_USERS) and Path(f.filename) != entry]:

@@ -8,7 +8,7 @@ import traceback
 from pathlib import Path
 
 from paramserver import console, launch, settings
-from paramserver.protocol.errors import Error, ServerStopped, UsageError
+from paramserver.protocol.errors import Error, ServerStopped, UsageError, exit_status
 
 INTERRUPTED = 130
 
@@ -74,7 +74,7 @@ def _report(ending: BaseException | None, script: str, is_child: bool) -> int:
             pass
         case Error():
             console.show_error(ending)
-            return 2 if isinstance(ending, UsageError) else 1
+            return exit_status(ending)
         case _:
             frames = ending.__traceback__
             while frames and frames.tb_frame.f_code.co_filename != script:

@@ -1,5 +1,7 @@
 """One error for the user to act on, and one for a peer that breaks the protocol."""
 
+MISUSE_STATUS = 2
+
 
 class Error(Exception):
     """The run cannot go on. The message names the cause and the next step."""
@@ -12,9 +14,17 @@ class UsageError(Error, ValueError):
     """
 
 
+class WorkersMisuse(UsageError):
+    """The script's mistake, as workers reported it. The server's own traceback does not lead to it."""
+
+
 class ServerStopped(Error):
     """The server ended the run early, and has said why."""
 
 
 class ProtocolError(Exception):
     """A peer sent something that the protocol does not allow."""
+
+
+def exit_status(error: Error) -> int:
+    return MISUSE_STATUS if isinstance(error, UsageError) else 1

@@ -1,5 +1,6 @@
 """The command line: mistakes, interrupts, and the workers that it starts."""
 
+import re
 import shlex
 import signal
 import socket
@@ -112,6 +113,13 @@ def test_a_mistake_in_the_loop_is_not_blamed_on_the_data(lab):
     server = lab.server(name := script(lab, inside="continue"), options=["--min-workers", 2])
     assert [worker.wait() for worker in [lab.worker(server, name) for _ in range(2)]] == [2, 2]
     assert server.fail().splitlines()[-1].startswith("paramserver: error: A turn of the loop ended without run.step")
+    assert server.wait() == 2
+
+
+def test_a_mistake_in_the_loop_is_placed_on_its_own_line_only(lab):
+    process = lab.start("paramserver", "run", "--workers", 1, script(lab, inside="run.step(loss, weight=-1)"))
+    assert process.wait() == 2
+    assert re.findall(r"train\.py, line (\d+)", process.output) == ["8"]
 
 
 def test_the_printed_command_works_as_pasted(lab):

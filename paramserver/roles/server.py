@@ -19,7 +19,7 @@ from paramserver.modes import MODES
 from paramserver.observe.observer import Observer
 from paramserver.observe.words import to_json
 from paramserver.protocol.address import Address
-from paramserver.protocol.errors import Error, UsageError
+from paramserver.protocol.errors import MISUSE_STATUS, Error, UsageError, WorkersMisuse
 from paramserver.protocol.keys import Keys
 from paramserver.protocol.messages import Goodbye, Position
 from paramserver.protocol.sources import Loop
@@ -174,7 +174,8 @@ class ServerRole(Role):
         # One that was killed says nothing against the script, so a server open to others goes on waiting.
         failed = any(status and 0 < status < 128 for status in statuses)
         if running < needed and connected <= running and (self._closed_to_others or (failed and not running)):
-            raise Error(
+            kind = WorkersMisuse if set(statuses) - {None} == {MISUSE_STATUS} else Error
+            raise kind(
                 f"{len(statuses) - running} of the {len(statuses)} workers ended before the run did. "
                 "Their messages are above."
             )

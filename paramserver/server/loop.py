@@ -14,7 +14,7 @@ from paramserver.core.policies.base import Policy
 from paramserver.core.work import Failure, Rules, Share
 from paramserver.protocol import messages, shared
 from paramserver.protocol.average import Totals
-from paramserver.protocol.errors import Error, ProtocolError, UsageError
+from paramserver.protocol.errors import Error, ProtocolError, WorkersMisuse
 from paramserver.protocol.manifest import source_difference
 from paramserver.protocol.text import printable
 from paramserver.protocol.threads import ThreadBudget
@@ -289,7 +289,7 @@ class Serving:
 
     def _explain(self, share: Share | None, failures: tuple[Failure, ...]) -> Error:
         if all(failure.misuse for failure in failures):
-            return UsageError(failures[0].reason)
+            return WorkersMisuse(failures[0].reason)
         what = "The loop fails wherever it runs"
         if share and self._order.work.portable:
             keys = [key for turn in share.turns for key in self._order.at(turn)]
