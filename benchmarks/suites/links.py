@@ -18,7 +18,7 @@ from benchmarks.timing import WINDOWS, Outcome, Point, byte_count, interleaved
 ALONE = "one process"
 AUTO, LOCAL = "`--compress auto`", "`--mode local --compress auto`"
 MODES = {AUTO: "sync", LOCAL: "local"}
-CONTENDERS = [AUTO, LOCAL, DDP, *HOOKS, POST_LOCAL]
+CONTENDERS = [AUTO, LOCAL, DDP, *HOOKS, POST_LOCAL, ALONE]
 FIXED_ACCURACY = 87.0
 PLOT = Path(__file__).parents[2] / "docs" / "accuracy-vs-time.png"
 
@@ -87,13 +87,19 @@ def _short_job(bench: Bench, name: str, mbit: int, workers: int) -> Job:
     return Job(REFERENCE, warmup + bench.size(WINDOWS, 1) * window, warmup, workers, mbit)
 
 
+def _launcher(bench: Bench, name: str, job: Job, *, fast_warmup: bool) -> Callable[[], Outcome]:
+    if name in MODES:
+        return partial(train, job, _script(bench, name, "auto"))
+    if name == ALONE:
+        return partial(peers.one_process, job)
+    return partial(peers.ddp, job, name, fast_warmup=fast_warmup)
+
+
 def _timed(bench: Bench, name: str, mbit: int, workers: int) -> Outcome:
     full = (name, mbit, workers) in FULL_RUNS
     job = (_full_job if full else _short_job)(bench, name, mbit, workers)
     label = f"{name}, {link_name(mbit)}, {workers} workers"
-    if name in MODES:
-        return bench.once(label, partial(train, job, _script(bench, name, "auto")))
-    return bench.once(label, partial(peers.ddp, job, name, fast_warmup=not full))
+    return bench.once(label, _launcher(bench, name, job, fast_warmup=not full))
 
 
 def _trained(bench: Bench, name: str, workers: int, timed: Outcome) -> Outcome:
@@ -114,6 +120,8 @@ def _trained(bench: Bench, name: str, workers: int, timed: Outcome) -> Outcome:
 
 
 def _entry(bench: Bench, name: str, mbit: int, workers: int = 2) -> Entry:
+    if name == ALONE:
+        return _exact(bench)
     timed = _timed(bench, name, mbit, workers)
     return Entry(timed, timed if (name, mbit, workers) in FULL_RUNS else _trained(bench, name, workers, timed))
 
@@ -128,9 +136,7 @@ def _sprint(bench: Bench, name: str, mbit: int) -> Callable[[], Outcome]:
         job = _short_job(bench, name, mbit, 2)
     else:
         job = Job(REFERENCE, *((10, 4) if name in (DDP, FP16) and mbit < 1000 else (100, 20)), 2, mbit)
-    if name in MODES:
-        return partial(train, job, _script(bench, name, "auto"))
-    return partial(peers.one_process, job) if name == ALONE else partial(peers.ddp, job, name, fast_warmup=True)
+    return _launcher(bench, name, job, fast_warmup=True)
 
 
 def _race(bench: Bench, mbit: int, *names: str) -> dict[str, Outcome]:
@@ -143,7 +149,7 @@ def _race(bench: Bench, mbit: int, *names: str) -> dict[str, Outcome]:
 def _speed(bench: Bench, mbit: int, race: dict[str, Outcome], peer_name: str, at_least: float | None = None) -> Row:
     """The first of the race beside a peer, with the accuracy of their full runs."""
     name = next(iter(race))
-    ours, peer = _entry(bench, name, mbit), _exact(bench) if peer_name == ALONE else _entry(bench, peer_name, mbit)
+    ours, peer = _entry(bench, name, mbit), _entry(bench, peer_name, mbit)
     speedup = race[peer_name].ms / race[name].ms
     return Row(
         f"{link_name(mbit)}, {name}",
@@ -192,7 +198,7 @@ def local(bench: Bench) -> Iterator[Row]:
 
 
 def everyone(mbit: int, workers: int, bench: Bench) -> Iterator[Table]:
-    entries = {name: _entry(bench, name, mbit, workers) for name in CONTENDERS} | {ALONE: _exact(bench)}
+    entries = {name: _entry(bench, name, mbit, workers) for name in CONTENDERS}
     rows = []
     for name, entry in entries.items():
         timed, reached = entry.timed, seconds_to(FIXED_ACCURACY, entry.curve)
@@ -215,10 +221,11 @@ def everyone(mbit: int, workers: int, bench: Bench) -> Iterator[Table]:
 
 
 def plot(bench: Bench) -> Iterator[Row]:
-    entries = {name: _entry(bench, name, 100) for name in [AUTO, LOCAL, DDP, FP16, "DDP, PowerSGD rank 4", POST_LOCAL]}
+    drawn = [AUTO, LOCAL, DDP, FP16, "DDP, PowerSGD rank 4", POST_LOCAL, ALONE]
+    entries = {name: _entry(bench, name, 100) for name in drawn}
     lines = [
         Line(f"paramserver {name.strip('`')}" if name in MODES else name, entry.curve, name in MODES, entry.projected)
-        for name, entry in (entries | {ALONE: _exact(bench)}).items()
+        for name, entry in entries.items()
     ]
     path = bench.folder / PLOT.name if bench.quick else PLOT
     plot_accuracy(lines, "Fashion-MNIST, a 1.9 M-parameter MLP, 2 workers on 100 Mbit", path)
