@@ -9,9 +9,9 @@ from statistics import median
 from paramserver.core import events as ev
 from paramserver.core.coordinator import Coordinator
 from paramserver.core.ledger import Ledger
+from paramserver.core.policies.asynchronous import AsyncPolicy
 from paramserver.core.policies.base import Policy
-from paramserver.core.policies.rounds import Rounds
-from paramserver.core.policies.stream import Stream
+from paramserver.core.policies.sync import SyncPolicy
 from paramserver.core.work import Kind, Rules, Work
 
 SHARE = 32
@@ -33,7 +33,7 @@ def seconds_a_step(policy: type[Policy], workers: int) -> float:
             if isinstance(instruction, ev.Grant):
                 lease = instruction.lease
                 events += [ev.Delivered(lease.worker, lease.id), ev.Started(lease.worker, lease.id)]
-                pushes.append(ev.Pushed(lease.worker, lease.id, 1.0, speeds[lease.worker] * lease.share.size))
+                pushes.append(ev.Pushed(lease.worker, lease.id, 1.0, speeds[lease.worker] * lease.task.size))
             elif isinstance(instruction, ev.Update):
                 events.append(ev.Tick())
     assert core.policy is None, "the loop did not finish"
@@ -42,7 +42,7 @@ def seconds_a_step(policy: type[Policy], workers: int) -> float:
 
 def main() -> None:
     print("| Mode | Workers | ms a step | µs a worker |\n|---|---|---|---|")
-    for mode, policy in (("sync", Rounds), ("async", Stream)):
+    for mode, policy in (("sync", SyncPolicy), ("async", AsyncPolicy)):
         for workers in (10, 100, 1000):
             seconds = median(seconds_a_step(policy, workers) for _ in range(3))
             print(f"| {mode} | {workers:,} | {seconds * 1e3:.2f} | {seconds / workers * 1e6:.0f} |")

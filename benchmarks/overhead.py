@@ -21,8 +21,8 @@ import torch.utils.tensorboard
 from benchmarks.cluster import Script, _free_port, cluster
 from benchmarks.job import REFERENCE, Job
 from benchmarks.timing import Mark
-from paramserver.observe.observer import Observer
-from paramserver.server.status import Monitor
+from paramserver.monitor.reporter import Reporter
+from paramserver.monitor.status import Monitor
 
 BLOCK = 20
 BLOCKS = 63
@@ -43,7 +43,7 @@ def _in_watched_blocks(method: Callable[..., None], monitor_of: Callable[[Any], 
 
 def _alternate(terminal: int) -> None:
     """The processes are forked, so they inherit these changes."""
-    construct = Observer.__init__
+    construct = Reporter.__init__
 
     def in_terminal(*arguments: Any) -> None:
         os.environ["TERM"] = "xterm"
@@ -51,8 +51,8 @@ def _alternate(terminal: int) -> None:
         construct(*arguments)
 
     for owner, name, changed in (
-        (Observer, "__init__", in_terminal),
-        (Observer, "tick", _in_watched_blocks(Observer.tick, lambda observer: observer._monitor)),
+        (Reporter, "__init__", in_terminal),
+        (Reporter, "tick", _in_watched_blocks(Reporter.tick, lambda reporter: reporter._monitor)),
         (Monitor, "accepted", _in_watched_blocks(Monitor.accepted, lambda monitor: monitor)),
         (Monitor, "updated", _in_watched_blocks(Monitor.updated, lambda monitor: monitor)),
     ):

@@ -7,20 +7,26 @@ from paramserver.protocol.errors import Error
 from paramserver.protocol.release import RELEASE
 
 if TYPE_CHECKING:
-    from paramserver.programs import Server, Share, Worker
-    from paramserver.run import Run, join
+    from paramserver.loops.programs import Server, Share, Worker
+    from paramserver.loops.run import Run, join
 
 __all__ = ["Error", "Run", "Server", "Share", "Worker", "join"]
 __version__ = RELEASE
 
-_HOMES = {"join": "run", "Run": "run", "Server": "programs", "Worker": "programs", "Share": "programs"}
+_MODULES = {
+    "join": "loops.run",
+    "Run": "loops.run",
+    "Server": "loops.programs",
+    "Worker": "loops.programs",
+    "Share": "loops.programs",
+}
 
 
 def __getattr__(name: str) -> Any:
     """Imported on first use, so that the commands which need no torch start at once."""
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'paramserver' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"paramserver.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"paramserver.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -1,6 +1,6 @@
 import sys
 
-from paramserver.cli import main
+from paramserver.launch.cli import main
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -8,10 +8,11 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
-from paramserver.protocol import limits, schemes
-from paramserver.protocol.address import DEFAULT_PORT, Address, bind_address, server_address
+from paramserver.protocol import limits
+from paramserver.protocol.codecs import schemes
 from paramserver.protocol.errors import UsageError
-from paramserver.protocol.keys import clean_token
+from paramserver.protocol.transport.addresses import DEFAULT_PORT, Address, bind_address, server_address
+from paramserver.protocol.transport.keys import clean_token
 
 MODES = ("sync", "async", "local", "hogwild")
 PAGE = Address("127.0.0.1", 8555)

@@ -29,6 +29,6 @@ LOOKAHEAD = 32
 """Shares that a worker may learn of in advance."""
 
 
-def parcel_bytes(model_bytes: int) -> int:
+def bucket_bytes(model_bytes: int) -> int:
     """The most that one transfer may declare. Sparse tensors carry indices, so they can outgrow dense ones."""
     return 8 * model_bytes + (1 << 20)

@@ -52,7 +52,7 @@ class SegmentName(Struct, array_like=True, frozen=True):
     secret: bytes
 
 
-class Cargo(Struct, omit_defaults=True):
+class Payload(Struct, omit_defaults=True):
     """The tensors that come with a message: in its second frame, in a finished transfer, or in shared memory."""
 
     entries: Annotated[list[Entry], Meta(max_length=2 * limits.TENSORS)]
@@ -99,7 +99,7 @@ class Welcome(Message):
     timeout: Seconds
     shares_memory: bool
     clip_norm: float | None = None
-    weights: Cargo | None = None
+    weights: Payload | None = None
     """In hogwild, the parameters that all processes update."""
 
 
@@ -156,7 +156,7 @@ class Ready(Message):
     """Set if it does not hold what the server last sent: digests of its frozen tensors, to spare sending those."""
 
 
-class Lease(Message):
+class Compute(Message):
     lease: Count
     position: Position
     version: Count
@@ -172,7 +172,7 @@ class Lease(Message):
     codec: str | None = None
     counted: bool = False
     """Whether the worker's previous push counted, so that it keeps what its codec left out of that."""
-    cargo: Cargo | None = None
+    payload: Payload | None = None
 
 
 class Started(Message):
@@ -191,7 +191,7 @@ class Push(Message):
     busy: Seconds
     loading: Seconds
     """The part of `busy` spent waiting for data."""
-    cargo: Cargo | None = None
+    payload: Payload | None = None
     turns: Annotated[int, Meta(ge=1, le=2**63 - 1)] | None = None
     """How many of the lease's turns it took, if the worker's own data ran out before the last."""
 
@@ -204,7 +204,7 @@ class HandBack(Message):
     """How far it got with a cancelled lease, which still tells its speed."""
 
 
-class Remark(Message):
+class ScriptWarning(Message):
     """Something in the worker's script that the person at the server should know of."""
 
     text: str
@@ -245,12 +245,12 @@ AnyMessage = (
     | LoopOpened
     | LoopClosed
     | Ready
-    | Lease
+    | Compute
     | Started
     | Cancel
     | Push
     | HandBack
-    | Remark
+    | ScriptWarning
     | Goodbye
     | Inquiry
     | Status

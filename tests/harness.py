@@ -29,7 +29,9 @@ TOKEN = "a-token-for-tests"
 DEADLINE = 120
 
 _forks = multiprocessing.get_context("forkserver")
-_forks.set_forkserver_preload(["torch", "torch._dynamo", "paramserver.programs", "paramserver.cli", "tests.harness"])
+_forks.set_forkserver_preload(
+    ["torch", "torch._dynamo", "paramserver.loops.programs", "paramserver.launch.cli", "tests.harness"]
+)
 
 
 def until(condition, what, timeout=DEADLINE):
@@ -76,7 +78,7 @@ def _become(argv, folder, environment, log, namespace, exec):
     import numpy
     import torch
 
-    from paramserver import cli
+    from paramserver.launch import cli
 
     sys.stdout, sys.stderr = (open(number, "w", buffering=1, closefd=False) for number in (1, 2))  # noqa: SIM115
     multiprocessing.set_start_method("fork", force=True)

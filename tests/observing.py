@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from paramserver.observe.visit import Visit
-from paramserver.protocol.address import server_address
-from paramserver.protocol.keys import Keys
+from paramserver.protocol.transport.addresses import server_address
+from paramserver.protocol.transport.keys import Keys
+from paramserver.protocol.transport.status_client import StatusClient
 from tests.harness import TOKEN, until
 
 WATCHED = Path(__file__).with_name("watched.py")
@@ -26,8 +26,8 @@ def ask(lab, command, address, *options, token=TOKEN, **how):
 
 def status_when(server, condition):
     """The status of a server on loopback, once it meets the condition."""
-    with Visit(server_address(server.address), Keys.from_token(TOKEN), patience=60) as visit:
-        return until(lambda: condition(status := visit.status()[1]) and status, lambda: server.output)
+    with StatusClient(server_address(server.address), Keys.from_token(TOKEN), patience=60) as client:
+        return until(lambda: condition(status := client.status()[1]) and status, lambda: server.output)
 
 
 def stop(lab, *processes):

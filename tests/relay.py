@@ -4,7 +4,7 @@ import contextlib
 import socket
 import threading
 
-from paramserver.protocol.address import server_address
+from paramserver.protocol.transport.addresses import server_address
 
 
 class Relay:

@@ -15,13 +15,13 @@ from itertools import accumulate, chain, count
 from paramserver.core import events as ev
 from paramserver.core.coordinator import Coordinator
 from paramserver.core.ledger import Ledger
-from paramserver.core.policies.hogwild import Deals
-from paramserver.core.policies.local import LocalRounds
-from paramserver.core.policies.rounds import Rounds
-from paramserver.core.policies.stream import Stream
+from paramserver.core.policies.asynchronous import AsyncPolicy
+from paramserver.core.policies.hogwild import HogwildPolicy
+from paramserver.core.policies.local import LocalPolicy
+from paramserver.core.policies.sync import SyncPolicy
 from paramserver.core.work import Failure, Kind, Rules, Work
 
-POLICIES = {"sync": Rounds, "async": Stream, "local": LocalRounds, "hogwild": Deals}
+POLICIES = {"sync": SyncPolicy, "async": AsyncPolicy, "local": LocalPolicy, "hogwild": HogwildPolicy}
 SILENCE, TIMEOUT = 0.6, 15.0
 
 
@@ -78,7 +78,7 @@ class Simulation:
     # The server
 
     def start_server(self):
-        self.loop, progress, version, applied, self.beats = self.checkpoint
+        self.loop, progress, version, applied, self.steps = self.checkpoint
         self.applied, self.accepted, self.whole_pushes = list(applied), [], set()
         self.core = Coordinator(POLICIES[self.mode], self.rules, version=version, first_lease=next(self.ids) << 20)
         self.leases = {}
@@ -107,8 +107,8 @@ class Simulation:
                     self.grant(lease)
                 case ev.Accept(lease, staleness):
                     self.accept(event, lease, staleness)
-                case ev.Update(beats):
-                    self.update(beats)
+                case ev.Update(steps):
+                    self.update(steps)
                 case ev.Finish():
                     finished = True
                 case ev.Halt(_, failures):
@@ -132,22 +132,22 @@ class Simulation:
             assert staleness == 0
         if self.rules.max_staleness is not None:
             assert staleness <= self.rules.max_staleness
-        self.accepted += [position for turn in lease.share.turns for position in turn]
+        self.accepted += [position for turn in lease.task.turns for position in turn]
 
-    def update(self, beats):
+    def update(self, steps):
         if self.mode == "sync" and self.work.kind is Kind.BATCHES:
             edges = (0, *self.work.batch_ends)
-            assert sorted(self.accepted) == list(range(edges[self.beats], edges[self.beats + 1]))
+            assert sorted(self.accepted) == list(range(edges[self.steps], edges[self.steps + 1]))
         assert self.accepted
         self.applied = sorted(self.applied + self.accepted) if self.work.portable else []
-        self.accepted, self.beats = [], self.beats + beats
+        self.accepted, self.steps = [], self.steps + steps
 
     def check(self):
         self.version_before = self.core.version
         if self.work.portable:
-            remaining = chain.from_iterable(self.ledger.progress().remaining)
+            remaining = chain.from_iterable(self.ledger.state().remaining)
             assert sorted(chain(self.applied, remaining)) == list(range(self.work.size)), "each sample counts once"
-        assert self.beats == self.ledger.beats
+        assert self.steps == self.ledger.steps
         roster = self.core.roster
         if self.core.policy and not self.core.gathering and roster.idle:
             assert any(member.lease for member in roster), "there is work, a worker for it, and nothing under way"
@@ -155,20 +155,20 @@ class Simulation:
     def finish_loop(self):
         assert not self.accepted
         if self.work.kind is Kind.BATCHES:
-            assert self.beats == len(self.work.batch_ends)
+            assert self.steps == len(self.work.batch_ends)
         if self.work.kind is Kind.STEPS:
-            assert self.beats == self.work.limit
+            assert self.steps == self.work.limit
         if self.work.limit is not None:
-            assert self.beats <= self.work.limit
+            assert self.steps <= self.work.limit
         elif self.work.portable:
             assert len(self.applied) == self.work.size
         self.done = self.loop + 1 == len(self.loops)
         if not self.done:
-            self.loop, self.applied, self.beats = self.loop + 1, [], 0
+            self.loop, self.applied, self.steps = self.loop + 1, [], 0
             self.open_loop()
 
     def save(self):
-        self.checkpoint = (self.loop, self.ledger.progress(), self.core.version, list(self.applied), self.beats)
+        self.checkpoint = (self.loop, self.ledger.state(), self.core.version, list(self.applied), self.steps)
 
     # The workers
 
@@ -207,7 +207,7 @@ class Simulation:
     def grant(self, lease):
         assert lease.id not in self.leases
         self.leases[lease.id] = (self.loop, self.core.version)
-        self.seen["duplicate"] += len(lease.share.leases) > 1
+        self.seen["duplicate"] += len(lease.task.leases) > 1
         machine = next(machine for machine in self.machines if machine.id == lease.worker)
         rng, worker = self.random, machine.id
         download = rng.expovariate(100) if machine.remote else 0
@@ -215,17 +215,15 @@ class Simulation:
         self.send(machine, download, ev.Delivered(worker, lease.id))
         self.send(machine, download, ev.Started(worker, lease.id))
         stormy = self.now < self.calm_at
-        busy = machine.seconds_a_sample * lease.share.size + (
-            rng.uniform(1, 4) if stormy and rng.random() < 0.03 else 0
-        )
+        busy = machine.seconds_a_sample * lease.task.size + (rng.uniform(1, 4) if stormy and rng.random() < 0.03 else 0)
         if self.work.kind is Kind.OWN and machine.own_items <= 0:
             self.send(machine, download, ev.HandedBack(worker, lease.id, exhausted=True))
         elif stormy and rng.random() < 0.01:
-            self.send(machine, download + busy, ev.Spoiled(worker, lease.id, "NaN"))
+            self.send(machine, download + busy, ev.Rejected(worker, lease.id, "NaN"))
         elif stormy and rng.random() < 0.02:
             self.send(machine, download + busy / 2, ev.HandedBack(worker, lease.id))
         else:
-            machine.own_items -= len(lease.share.turns)
+            machine.own_items -= len(lease.task.turns)
             if machine.remote:
                 self.send(machine, download + busy, ev.Uploading(worker))
             self.send(

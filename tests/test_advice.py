@@ -6,8 +6,8 @@ import shutil
 
 import pytest
 
-from paramserver.observe.advice import Link, advise
-from paramserver.server.status import Timing
+from paramserver.monitor.advice import Link, advise
+from paramserver.monitor.status import Timing
 from tests.observing import WATCHED, ask, start, stop
 
 

@@ -8,13 +8,13 @@ import time
 
 import pytest
 
-from paramserver import cli
-from paramserver.observe.commands import describe
-from paramserver.observe.visit import Visit
+from paramserver.launch import cli
+from paramserver.monitor.commands import describe
 from paramserver.protocol import messages
-from paramserver.protocol.address import server_address
 from paramserver.protocol.errors import Error
-from paramserver.protocol.keys import Keys
+from paramserver.protocol.transport.addresses import server_address
+from paramserver.protocol.transport.keys import Keys
+from paramserver.protocol.transport.status_client import StatusClient
 from tests.harness import TOKEN, require, until
 from tests.observing import WATCHED, ask, start, status_when, stop
 
@@ -38,7 +38,7 @@ OTHER_RELEASE = f"""
 
 LISTENER = """
     import sys, threading, zeroconf
-    from paramserver.discovery import SERVICE
+    from paramserver.launch.discovery import SERVICE
 
     def heard(zeroconf, name, **_):
         info = zeroconf.get_service_info(SERVICE, name)
@@ -128,13 +128,13 @@ def test_status_is_answered_while_the_script_evaluates(lab):
 
 def test_a_probe_is_bounded(lab):
     server, _ = start(lab, workers=0)
-    with Visit(server_address(server.address), Keys.from_token(TOKEN), patience=60) as visit:
+    with StatusClient(server_address(server.address), Keys.from_token(TOKEN), patience=60) as client:
         for _ in range(messages.PROBE_TOTAL // messages.PROBE_PIECE):
-            visit._send(messages.Probe(messages.PROBE_PIECE))
-            visit._receive()
-        visit._send(messages.Probe(1))
+            client._send(messages.Probe(messages.PROBE_PIECE))
+            client._receive()
+        client._send(messages.Probe(1))
         with pytest.raises(Error, match="at most"):
-            visit._receive()
+            client._receive()
     assert status_when(server, lambda status: status["state"] == "waiting")["workers"] == []
 
 
@@ -142,7 +142,8 @@ def test_help_check_and_status_do_not_import_torch(lab):
     server, _ = start(lab, workers=0)
     program = f"""if True:
         import contextlib, sys
-        from paramserver import cli, discovery
+        from paramserver.launch import cli
+        from paramserver.launch import discovery
         with contextlib.suppress(SystemExit):
             cli.main(["--help"])
         for command in ("check", "status"):

@@ -15,7 +15,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import paramserver
-from paramserver.server import checkpoint
+from paramserver.checkpoint import files
 from tests import cases
 from tests.cases import AdamW, reference
 from tests.harness import require
@@ -252,14 +252,14 @@ class Trap:
 
 
 def test_a_checkpoint_cannot_run_code(tmp_path):
-    checkpoint.CheckpointFiles(tmp_path).write({"model": Trap(tmp_path / "ran")})
+    files.CheckpointFiles(tmp_path).write({"model": Trap(tmp_path / "ran")})
     with pytest.raises(paramserver.Error, match="not a paramserver checkpoint"):
         train(AdamW(), tmp_path)
     assert not (tmp_path / "ran").exists()
 
 
 def test_a_later_format_is_refused(tmp_path):
-    checkpoint.CheckpointFiles(tmp_path).write({"format": checkpoint.FORMAT + 1})
+    files.CheckpointFiles(tmp_path).write({"format": files.FORMAT + 1})
     with pytest.raises(paramserver.Error, match="Upgrade"):
         train(AdamW(), tmp_path)
 
@@ -277,7 +277,7 @@ class Pinned(AdamW):
         return DataLoader(TensorDataset(x, x[:, :3].argmax(1)), self.batch_size)
 
 
-@pytest.mark.parametrize("version", range(1, checkpoint.FORMAT + 1))
+@pytest.mark.parametrize("version", range(1, files.FORMAT + 1))
 def test_a_run_directory_of_every_format_resumes(tmp_path, version):
     """Each fixture is `stopped(Pinned(), folder, stop_at=8)`, from the release that brought in its format."""
     shutil.copytree(FIXTURES / f"format-{version}", tmp_path / "run")
@@ -292,7 +292,7 @@ def test_a_run_directory_of_every_format_resumes(tmp_path, version):
 
 
 def test_training_goes_on_while_a_checkpoint_is_written(tmp_path, monkeypatch):
-    may_write, write = threading.Event(), checkpoint.CheckpointFiles.write
+    may_write, write = threading.Event(), files.CheckpointFiles.write
     written = []
 
     def slow_write(files, state):
@@ -311,7 +311,7 @@ def test_training_goes_on_while_a_checkpoint_is_written(tmp_path, monkeypatch):
             self.epochs = 1
             return scheduler
 
-    monkeypatch.setattr(checkpoint.CheckpointFiles, "write", slow_write)
+    monkeypatch.setattr(files.CheckpointFiles, "write", slow_write)
     train(Releasing(), tmp_path)
     assert [version for version, _ in written] == [5, 15]
     torch.testing.assert_close(written[0][1], dict(reference(OneEpoch)["weights"]), rtol=0, atol=1e-12)

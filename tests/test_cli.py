@@ -11,8 +11,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from paramserver import cli, settings
-from paramserver.protocol.address import server_address
+from paramserver import settings
+from paramserver.launch import cli
+from paramserver.protocol.transport.addresses import server_address
 from tests.cases import Large, Momentum, assert_matches_reference
 from tests.harness import TOKEN, require, until
 from tests.test_faults import Gated, Scene
@@ -197,10 +198,10 @@ def test_ctrl_c_during_a_push_saves_a_checkpoint_that_resumes(lab, lan):
 class SmallSharedMemory(Large):
     def __init__(self):
         super().__init__()
-        from paramserver.protocol import shared
+        from paramserver.protocol.transport import shared_memory
 
         if Path("shm").exists():
-            shared.DIRECTORY = "shm"
+            shared_memory.DIRECTORY = "shm"
 
 
 def test_too_little_shared_memory_falls_back_to_the_socket(lab):

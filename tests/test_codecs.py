@@ -7,11 +7,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from paramserver.protocol.average import Average, Product
-from paramserver.protocol.codecs import Encoded, add_scaled, add_to, decode, encode, factors, lowrank, wire_bytes
+from paramserver.protocol.codecs.coding import Encoded, add_scaled, add_to, decode, encode, factors, lowrank, wire_bytes
 from paramserver.protocol.codecs.lowrank import LowRank
+from paramserver.protocol.codecs.schemes import AUTO_CANDIDATES, MAX_RANK, NAMES, scheme
 from paramserver.protocol.errors import ProtocolError, UsageError
-from paramserver.protocol.schemes import AUTO_CANDIDATES, MAX_RANK, NAMES, scheme
+from paramserver.protocol.tensors.average import Average, Product
 
 SPECS = ["bf16", "fp16", "int8", "int4", "lowrank:1", "lowrank:4"]
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
@@ -81,9 +81,9 @@ def test_a_value_that_is_not_finite_is_never_hidden(spec, tensor, bad, place):
         return
     memory = {}
     encode(spec, torch.zeros_like(tensor), memory)
-    spoiled = tensor.contiguous().clone()
-    spoiled.view(-1)[place % tensor.numel()] = bad
-    assert not round_trip(spec, spoiled, memory).isfinite().all()
+    damaged = tensor.contiguous().clone()
+    damaged.view(-1)[place % tensor.numel()] = bad
+    assert not round_trip(spec, damaged, memory).isfinite().all()
     assert round_trip(spec, tensor, memory).isfinite().all()
 
 

@@ -14,14 +14,15 @@ import zmq
 from torch import nn
 from torch.utils.data import DataLoader, random_split
 
-from paramserver import addresses
-from paramserver.protocol import limits, link, shared, tensors, wire
+from paramserver.protocol import limits, wire
 from paramserver.protocol import messages as m
-from paramserver.protocol.address import Address, bind_address, server_address
 from paramserver.protocol.errors import UsageError
-from paramserver.protocol.keys import Keys
-from paramserver.protocol.model import ModelTensors
-from paramserver.protocol.tensors import SET, Item
+from paramserver.protocol.tensors import buckets
+from paramserver.protocol.tensors.buckets import SET, Item
+from paramserver.protocol.tensors.model import ModelTensors
+from paramserver.protocol.transport import interfaces, shared_memory, sockets
+from paramserver.protocol.transport.addresses import Address, bind_address, server_address
+from paramserver.protocol.transport.keys import Keys
 from tests.cases import Large, Momentum, assert_matches_reference
 from tests.harness import DEADLINE, TOKEN
 from tests.relay import Relay
@@ -61,7 +62,7 @@ def test_the_hint_prefers_the_lan_to_a_bridge_and_never_gives_loopback(monkeypat
     listed = {name: [SimpleNamespace(family=socket.AF_INET, address=ip)] for name, ip in cards.items()}
     monkeypatch.setattr(psutil, "net_if_addrs", lambda: listed)
     monkeypatch.setattr(psutil, "net_if_stats", dict)
-    found = addresses.reachable_at(Address("0.0.0.0", 5555))
+    found = interfaces.reachable_at(Address("0.0.0.0", 5555))
     assert [address.host for address in found] == ["192.168.1.20", "169.254.3.3", "172.17.0.1"]
 
 
@@ -137,8 +138,8 @@ class Twins(Large):
     def __init__(self):
         super().__init__()
         if os.environ.get("TWIN"):
-            shared.network = lambda: None
-            shared.os = SimpleNamespace(getpid=lambda: 42)
+            shared_memory.network = lambda: None
+            shared_memory.os = SimpleNamespace(getpid=lambda: 42)
             torch.__version__ = "2.4.1"
 
 
@@ -217,18 +218,18 @@ class Peer:
     """Speaks to the test's own server with no worker behind it."""
 
     def __init__(self, context, server, keys):
-        self.socket, _ = link.dial(context, server_address(server.address), keys)
+        self.socket, _ = sockets.dial(context, server_address(server.address), keys)
 
     def send(self, message, data=None):
-        self.socket.send_multipart([message] if isinstance(message, bytes) else link.frames(message, data))
+        self.socket.send_multipart([message] if isinstance(message, bytes) else sockets.frames(message, data))
 
     def expect(self, kind):
         while True:
             assert self.socket.poll(DEADLINE * 1000), f"no {kind.__name__} came"
-            message, _ = link.read(self.socket.recv_multipart(copy=False))
+            message, _ = sockets.read(self.socket.recv_multipart(copy=False))
             if isinstance(message, kind):
                 return message
-            assert not isinstance(message, m.Refusal | m.Lease), message
+            assert not isinstance(message, m.Refusal | m.Compute), message
 
     def hello(self, name="peer"):
         manifest = ModelTensors(Momentum().model).manifest
@@ -237,12 +238,12 @@ class Peer:
 
     def lease(self):
         self.hello().send(m.Ready(self.expect(m.LoopOpened).position, None, 0))
-        return self.expect(m.Lease).lease
+        return self.expect(m.Compute).lease
 
 
 @pytest.fixture
 def peers():
-    context, keys = link.Context(), Keys.from_token(TOKEN)
+    context, keys = sockets.Context(), Keys.from_token(TOKEN)
     yield lambda server, keys=keys: Peer(context, server, keys)
     context.destroy(0)
 
@@ -295,13 +296,13 @@ def test_bad_messages_are_refused_and_training_goes_on(lab, peers):
     finish_training(lab, server)
 
 
-def cargo(entry, size):
-    return m.Cargo([entry], size), memoryview(bytes(size))
+def payload(entry, size):
+    return m.Payload([entry], size), memoryview(bytes(size))
 
 
 def packed(*items):
-    parcel = tensors.pack(items)
-    return m.Cargo(parcel.entries, len(parcel.data)), parcel.data
+    bucket = buckets.pack(items)
+    return m.Payload(bucket.entries, len(bucket.data)), bucket.data
 
 
 GOOD = Item(0, SET, (torch.ones(16, dtype=torch.float64),))
@@ -310,7 +311,7 @@ GOOD = Item(0, SET, (torch.ones(16, dtype=torch.float64),))
 @pytest.mark.parametrize(
     ("payload", "reason"),
     [
-        (cargo(m.Entry(0, SET, (m.Part("float64", (16,)),)), 64), "its bytes do not fill"),
+        (payload(m.Entry(0, SET, (m.Part("float64", (16,)),)), 64), "its bytes do not fill"),
         (packed(GOOD, Item(1, SET, (torch.ones(3, dtype=torch.float64),))), "not the model's"),
         (packed(GOOD, Item(1, "int8", (torch.ones(3),))), "int8 form"),
         (packed(GOOD, GOOD), "repeated"),

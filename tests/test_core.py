@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from paramserver.core import events as ev
 from paramserver.core.coordinator import Coordinator
 from paramserver.core.ledger import Ledger
-from paramserver.core.pace import whole_parts
-from paramserver.core.policies.local import LocalRounds
-from paramserver.core.policies.rounds import Rounds
-from paramserver.core.policies.stream import Stream
+from paramserver.core.policies.asynchronous import AsyncPolicy
+from paramserver.core.policies.local import LocalPolicy
+from paramserver.core.policies.sync import SyncPolicy
+from paramserver.core.speed import whole_parts
 from paramserver.core.work import Failure, Kind, Rules, Work
 
 
@@ -21,7 +21,7 @@ def batches(size, count):
 
 
 class Cluster:
-    def __init__(self, work, workers, policy=Rounds, remote=False, **rules):
+    def __init__(self, work, workers, policy=SyncPolicy, remote=False, **rules):
         self.core, self.now = Coordinator(policy, Rules(**{"min_workers": workers} | rules)), 0.0
         self.leases, self.upcoming, self.granted_at, self.log = {}, {}, {}, []
         self.remote = remote
@@ -44,14 +44,14 @@ class Cluster:
         self.tell(ev.Ready(worker))
 
     def samples(self, worker):
-        return [position for turn in self.leases[worker].share.turns for position in turn]
+        return [position for turn in self.leases[worker].task.turns for position in turn]
 
     def answer(self, worker, transfer=0.0):
         lease = self.leases.pop(worker)
         self.tell(ev.Pushed(worker, lease.id, 1.0, self.now - self.granted_at[worker] - transfer, transfer))
 
     def spoil(self, worker):
-        self.tell(ev.Spoiled(worker, self.leases.pop(worker).id, "NaN"))
+        self.tell(ev.Rejected(worker, self.leases.pop(worker).id, "NaN"))
 
     def die(self, worker, crash=True):
         self.leases.pop(worker, None)
@@ -66,7 +66,7 @@ class Cluster:
         transfers, goal = transfers or {}, len(self.given(ev.Update)) + updates
 
         def done_at(worker):
-            computing = seconds_a_sample[worker] * self.leases[worker].share.size
+            computing = seconds_a_sample[worker] * self.leases[worker].task.size
             return self.granted_at[worker] + computing + transfers.get(worker, 0)
 
         while len(self.given(ev.Update)) < goal and not self.given(ev.Finish):
@@ -82,7 +82,7 @@ class Cluster:
 
     @property
     def counted(self):
-        return sorted(p for accept in self.given(ev.Accept) for turn in accept.lease.share.turns for p in turn)
+        return sorted(p for accept in self.given(ev.Accept) for turn in accept.lease.task.turns for p in turn)
 
 
 def test_training_waits_for_min_workers():
@@ -116,14 +116,14 @@ def test_with_no_worker_left_a_newcomer_finishes_the_batch():
 
 def test_a_share_has_two_samples_where_the_batch_allows():
     cluster = Cluster(batches(5, 1), workers=4)
-    assert sorted(lease.share.size for lease in cluster.leases.values()) == [2, 3]
+    assert sorted(lease.task.size for lease in cluster.leases.values()) == [2, 3]
 
 
 def test_the_indices_sent_ahead_are_the_next_lease():
     cluster = Cluster(batches(8, 3), workers=2)
     (promised,) = cluster.upcoming[0]
     cluster.work([0.01, 0.01], updates=1)
-    assert cluster.leases[0].share is promised
+    assert cluster.leases[0].task is promised
 
 
 @pytest.mark.parametrize("winner", [0, 1])
@@ -154,19 +154,19 @@ def test_a_lease_is_not_late_while_its_push_is_on_the_way():
 def test_shares_follow_speed():
     cluster = Cluster(batches(100, 30), workers=2)
     cluster.work([0.001, 0.004], updates=10)
-    assert cluster.leases[0].share.size == pytest.approx(80, abs=1)
+    assert cluster.leases[0].task.size == pytest.approx(80, abs=1)
 
 
 def test_shares_allow_for_transfer_time():
     cluster = Cluster(batches(100, 30), workers=2)
     cluster.work([0.01, 0.01], updates=10, transfers={1: 0.4})
-    assert cluster.leases[0].share.size == pytest.approx(70, abs=1)
+    assert cluster.leases[0].task.size == pytest.approx(70, abs=1)
 
 
 def test_a_slight_difference_in_speed_keeps_shares_even():
     cluster = Cluster(batches(100, 30), workers=2)
     cluster.work([0.0100, 0.0105], updates=10)
-    assert cluster.leases[0].share.size == 50
+    assert cluster.leases[0].task.size == 50
 
 
 def test_a_worker_that_would_only_delay_is_left_out_and_tried_again():
@@ -177,7 +177,7 @@ def test_a_worker_that_would_only_delay_is_left_out_and_tried_again():
     cluster.work([0.001, 0.001], updates=200, transfers={1: 0.3})
     assert cluster.now - began < 1.06 * 200 * 0.1
     cluster.work([0.001, 0.001], updates=150)
-    assert cluster.leases[1].share.size == 50
+    assert cluster.leases[1].task.size == 50
     assert len(cluster.given(ev.LeftOut)) == 1
 
 
@@ -196,14 +196,14 @@ def test_a_stalled_worker_does_not_hold_the_turn():
 
 def test_a_share_that_fails_on_two_workers_stops_the_run_before_a_third():
     cluster = Cluster(batches(6, 1), workers=3)
-    poison = cluster.leases[0].share
+    poison = cluster.leases[0].task
     cluster.answer(1)
     cluster.answer(2)
     cluster.die(0)
     (second,) = cluster.leases
     cluster.die(second)
     (halt,) = cluster.given(ev.Halt)
-    assert halt.share is poison
+    assert halt.task is poison
     assert not cluster.leases
 
 
@@ -266,18 +266,18 @@ def test_a_cut_connection_is_not_held_against_the_share():
 
 @pytest.mark.parametrize("bound", [0, 1, 4])
 def test_bounded_staleness_holds_and_starves_nobody(bound):
-    cluster = Cluster(batches(16, 300), workers=8, policy=Stream, max_staleness=bound)
+    cluster = Cluster(batches(16, 300), workers=8, policy=AsyncPolicy, max_staleness=bound)
     cluster.work([0.001] * 7 + [0.01], updates=10_000)
     accepts = cluster.given(ev.Accept)
     assert cluster.counted == list(range(4800))
     assert max(accept.staleness for accept in accepts) == bound
     slow_leases = [grant for grant in cluster.given(ev.Grant) if grant.lease.worker == 7]
     assert sum(accept.lease.worker == 7 for accept in accepts) == len(slow_leases) > 20
-    assert sum(update.beats for update in cluster.given(ev.Update)) == 300
+    assert sum(update.steps for update in cluster.given(ev.Update)) == 300
 
 
 def test_unbounded_async_never_waits():
-    cluster = Cluster(batches(8, 50), workers=2, policy=Stream)
+    cluster = Cluster(batches(8, 50), workers=2, policy=AsyncPolicy)
     for _ in range(20):
         cluster.answer(0)
     assert len(cluster.given(ev.Update)) == 10
@@ -286,10 +286,10 @@ def test_unbounded_async_never_waits():
 
 
 def test_in_local_mode_a_faster_worker_takes_more_steps():
-    cluster = Cluster(batches(8, 500), workers=2, policy=LocalRounds, local_steps=20)
+    cluster = Cluster(batches(8, 500), workers=2, policy=LocalPolicy, local_steps=20)
     cluster.work([0.001, 0.004], updates=3)
-    assert [len(cluster.leases[worker].share.turns) for worker in (0, 1)] == [20, 5]
-    assert {len(turn) for turn in cluster.leases[1].share.turns} == {4}
+    assert [len(cluster.leases[worker].task.turns) for worker in (0, 1)] == [20, 5]
+    assert {len(turn) for turn in cluster.leases[1].task.turns} == {4}
 
 
 @settings(derandomize=True, deadline=None, database=None)

@@ -8,10 +8,11 @@ import torch
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from paramserver import launch
-from paramserver.protocol import codecs, tensors
-from paramserver.protocol.address import Address
-from paramserver.protocol.tensors import ROWS, SET, Item
+from paramserver.launch import context
+from paramserver.protocol.codecs import coding
+from paramserver.protocol.tensors import buckets
+from paramserver.protocol.tensors.buckets import ROWS, SET, Item
+from paramserver.protocol.transport.addresses import Address
 from paramserver.server.compression import Compression, Conditions
 from paramserver.settings import Settings
 from tests import cases
@@ -34,17 +35,17 @@ def test_workers_on_one_machine_each_see_their_own_gpu(monkeypatch, count, visib
     given = []
     monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
     monkeypatch.setattr(subprocess, "Popen", lambda *_, env, **__: given.append(env.get("CUDA_VISIBLE_DEVICES")))
-    started = launch.Launch("run", {}, ["train.py"], environment={"CUDA_VISIBLE_DEVICES": visible} if visible else {})
-    started.start_workers(launch.Invitation(Settings(workers=3), Address("127.0.0.1", 1), "token", lambda: 0))
+    started = context.Launch("run", {}, ["train.py"], environment={"CUDA_VISIBLE_DEVICES": visible} if visible else {})
+    started.start_workers(context.ServerInfo(Settings(workers=3), Address("127.0.0.1", 1), "token", lambda: 0))
     assert given == expected
 
 
 def test_the_scripts_default_device_does_not_reach_what_stays_in_main_memory():
     table, indices, values = torch.zeros(4, 2), torch.tensor([[3]]), torch.ones(1, 2)
-    parcel = tensors.pack([Item(0, ROWS, (indices, values)), Item(1, SET, (torch.empty(0),))])
+    bucket = buckets.pack([Item(0, ROWS, (indices, values)), Item(1, SET, (torch.empty(0),))])
     with torch.device("meta"):
-        rows, empty = tensors.unpack(parcel)
-        assert tensors.rows(rows, table)[0].equal(indices) and empty.parts[0].is_cpu
+        rows, empty = buckets.unpack(bucket)
+        assert buckets.rows(rows, table)[0].equal(indices) and empty.parts[0].is_cpu
         compression = Compression("auto", local=False)
         compression.choose(Conditions([((256, 256), torch.float32)], 0.001, 2, 1e5, 1e5))
     assert compression.name == "lowrank"
@@ -124,10 +125,10 @@ def test_the_other_modes_learn_on_mixed_devices(lab, options, devices):
 @needs_gpu
 def test_tensors_leave_a_gpu_through_pinned_memory():
     sent = torch.randn(300, 70, device="cuda").t()
-    parcel = tensors.pack([Item(0, SET, (sent,))])
-    (staged,) = tensors.unpack(parcel)[0].parts
+    bucket = buckets.pack([Item(0, SET, (sent,))])
+    (staged,) = buckets.unpack(bucket)[0].parts
     assert staged.is_pinned()
-    assert tensors.to_device(staged, sent.device).equal(sent)
+    assert buckets.to_device(staged, sent.device).equal(sent)
 
 
 @needs_gpu
@@ -139,9 +140,9 @@ def test_a_compressed_update_gives_a_gpu_the_bits_that_it_gives_a_cpu(spec, prec
     on_gpu, before = weights.cuda(), torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision(precision)
     try:
-        encoded = codecs.encode(spec, change.cuda(), {})
-        codecs.add_to(on_gpu, encoded)
+        encoded = coding.encode(spec, change.cuda(), {})
+        coding.add_to(on_gpu, encoded)
     finally:
         torch.set_float32_matmul_precision(before)
-    codecs.add_to(weights, encoded)
+    coding.add_to(weights, encoded)
     assert on_gpu.cpu().equal(weights)

@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 import paramserver
-from paramserver import launch
-from paramserver.engines.slurm import Slurm
-from paramserver.protocol.address import Address
+from paramserver.launch import context
+from paramserver.launch.slurm import Slurm
+from paramserver.protocol.transport.addresses import Address
 from tests.cases import AdamW, Large, Momentum, assert_matches_reference
 from tests.engines import MIDDLE, OneWorkerDies
 from tests.harness import TOKEN
@@ -128,8 +128,8 @@ def test_server_is_refused_as_the_command_of_every_rank(lab):
 def join_under(monkeypatch, tmp_path):
     """Calls `join` in this process, with these variables."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(launch, "current", None)
-    monkeypatch.setattr("paramserver.console.show_log", lambda: None)
+    monkeypatch.setattr(context, "current", None)
+    monkeypatch.setattr("paramserver.monitor.console.show_log", lambda: None)
 
     def join(variables, **settings):
         for name, value in variables.items():

@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from paramserver import cli
+from paramserver.launch import cli
 from tests.cases import Momentum, assert_matches_reference
 from tests.engines import MIDDLE, Pauses, paused
 from tests.harness import DEADLINE, Lan, require, until

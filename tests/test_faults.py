@@ -11,8 +11,8 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, TensorDataset, default_collate
 
-from paramserver.protocol import shared
-from paramserver.server.checkpoint import CheckpointFiles
+from paramserver.checkpoint.files import CheckpointFiles
+from paramserver.protocol.transport import shared_memory
 from tests import cases
 from tests.cases import Large, assert_matches_reference
 from tests.harness import until
@@ -29,7 +29,7 @@ class Gated(Large):
     def __init__(self):
         super().__init__()
         if os.environ.get("AS_ANOTHER_MACHINE"):
-            shared.network = lambda: None
+            shared_memory.network = lambda: None
         if os.environ.get("DIE_WHILE_SAVING"):
             os.fsync = self.fsync
 

@@ -5,8 +5,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from paramserver.protocol.codecs import add_to, decode
-from paramserver.protocol.feedback import Mirror, Residuals
+from paramserver.protocol.codecs.coding import add_to, decode
+from paramserver.protocol.codecs.feedback import Mirror, Residuals
 from tests.test_codecs import FLOATS, SPECS, bits, every_spec, noise, relative_error
 
 SHAPES = [(60, 70), (40, 12, 3, 3), (2100,), (7,)]

@@ -8,9 +8,9 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import paramserver
-from paramserver.observe.metrics import Metrics
-from paramserver.protocol.average import Totals
-from paramserver.server.status import Update
+from paramserver.monitor.metrics import Metrics
+from paramserver.monitor.status import Update
+from paramserver.protocol.tensors.average import Totals
 from tests.cases import Momentum, reference
 from tests.harness import TOKEN, until
 from tests.observing import WATCHED, start

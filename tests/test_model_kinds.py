@@ -13,8 +13,9 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 import paramserver
-from paramserver import console, launch
-from paramserver.protocol import tensors
+from paramserver.launch import context
+from paramserver.monitor import console
+from paramserver.protocol.tensors import buckets
 from paramserver.settings import MODES
 from tests import cases
 from tests.cases import Case, assert_matches_reference, reference
@@ -302,7 +303,7 @@ def test_sparse_gradients_are_clipped_as_dense_ones_would_be(lab):
 def compiled_on_workers():
     case = Case()
     plain = case.model
-    if launch.current.flags["role"] == "worker":
+    if context.current.flags["role"] == "worker":
         case.model = torch.compile(plain, backend="eager", dynamic=True)
     run = join_case(case)
     for _ in run.epochs(case.epochs):
@@ -533,7 +534,7 @@ def test_a_falling_variance_never_overshoots_zero(lab, mode):
 
 
 def every_dtype():
-    dtypes = tensors.DTYPES
+    dtypes = buckets.DTYPES
     model = Probe()
     model.register_buffer("huge", torch.tensor(0))
     model.register_buffer("counter", torch.tensor(2**60 + 1))

@@ -11,8 +11,8 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from paramserver import settings
-from paramserver.observe.curves import POINTS, Curves
-from paramserver.protocol.address import Address
+from paramserver.monitor.curves import POINTS, Curves
+from paramserver.protocol.transport.addresses import Address
 from tests.harness import TOKEN, require
 from tests.observing import WATCHED, start, status_when, stop
 

@@ -6,13 +6,13 @@ import subprocess
 
 import pytest
 
-from paramserver.observe.progress import bar
+from paramserver.monitor.progress import bar
 from tests.harness import require, until
 from tests.observing import WATCHED, stop
 
 IN_TERMINAL = """
     import logging, os, sys
-    from paramserver import cli
+    from paramserver.launch import cli
     terminal = os.open(sys.argv[1], os.O_WRONLY | os.O_NOCTTY)
     os.dup2(terminal, 1)
     os.dup2(terminal, 2)
@@ -54,7 +54,7 @@ def test_the_bar_leaves_the_prints_of_server_and_workers_readable(lab):
 def test_a_pipe_gets_plain_lines(lab):
     script = lab.script(f"""
         import runpy
-        from paramserver.observe import progress
+        from paramserver.monitor import progress
         progress.FIRST_LINE = progress.LINE_EVERY = 0.1
         runpy.run_path({str(WATCHED)!r})
     """)

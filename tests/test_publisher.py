@@ -1,4 +1,4 @@
-"""Whatever a worker has missed, after its next parcel it holds exactly what the server takes it to hold."""
+"""Whatever a worker has missed, after its next bucket it holds exactly what the server takes it to hold."""
 
 import pytest
 import torch
@@ -6,12 +6,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from paramserver.checks import checked_store
-from paramserver.protocol import tensors
-from paramserver.protocol.model import ModelTensors
-from paramserver.server import snapshot
+from paramserver.checkpoint import snapshot
+from paramserver.loops.checks import checked_state
+from paramserver.protocol.tensors import buckets
+from paramserver.protocol.tensors.model import ModelTensors
 from paramserver.server.publisher import LONGEST_HISTORY, Holding, Publisher
-from paramserver.server.updates import LookAheadStep, OuterStep, Step
+from paramserver.server.updates import LookAheadRule, OuterRule, UpdateRule
 from paramserver.worker.replica import Replica
 
 
@@ -24,7 +24,7 @@ def make_model():
 class Server:
     def __init__(self, step_type, codec, saved=None):
         model = make_model()
-        self.store = checked_store(model, torch.optim.SGD(model.parameters(), lr=0.1), None, None, None)
+        self.store = checked_state(model, torch.optim.SGD(model.parameters(), lr=0.1), None, None, None)
         if saved:
             snapshot.restore(self.store, saved, arrived=False)
         self.step = step_type(self.store)
@@ -54,11 +54,11 @@ class Worker:
         self.replica, self.holding = Replica(ModelTensors(make_model())), Holding()
 
     def pull(self, server):
-        parcel = server.publisher.parcel_for(self.holding, shares_memory=False)
-        self.replica.load(parcel)
+        bucket = server.publisher.bucket_for(self.holding, shares_memory=False)
+        self.replica.load(bucket)
         for index in range(len(self.replica.model)):
-            assert tensors.digest(self.replica.model[index]) == tensors.digest(server.publisher.held(index))
-        return len(parcel.data)
+            assert buckets.digest(self.replica.model[index]) == buckets.digest(server.publisher.held(index))
+        return len(bucket.data)
 
 
 CODECS = [None, "bf16", "fp16", "int8", "int4", "lowrank:2"]
@@ -68,7 +68,7 @@ HAPPENINGS = st.tuples(
 )
 
 
-@pytest.mark.parametrize("step_type", [Step, LookAheadStep, OuterStep])
+@pytest.mark.parametrize("step_type", [UpdateRule, LookAheadRule, OuterRule])
 @settings(derandomize=True, deadline=None, database=None, max_examples=40)
 @given(st.sampled_from(CODECS), st.lists(HAPPENINGS, min_size=5, max_size=25))
 def test_the_mirror_equals_each_workers_weights_after_any_faults(step_type, codec, happenings):
@@ -100,7 +100,7 @@ def test_the_mirror_equals_each_workers_weights_after_any_faults(step_type, code
 
 
 def test_a_worker_that_keeps_up_gets_only_the_compressed_differences():
-    server, worker = Server(Step, "lowrank:2"), Worker()
+    server, worker = Server(UpdateRule, "lowrank:2"), Worker()
     whole = worker.pull(server)
     server.update()
     assert worker.pull(server) < whole / 10

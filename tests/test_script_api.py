@@ -406,7 +406,7 @@ def test_unbatched_loaders_and_samplers_of_any_kind(lab, workers):
 # Misuse
 
 
-class Stream(IterableDataset):
+class AsyncPolicy(IterableDataset):
     def __iter__(self):
         return iter(range(3))
 
@@ -430,7 +430,7 @@ def in_a_turn(action):
         (lambda run, *_: [list(run.epochs(1)) for _ in run.epochs(1)], "cannot be inside another"),
         (lambda run, *_: run.batches(5), "needs a DataLoader or a sequence"),
         (lambda run, *_: run.batches(iter([])), "own_data=True"),
-        (lambda run, *_: run.batches(DataLoader(Stream())), "own_data=True"),
+        (lambda run, *_: run.batches(DataLoader(AsyncPolicy())), "own_data=True"),
         (lambda run, *_: run.batches([1], max_share=2), "go whole"),
         (lambda run, *_: run.batches(DataLoader([1]), max_share=0), "max_share needs"),
         (lambda run, *_: run.batches(DataLoader([1], sampler=DistributedSampler([1], 2, 0))), "use shuffle=True"),

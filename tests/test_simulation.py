@@ -1,8 +1,8 @@
 import pytest
 
 from paramserver.core.ledger import Ledger
+from paramserver.core.policies.asynchronous import AsyncPolicy
 from paramserver.core.policies.base import Policy
-from paramserver.core.policies.stream import Stream
 from tests.simulation import simulate
 
 
@@ -16,7 +16,7 @@ def test_every_sample_counts_once_through_any_faults():
     ("owner", "method", "broken"),
     [
         (Policy, "abandon", lambda self, share: None),
-        (Stream, "admits", lambda self, staleness: True),
+        (AsyncPolicy, "admits", lambda self, staleness: True),
         (Ledger, "withdraw", lambda self, shares: [self.outstanding.pop(share) for share in shares]),
     ],
 )

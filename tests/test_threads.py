@@ -1,10 +1,10 @@
 import pytest
 
-from paramserver.protocol import threads
+from paramserver.worker import threads
 
 SCRIPT = """
     import sys, torch, paramserver
-    from paramserver.protocol import threads
+    from paramserver.worker import threads
     threads.cores, threads.quota = lambda: 8, lambda: float(sys.argv[1])
     torch.set_num_threads(int(sys.argv[2]))
     model = torch.nn.Linear(2, 1)

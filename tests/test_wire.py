@@ -11,24 +11,31 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from paramserver.protocol import limits, tensors, wire
+from paramserver.protocol import limits, wire
 from paramserver.protocol import messages as m
 from paramserver.protocol.errors import Error, ProtocolError
-from paramserver.protocol.keys import Keys
-from paramserver.protocol.tensors import SET, Item
+from paramserver.protocol.tensors import buckets
+from paramserver.protocol.tensors.buckets import SET, Item
 from paramserver.protocol.text import printable
-from paramserver.protocol.transfer import CHUNK, INLINE, WINDOW, Channel, Parcel, aligned_bytes
+from paramserver.protocol.transport.keys import Keys
+from paramserver.protocol.transport.transfers import CHUNK, INLINE, WINDOW, Bucket, Channel, aligned_bytes
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=300)
 
-CARGO = m.Cargo([m.Entry(0, SET, (m.Part("float32", (2, 3)),))], 64)
+PAYLOAD = m.Payload([m.Entry(0, SET, (m.Part("float32", (2, 3)),))], 64)
 SAMPLES = [
     m.Hello(m.VERSION, "0.1.0", "2.13.0", "pc", b"x" * 16, [m.TensorSpec("w", "float32", (2, 3), False)]),
     m.Welcome(1, 2, "sync", 15.0, False),
-    m.Lease(
-        5, (0, 1, 0), 7, [[1, 2, "key"]], [[3]], [[{"lr": 0.1, "betas": (0.9, 0.99), "amsgrad": False}]], cargo=CARGO
+    m.Compute(
+        5,
+        (0, 1, 0),
+        7,
+        [[1, 2, "key"]],
+        [[3]],
+        [[{"lr": 0.1, "betas": (0.9, 0.99), "amsgrad": False}]],
+        payload=PAYLOAD,
     ),
-    m.Push(5, 2.0, 2, {"loss": (1.0, 2.0)}, 0.1, 0.0, CARGO),
+    m.Push(5, 2.0, 2, {"loss": (1.0, 2.0)}, 0.1, 0.0, PAYLOAD),
     m.Ready((0, 0, 0), m.Source("batches", 10), 1, [(0, b"digest")]),
     m.Chunk(1, 0),
     m.Goodbye("why"),
@@ -110,13 +117,13 @@ def test_the_largest_manifest_allowed_fits_and_one_more_tensor_does_not():
 
 def test_an_oversized_message_is_an_error_before_it_is_sent():
     with pytest.raises(Error, match="over the limit"):
-        wire.encode(m.Lease(1, (0, 0, 0), 0, [[2**40] * 500_000], [], [[]]))
+        wire.encode(m.Compute(1, (0, 0, 0), 0, [[2**40] * 500_000], [], [[]]))
 
 
 def test_fixed_bytes_decode_to_the_same_tensors_on_any_machine():
     header = bytes.fromhex(
         "88a474797065a470757368a56c6561736507a6776569676874cb4000000000000000a773616d706c657302a76d65747269637381"
-        "a46c6f737392cb3ff8000000000000cb4000000000000000a46275737900a76c6f6164696e6700a5636172676f82a7656e747269"
+        "a46c6f737392cb3ff8000000000000cb4000000000000000a46275737900a76c6f6164696e6700a77061796c6f616482a7656e747269"
         "6573939300a37365749192a7666c6f617433329202029301a37365749192a862666c6f6174313691029302a37365749192a5696e"
         "74363490a473697a65ccc0"
     )
@@ -129,9 +136,9 @@ def test_fixed_bytes_decode_to_the_same_tensors_on_any_machine():
     ]
     push = wire.decode(header)
     assert (push.lease, push.weight, push.metrics) == (7, 2.0, {"loss": (1.5, 2.0)})
-    items = tensors.unpack(Channel(None, 1000).receive(push, memoryview(data)))
+    items = buckets.unpack(Channel(None, 1000).receive(push, memoryview(data)))
     torch.testing.assert_close([item.parts[0] for item in items], expected, rtol=0, atol=0)
-    assert bytes(tensors.pack([Item(index, SET, (value,)) for index, value in enumerate(expected)]).data) == data
+    assert bytes(buckets.pack([Item(index, SET, (value,)) for index, value in enumerate(expected)]).data) == data
 
 
 def test_keys_come_from_the_token_alone_however_it_was_pasted():
@@ -142,7 +149,7 @@ def test_keys_come_from_the_token_alone_however_it_was_pasted():
 @given(
     st.lists(
         st.tuples(
-            st.sampled_from([*tensors.DTYPES, "object", ""]),
+            st.sampled_from([*buckets.DTYPES, "object", ""]),
             st.lists(st.sampled_from([0, 1, 2, 3, 16, 2**31, 2**63 - 1]), max_size=4),
         ),
         max_size=3,
@@ -152,28 +159,28 @@ def test_keys_come_from_the_token_alone_however_it_was_pasted():
 def test_any_layout_gives_tensors_inside_the_parcel_or_a_protocol_error(layout, size):
     entries = [m.Entry(0, SET, (m.Part(dtype, tuple(shape)),)) for dtype, shape in layout]
     with contextlib.suppress(ProtocolError):
-        items = tensors.unpack(Parcel(entries, aligned_bytes(size)))
+        items = buckets.unpack(Bucket(entries, aligned_bytes(size)))
         assert [list(item.parts[0].shape) for item in items] == [shape for _, shape in layout]
         assert sum(item.parts[0].nbytes for item in items) <= size
 
 
 @pytest.mark.filterwarnings("ignore:ComplexHalf")
-@pytest.mark.parametrize("name", tensors.DTYPES)
+@pytest.mark.parametrize("name", buckets.DTYPES)
 @pytest.mark.parametrize("shape", [(), (0,), (3, 0), (5,), (3, 7)])
 def test_every_dtype_and_shape_arrives_bit_for_bit(name, shape):
-    dtype = tensors.DTYPES[name]
+    dtype = buckets.DTYPES[name]
     bits = torch.randint(0, 2 if name == "bool" else 256, (21 * dtype.itemsize,), dtype=torch.uint8)
     sent = bits.view(dtype)[: torch.Size(shape).numel()].view(shape[::-1]).t()
-    (item,) = tensors.unpack(tensors.pack([Item(0, SET, (sent,))]))
+    (item,) = buckets.unpack(buckets.pack([Item(0, SET, (sent,))]))
     assert (item.parts[0].shape, item.parts[0].dtype) == (sent.shape, dtype)
-    assert tensors.digest(item.parts[0]) == tensors.digest(sent)
+    assert buckets.digest(item.parts[0]) == buckets.digest(sent)
 
 
 @pytest.mark.parametrize("indices", [[[4]], [[-1]], [[0], [3]], [[0], [0], [0]]])
 def test_sparse_rows_outside_their_tensor_are_refused(indices):
     values = torch.zeros(1, 3) if len(indices) == 1 else torch.zeros(1)
     with pytest.raises(ProtocolError):
-        tensors.rows(Item(0, "rows", (torch.tensor(indices), values)), torch.zeros(4, 3))
+        buckets.rows(Item(0, "rows", (torch.tensor(indices), values)), torch.zeros(4, 3))
 
 
 class Wire:
@@ -204,8 +211,8 @@ PUSH = m.Push(1, 1.0, 1, {}, 0.0, 0.0)
 @pytest.mark.parametrize("size", [0, 64, INLINE, INLINE + 64, WINDOW, 3 * WINDOW + 64])
 def test_a_parcel_of_any_size_arrives_within_its_credit(size):
     sent, link = torch.randint(0, 256, (size,), dtype=torch.uint8), Wire()
-    link.sender.send(PUSH, tensors.pack([Item(0, SET, (sent,))]))
-    assert torch.equal(tensors.unpack(link.pump())[0].parts[0], sent)
+    link.sender.send(PUSH, buckets.pack([Item(0, SET, (sent,))]))
+    assert torch.equal(buckets.unpack(link.pump())[0].parts[0], sent)
     assert link.sender.outgoing is link.receiver.incoming is None
 
 
@@ -215,7 +222,7 @@ def test_a_transfer_with_a_chunk_missing_delivers_nothing():
     channel.admit()
     channel.receive(m.Chunk(0, 0), memoryview(bytes(64)))
     with pytest.raises(ProtocolError):
-        channel.receive(m.Push(1, 1.0, 1, {}, 0.0, 0.0, m.Cargo([], 128, transfer=0)), None)
+        channel.receive(m.Push(1, 1.0, 1, {}, 0.0, 0.0, m.Payload([], 128, transfer=0)), None)
 
 
 @seeded
@@ -225,8 +232,8 @@ def test_a_transfer_with_a_chunk_missing_delivers_nothing():
             st.builds(m.Offer, st.integers(0, 1), st.sampled_from([0, 64, 128, 2**62]))
             | st.builds(m.Chunk, st.integers(0, 1), st.sampled_from([0, 64, 128]))
             | st.builds(m.Credit, st.integers(0, 1), st.sampled_from([0, 2**62]))
-            | st.builds(m.Cargo, st.just([]), st.sampled_from([0, 64, 128]), st.sampled_from([None, 0, 1])).map(
-                lambda cargo: m.Push(1, 1.0, 1, {}, 0.0, 0.0, cargo)
+            | st.builds(m.Payload, st.just([]), st.sampled_from([0, 64, 128]), st.sampled_from([None, 0, 1])).map(
+                lambda payload: m.Push(1, 1.0, 1, {}, 0.0, 0.0, payload)
             ),
             st.sampled_from([None, b"", b"\1" * 64, b"\1" * 200]),
         ),
@@ -237,8 +244,8 @@ def test_any_sequence_of_transfer_messages_delivers_only_bytes_that_were_sent(se
     channel = Channel(lambda *_: None, 1 << 20)
     with contextlib.suppress(ProtocolError):
         for message, frame in sequence:
-            if parcel := channel.receive(message, frame if frame is None else memoryview(frame)):
-                assert bytes(parcel.data) == b"\1" * message.cargo.size
+            if bucket := channel.receive(message, frame if frame is None else memoryview(frame)):
+                assert bytes(bucket.data) == b"\1" * message.payload.size
             if isinstance(message, m.Offer):
                 channel.admit()
 

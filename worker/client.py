@@ -9,21 +9,22 @@ from collections.abc import Callable
 import msgspec
 import zmq
 
-from paramserver.protocol import link, wire
-from paramserver.protocol.address import Address
+from paramserver.protocol import wire
 from paramserver.protocol.errors import Error, ProtocolError
-from paramserver.protocol.keys import HANDSHAKES_TO_BLAME_TOKEN, Keys, WrongToken
-from paramserver.protocol.knock import Answer, knock
 from paramserver.protocol.messages import Goodbye, Hello, Message
-from paramserver.protocol.shared import SegmentGone
-from paramserver.protocol.transfer import Parcel
-from paramserver.worker.conversation import Conversation, Departure, Post
+from paramserver.protocol.transport import sockets
+from paramserver.protocol.transport.addresses import Address
+from paramserver.protocol.transport.keys import HANDSHAKES_FOR_WRONG_TOKEN, Keys, WrongToken
+from paramserver.protocol.transport.probe import PortState, probe_port
+from paramserver.protocol.transport.shared_memory import SegmentGone
+from paramserver.protocol.transport.transfers import Bucket
+from paramserver.worker.connection import Connection, Departure, Post
 
 log = logging.getLogger("paramserver")
 
 RETRY = 0.2
 _HEAD_START = 0.005
-KNOCK_TIMEOUT = 2.0
+PROBE_TIMEOUT = 2.0
 UNKNOWN_NAME_PATIENCE = 5.0
 """A name that does not resolve is nearly always misspelt, so it does not get the whole of `wait`."""
 
@@ -40,9 +41,9 @@ class Client:
         self._thread = threading.Thread(target=self._run, name="paramserver-io", daemon=True)
         self._thread.start()
 
-    def send(self, connection: int, message: Message, parcel: Parcel | None = None) -> None:
-        gone = threading.Event() if parcel else None
-        self._post.outbox.post(Departure(connection, message, parcel, gone))
+    def send(self, connection: int, message: Message, bucket: Bucket | None = None) -> None:
+        gone = threading.Event() if bucket else None
+        self._post.outbox.post(Departure(connection, message, bucket, gone))
         # The script goes on to load data, and would keep the interpreter from the I/O thread while the server waits.
         if gone:
             gone.wait(_HEAD_START)
@@ -53,18 +54,18 @@ class Client:
 
     def close(self, goodbye: Goodbye) -> None:
         self.leave(goodbye)
-        self._thread.join(link.FAREWELL + 0.5)
+        self._thread.join(sockets.GOODBYE_TIMEOUT + 0.5)
 
     def _run(self) -> None:
         try:
-            with link.Context() as context:
+            with sockets.Context() as context:
                 self._stay_connected(context)
         except BaseException as error:
             self.inbox.put(error)
         finally:
             self._post.outbox.close()
 
-    def _stay_connected(self, context: link.Context) -> None:
+    def _stay_connected(self, context: sockets.Context) -> None:
         absent_since, told = time.monotonic(), False
         while not self._post.leaving:
             before, patience = self.connection, self._wait
@@ -73,13 +74,13 @@ class Client:
             except LookupError as error:
                 trouble = str(error)
             else:
-                found = knock(address, KNOCK_TIMEOUT)
-                if found.answer is Answer.ENCRYPTED_ZMQ and self._converse(context, found.address):
+                found = probe_port(address, PROBE_TIMEOUT)
+                if found.answer is PortState.ENCRYPTED_ZMQ and self._converse(context, found.address):
                     return
                 trouble = found.explain(address)
-                if not self.connection and found.answer in (Answer.UNKNOWN_NAME, Answer.FOREIGN):
+                if not self.connection and found.answer in (PortState.UNKNOWN_NAME, PortState.FOREIGN):
                     patience = min(patience, UNKNOWN_NAME_PATIENCE)
-                if self._broken_handshakes >= HANDSHAKES_TO_BLAME_TOKEN:
+                if self._broken_handshakes >= HANDSHAKES_FOR_WRONG_TOKEN:
                     raise WrongToken.at(address)
             if self.connection != before:
                 log.warning("Lost the server. Trying again for up to %g s.", self._wait)
@@ -93,16 +94,16 @@ class Client:
                     told = True
             time.sleep(RETRY)
 
-    def _converse(self, context: link.Context, address: Address) -> bool:
+    def _converse(self, context: sockets.Context, address: Address) -> bool:
         """Serve one connection. True if the worker's part in the run is over."""
-        dealer, monitor = link.dial(context, address, self._keys)
+        dealer, monitor = sockets.dial(context, address, self._keys)
         self._broken_handshakes, broken = 0, self._broken_handshakes
-        conversation = Conversation(self._post, self.connection, dealer, address, self._largest)
+        connection = Connection(self._post, self.connection, dealer, address, self._largest)
         try:
             # If the handshake has failed already, the monitor says so.
             with contextlib.suppress(zmq.Again):
                 dealer.send(wire.encode(self._hello))
-            return conversation.run(monitor)
+            return connection.run(monitor)
         except (SegmentGone, zmq.Again):
             return False
         except ProtocolError as error:
@@ -110,9 +111,9 @@ class Client:
                 f"The server at {address} sent {error}. Install the same paramserver on both machines."
             ) from None
         finally:
-            if conversation.cut_off_in_handshake:
+            if connection.cut_off_in_handshake:
                 self._broken_handshakes = broken + 1
-            if conversation.welcome:
+            if connection.welcome:
                 self.connection += 1
-                self._hello = msgspec.structs.replace(self._hello, worker=conversation.welcome.worker)
-            link.hang_up(dealer, monitor)
+                self._hello = msgspec.structs.replace(self._hello, worker=connection.welcome.worker)
+            sockets.hang_up(dealer, monitor)

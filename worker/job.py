@@ -4,8 +4,8 @@ import time
 from collections import deque
 from dataclasses import dataclass, field
 
-from paramserver.protocol.average import Totals
-from paramserver.protocol.messages import Hyperparameters, Lease
+from paramserver.protocol.messages import Compute, Hyperparameters
+from paramserver.protocol.tensors.average import Totals
 from paramserver.worker.loading import Feed, Keys
 
 
@@ -21,7 +21,7 @@ class Piece:
 
 @dataclass
 class Job:
-    lease: Lease
+    lease: Compute
     connection: int
     arrived: float
     pieces: deque[Piece]
@@ -35,7 +35,7 @@ class Job:
     unconfirmed: bool = False
 
     @classmethod
-    def plan(cls, lease: Lease, connection: int, arrived: float, feed: Feed) -> "Job":
+    def plan(cls, lease: Compute, connection: int, arrived: float, feed: Feed) -> "Job":
         pieces: deque[Piece] = deque()
         for keys, rates in zip(lease.turns, lease.rates, strict=True):
             parts = feed.pieces(keys)

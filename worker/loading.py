@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from torch.utils.data._utils.pin_memory import pin_memory
 
 from paramserver.protocol import limits
-from paramserver.protocol.sources import Loop
+from paramserver.worker.sources import Loop
 
 Keys = list[Any]
 

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from paramserver.protocol.feedback import Residuals
-from paramserver.protocol.tensors import ROWS, SET, Item
+from paramserver.protocol.codecs.feedback import Residuals
+from paramserver.protocol.tensors.buckets import ROWS, SET, Item
 
 
 class Pusher:

@@ -5,11 +5,12 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from paramserver.protocol import codecs, tensors
+from paramserver.protocol.codecs import coding
 from paramserver.protocol.errors import ProtocolError, UsageError
-from paramserver.protocol.model import ModelTensors
-from paramserver.protocol.tensors import MASKED, ROWS, SET, Item
-from paramserver.protocol.transfer import Parcel
+from paramserver.protocol.tensors import buckets
+from paramserver.protocol.tensors.buckets import MASKED, ROWS, SET, Item
+from paramserver.protocol.tensors.model import ModelTensors
+from paramserver.protocol.transport.transfers import Bucket
 
 
 class Replica:
@@ -32,20 +33,20 @@ class Replica:
         for index in self.model.parameters:
             self.model[index].requires_grad_(index not in frozen_set)
 
-    def load(self, parcel: Parcel) -> None:
+    def load(self, bucket: Bucket) -> None:
         self._rewind_buffers()
-        for item in tensors.unpack(parcel):
+        for item in buckets.unpack(bucket):
             if item.tensor >= len(self.model):
                 raise ProtocolError("a tensor that the model does not have")
             target = self.model[item.tensor].detach()
             if item.form == SET:
-                value = tensors.whole(item, target)
-                target.copy_(tensors.to_device(value, target.device))
+                value = buckets.whole(item, target)
+                target.copy_(buckets.to_device(value, target.device))
             elif item.form == ROWS:
-                indices, values = (tensors.to_device(part, target.device) for part in tensors.rows(item, target))
+                indices, values = (buckets.to_device(part, target.device) for part in buckets.rows(item, target))
                 target.index_put_(tuple(indices), values)
             else:
-                codecs.add_to(target, codecs.Encoded(item.form, item.parts))
+                coding.add_to(target, coding.Encoded(item.form, item.parts))
             if self.model.manifest[item.tensor].buffer:
                 self._buffers[item.tensor] = target.clone()
 
@@ -79,10 +80,10 @@ class Replica:
         """Only what changed counts, so that a push cannot undo another's rows of a table, or turn a counter back."""
         items = []
         for index, before, after in self._changed_buffers():
-            if tensors.counts(after):
+            if buckets.counts(after):
                 items.append(Item(index, SET, (after - before,)))
                 continue
-            new, old = tensors.widened(after), tensors.widened(before)
+            new, old = buckets.widened(after), buckets.widened(before)
             changed = (new != old) & ~(new.isnan() & old.isnan())
             items.append(Item(index, SET, (after,)) if changed.all() else Item(index, MASKED, (after, changed)))
         return items
@@ -96,7 +97,7 @@ class Replica:
                     f"The buffer {self.model.manifest[index].name} changed its shape or dtype while training. Run one "
                     "forward pass before join(), or if it is only a cache, register it with persistent=False."
                 )
-            if not tensors.identical(before, after):
+            if not buckets.identical(before, after):
                 changed.append((index, before, after))
         return changed
 
@@ -106,4 +107,4 @@ class Replica:
             after.copy_(before)
 
     def digests(self, indices: Iterable[int]) -> dict[int, bytes]:
-        return {index: tensors.digest(self.model[index]) for index in indices}
+        return {index: buckets.digest(self.model[index]) for index in indices}

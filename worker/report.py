@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from paramserver.protocol import limits
-from paramserver.protocol.average import LOSS
 from paramserver.protocol.errors import UsageError
-from paramserver.protocol.model import ModelTensors
+from paramserver.protocol.tensors.average import LOSS
+from paramserver.protocol.tensors.model import ModelTensors
 
 
 class Report(NamedTuple):

@@ -4,11 +4,11 @@ from collections.abc import Collection
 
 from torch import Tensor
 
-from paramserver.protocol import tensors
-from paramserver.protocol.average import Average
 from paramserver.protocol.errors import UsageError
-from paramserver.protocol.optimizers import Optimizers
-from paramserver.protocol.transfer import Parcel
+from paramserver.protocol.tensors import buckets
+from paramserver.protocol.tensors.average import Average
+from paramserver.protocol.tensors.optimizers import Optimizers
+from paramserver.protocol.transport.transfers import Bucket
 from paramserver.worker.replica import Replica
 
 
@@ -23,7 +23,7 @@ class Routine:
         self.clip_norm = clip_norm
         self.average = Average()
 
-    def connect(self, weights: Parcel | None) -> None:
+    def connect(self, weights: Bucket | None) -> None:
         """A new connection has begun."""
 
     def enter_loop(self, groups: list[list[int]]) -> None:
@@ -76,7 +76,7 @@ class OwnSteps(Routine):
         if not self.average.weight:
             return True
         gradients = self.average.take()
-        if not all(map(tensors.finite, gradients.values())):
+        if not all(map(buckets.finite, gradients.values())):
             return False
         self.step(self.optimizers, gradients)
         return True
@@ -113,7 +113,7 @@ class LocalSteps(OwnSteps):
             index: model[index].detach() - start
             for index, start in self._start.items()
             # A hook, or an optimizer of the script's own, can move a parameter that had no gradient.
-            if index in self._sparse or not tensors.identical(start, model[index].detach())
+            if index in self._sparse or not buckets.identical(start, model[index].detach())
         }
         return {index: move.to_sparse(1) if self._sparse.get(index) else move for index, move in moves.items()}
 
@@ -126,7 +126,7 @@ class LocalSteps(OwnSteps):
 class SharedSteps(OwnSteps):
     """`hogwild`: step the server's own memory, with no lock."""
 
-    def connect(self, weights: Parcel | None) -> None:
+    def connect(self, weights: Bucket | None) -> None:
         assert weights
         self._weights = weights
 

@@ -11,25 +11,27 @@ from collections.abc import Callable, Mapping
 
 import torch
 
-from paramserver.protocol import limits, messages, shared, tensors
-from paramserver.protocol.address import Address
-from paramserver.protocol.average import LOSS, Totals
+from paramserver.protocol import limits, messages
 from paramserver.protocol.errors import ServerStopped
-from paramserver.protocol.keys import Keys
-from paramserver.protocol.model import ModelTensors
-from paramserver.protocol.optimizers import Optimizers
 from paramserver.protocol.release import RELEASE
+from paramserver.protocol.tensors import buckets
+from paramserver.protocol.tensors.average import LOSS, Totals
+from paramserver.protocol.tensors.model import ModelTensors
+from paramserver.protocol.tensors.optimizers import Optimizers
 from paramserver.protocol.text import printable
-from paramserver.protocol.threads import ThreadBudget
-from paramserver.protocol.transfer import Spare
+from paramserver.protocol.transport import shared_memory
+from paramserver.protocol.transport.addresses import Address
+from paramserver.protocol.transport.keys import Keys
+from paramserver.protocol.transport.transfers import Spare
 from paramserver.worker.client import Client
-from paramserver.worker.conversation import Arrival
+from paramserver.worker.connection import Arrival
 from paramserver.worker.job import Job
 from paramserver.worker.loading import Feed, Turn
 from paramserver.worker.pushing import Pusher
 from paramserver.worker.replica import Replica
 from paramserver.worker.report import Report
 from paramserver.worker.routines import Routine
+from paramserver.worker.threads import ThreadBudget
 from paramserver.worker.watch import GradientWatch, OutsiderWatch, SettingsWatch, WeightWatch
 
 log = logging.getLogger("paramserver")
@@ -66,7 +68,7 @@ class Session:
         self._weights, self._gradients = WeightWatch(model), GradientWatch(model)
         self._settings, self._outsiders = SettingsWatch(optimizers), OutsiderWatch(model)
         self._pusher = Pusher()
-        self._pool: shared.Pool | None = None
+        self._pool: shared_memory.Pool | None = None
         self._threads = ThreadBudget(threads)
         self._connection = -1
         self._entered: messages.LoopOpened | None = None
@@ -78,10 +80,10 @@ class Session:
         self._spare = Spare()
         self._pushed: object = None
         self._over: BaseException | None = None
-        self._probe: shared.Segment | None = None
-        if shared.network():
+        self._probe: shared_memory.Segment | None = None
+        if shared_memory.network():
             with contextlib.suppress(OSError):
-                self._probe = shared.Segment.create(0)
+                self._probe = shared_memory.Segment.create(0)
         hello = messages.Hello(
             protocol=messages.VERSION,
             release=RELEASE,
@@ -89,12 +91,12 @@ class Session:
             name=printable(name or platform.node(), limits.NAME_LENGTH),
             process=secrets.token_bytes(16),
             manifest=model.manifest,
-            machine=shared.machine(),
-            network=shared.network(),
+            machine=shared_memory.machine(),
+            network=shared_memory.network(),
             probe=self._probe.name if self._probe else None,
             has_optimizer=optimizers is not None,
         )
-        self._client = Client(locate, Keys.from_token(token), hello, wait, limits.parcel_bytes(model.nbytes))
+        self._client = Client(locate, Keys.from_token(token), hello, wait, limits.bucket_bytes(model.nbytes))
         try:
             while self._connection < 0:
                 self.listen()
@@ -129,7 +131,7 @@ class Session:
                 self.opened, self.version = opened, opened.version
             case messages.LoopClosed(position, version, metrics):
                 self.opened, self.closed, self.version, self.totals = None, position, version, Totals(metrics)
-            case messages.Lease():
+            case messages.Compute():
                 self._offered = arrival
             case messages.Cancel(lease) if self._job and self._job.lease.lease == lease:
                 self._job.cancelled = True
@@ -145,11 +147,11 @@ class Session:
         self.opened = self.closed = self._entered = self._held = self._offered = None
         # Whether the last push counted is unknown. Forgetting it cannot count a sample twice.
         self._pusher.judged(False)
-        self._pool = shared.Pool() if welcome.shares_memory else None
+        self._pool = shared_memory.Pool() if welcome.shares_memory else None
         if type(self._routine) is not self._routines[welcome.mode]:
             self._routine = self._routines[welcome.mode](self._replica, self._optimizers, None)
         self._routine.clip_norm = welcome.clip_norm
-        self._routine.connect(arrival.parcel)
+        self._routine.connect(arrival.bucket)
 
     def _send(self, message: messages.Message) -> None:
         self._client.send(self._connection, message)
@@ -157,7 +159,7 @@ class Session:
     def _remark(self, text: str | None) -> None:
         if text:
             log.warning("%s", text)
-            self._send(messages.Remark(text))
+            self._send(messages.ScriptWarning(text))
 
     def pull(self, source: messages.Source | None, feed: Feed) -> Turn | None:
         """The next turn of the loop that is open, or None once that is no longer so."""
@@ -201,19 +203,19 @@ class Session:
         self._entered = None
 
     def _current(self, arrival: Arrival) -> bool:
-        assert isinstance(arrival.message, messages.Lease)
+        assert isinstance(arrival.message, messages.Compute)
         return bool(self.opened and self.opened is self._entered and arrival.message.position == self.opened.position)
 
-    def _load(self, arrival: Arrival) -> messages.Lease:
-        assert isinstance(arrival.message, messages.Lease)
+    def _load(self, arrival: Arrival) -> messages.Compute:
+        assert isinstance(arrival.message, messages.Compute)
         self._offered = self._pushed = None
         self._pusher.judged(arrival.message.counted)
         self._weights.check()
         self._routine.rewind()
-        if arrival.parcel:
-            self._replica.load(arrival.parcel)
+        if arrival.bucket:
+            self._replica.load(arrival.bucket)
         if self._entered:
-            loaded = [entry.index for entry in arrival.parcel.entries] if arrival.parcel else []
+            loaded = [entry.index for entry in arrival.bucket.entries] if arrival.bucket else []
             self._weights.written(self._routine.held_for_server(), [*loaded, *self._routine.stepped()])
         return arrival.message
 
@@ -295,13 +297,13 @@ class Session:
             model = self._replica.model
             means = {index: mean.to(model[index].dtype) for index, mean in self._routine.result().items()}
             items = self._pusher.items(means, job.weight, job.lease.codec) + self._replica.changed_buffers()
-        parcel = tensors.pack(items, self._pool, self._spare)
+        bucket = buckets.pack(items, self._pool, self._spare)
         push = messages.Push(job.lease.lease, job.weight, job.samples, job.totals.sums, job.busy, job.loading)
         if job.pieces:
             push.turns = job.steps
-        self._client.send(job.connection, push, parcel)
+        self._client.send(job.connection, push, bucket)
         # The server reads shared memory in place, until it sends the next lease.
-        self._pushed = parcel if parcel.segment else None
+        self._pushed = bucket if bucket.segment else None
 
     def leave(self) -> None:
         """The script has broken out of its loop. If that was an exception, `close` follows in time to report it."""

@@ -14,11 +14,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from paramserver.protocol import tensors
 from paramserver.protocol.errors import UsageError
 from paramserver.protocol.messages import Hyperparameters
-from paramserver.protocol.model import ModelTensors
-from paramserver.protocol.optimizers import Optimizers
+from paramserver.protocol.tensors import buckets
+from paramserver.protocol.tensors.model import ModelTensors
+from paramserver.protocol.tensors.optimizers import Optimizers
 
 Found = TypeVar("Found")
 
@@ -56,7 +56,7 @@ class WeightWatch:
         for index in changed:
             self._digests.pop(index, None)
         for index in (self._stamps.keys() if self._thorough else self._restored) - self._digests.keys():
-            self._digests[index] = tensors.digest(self._model[index])
+            self._digests[index] = buckets.digest(self._model[index])
 
     @property
     def _thorough(self) -> bool:
@@ -69,7 +69,7 @@ class WeightWatch:
         for index, stamp in stamps.items():
             touched = _stamp(tensor := self._model[index]) != stamp
             looks = index in self._digests and (touched or last or self._thorough)
-            if tensors.digest(tensor) != self._digests[index] if looks else touched:
+            if buckets.digest(tensor) != self._digests[index] if looks else touched:
                 raise UsageError(
                     f"The loop changed {self._model.manifest[index].name} on a worker, where the server's weights "
                     "replace it. Clamp, mask or average weights in optimizer.register_step_post_hook(...), which "
@@ -108,7 +108,7 @@ class GradientWatch:
     @staticmethod
     def _mark(gradient: Tensor) -> tuple[int, bytes]:
         # Clipping writes even when it changes nothing, so the version shows it before the values do.
-        return gradient._version, tensors.digest(gradient._values() if gradient.is_sparse else gradient)
+        return gradient._version, buckets.digest(gradient._values() if gradient.is_sparse else gradient)
 
     def unhook(self) -> dict[int, tuple[int, bytes]]:
         while self._hooks:
@@ -176,12 +176,12 @@ class OutsiderWatch:
         if self._outsiders and self._turns.bit_count() == 1:
             # A lazy or quantized parameter is of a subclass, and need not have values to read.
             plain = [each for ref in self._outsiders if type(each := ref()) is nn.Parameter and not each.is_meta]
-            self._digests = [(each, tensors.digest(each)) for each in plain if each.layout is torch.strided]
+            self._digests = [(each, buckets.digest(each)) for each in plain if each.layout is torch.strided]
 
     def check(self) -> str | None:
         before, self._digests = self._digests, []
         for parameter, digest in before:
-            if tensors.digest(parameter) != digest:
+            if buckets.digest(parameter) != digest:
                 self._outsiders = []
                 return (
                     f"The loop changes a parameter of shape {tuple(parameter.shape)} that is not in the model, so "

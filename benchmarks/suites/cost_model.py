@@ -18,9 +18,10 @@ from benchmarks.job import LOCAL_STEPS, REFERENCE, Job
 from benchmarks.lan import PAYLOAD_FRACTION, UNLIMITED, link_name
 from benchmarks.launch import in_own_process
 from benchmarks.report import Bench, Case, Failed, Row, Skipped, Table
-from paramserver.protocol import codecs, limits, schemes
-from paramserver.protocol.feedback import Residuals
-from paramserver.protocol.transfer import INLINE, WINDOW
+from paramserver.protocol import limits
+from paramserver.protocol.codecs import coding, schemes
+from paramserver.protocol.codecs.feedback import Residuals
+from paramserver.protocol.transport.transfers import INLINE, WINDOW
 
 SHARE = REFERENCE.batch_size // 2
 FEW, MANY = 2, 8
@@ -79,7 +80,7 @@ def _worker_costs(name: str, repeats: int) -> tuple[int, float]:
             size = sum(part.nbytes for encoded in pushed.values() for part in encoded.parts)
             for index, encoded in pushed.items():
                 # As much work as taking in the server's compressed update.
-                codecs.add_to(parameters[index].detach().clone(), encoded)
+                coding.add_to(parameters[index].detach().clone(), encoded)
             residuals.refuse()
         optimizer.zero_grad()
         seconds.append(time.process_time() - began)

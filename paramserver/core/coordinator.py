@@ -2,7 +2,7 @@
 
 Its rules:
 - A worker holds at most one lease, and keeps it until it answers or is lost.
-- A push counts only if it names the sender's lease and its share is still open. So each share counts once.
+- A push counts only if it names the sender's lease and its task is still open. So each task counts once.
 - Weights go to one remote worker at a time, and a lease takes the version that is current when its turn comes.
 """
 
@@ -10,10 +10,10 @@ from collections import deque
 from itertools import count
 
 from paramserver.core import events as ev
-from paramserver.core.blame import Blame
-from paramserver.core.pace import Pace
+from paramserver.core.failures import FailureTracker
 from paramserver.core.policies.base import Policy
 from paramserver.core.roster import Member, Roster
+from paramserver.core.speed import Speed
 from paramserver.core.work import Failure, Kind, Lease, Rules, WorkerId
 
 LATENESS_SLACK = 0.3
@@ -42,13 +42,13 @@ class Coordinator:
         self.gathering = False
         self._policy_type = policy
         self._rules = rules
-        self._blame = Blame(self.roster)
+        self._failures = FailureTracker(self.roster)
         self._lease_ids = count(first_lease)
         self._kind: Kind | None = None
         self._begun = False
         self._first_ready_at: float | None = None
         self._weight = 0.0
-        self._latest_pace = Pace()
+        self._latest_speed = Speed()
         self._link_holder: WorkerId | None = None
         self._link_queue: deque[Lease] = deque()
         self._out: list[ev.Instruction] = []
@@ -66,7 +66,7 @@ class Coordinator:
             case ev.Joined(worker, remote):
                 self.roster.refile(Member(worker, remote))
                 if self.policy:
-                    self._blame.pardon(worker, self.policy.ledger)
+                    self._failures.reconnected(worker, self.policy.ledger)
             case _ if member := self.roster.members.get(event.worker):
                 self._hear(member, event, now)
         if self.policy:
@@ -80,7 +80,7 @@ class Coordinator:
         for member in self.roster:
             member.ready = member.exhausted = False
             if event.ledger.work.kind is not self._kind:
-                member.pace, self._latest_pace = Pace(), Pace()
+                member.speed, self._latest_speed = Speed(), Speed()
             self.roster.refile(member)
         self._kind = event.ledger.work.kind
 
@@ -110,14 +110,14 @@ class Coordinator:
                 lease.started = True
             case ev.Pushed() if lease and lease.id == event.lease and lease.version is not None:
                 self._take_push(member, lease, event, self.version - lease.version, now)
-            case ev.Spoiled() if lease and lease.id == event.lease:
-                if not lease.share.closed:
-                    self._sentence(self._blame.spoiled(member, lease.share, Failure(member.id, event.reason)))
+            case ev.Rejected() if lease and lease.id == event.lease:
+                if not lease.task.closed:
+                    self._instruct(self._failures.rejected(member, lease.task, Failure(member.id, event.reason)))
                 self._end_lease(member, lease)
             case ev.HandedBack() if lease and lease.id == event.lease:
-                member.exhausted |= event.exhausted and not lease.share.closed
-                if event.positions:
-                    member.pace.record(min(event.positions, lease.share.size), event.busy, member.pace.transfer, 0.0)
+                member.exhausted |= event.exhausted and not lease.task.closed
+                if event.offsets:
+                    member.speed.record(min(event.offsets, lease.task.size), event.busy, member.speed.transfer, 0.0)
                 self._end_lease(member, lease)
         self.roster.refile(member)
         if self.policy and member.id in self.roster.idle:
@@ -125,17 +125,17 @@ class Coordinator:
 
     def _take_push(self, member: Member, lease: Lease, push: ev.Pushed, staleness: int, now: float) -> None:
         if self._kind is Kind.OWN:
-            lease.share.turns = lease.share.turns[: push.turns]
+            lease.task.turns = lease.task.turns[: push.turns]
         # An answer that comes too late still tells how slow the worker is.
         delay = 0.0 if lease.delivered_at is None else now - lease.delivered_at - push.busy
-        member.pace.record(lease.share.size, push.busy, push.transfer, max(0.0, delay))
-        member.spoiled_in_a_row = 0
-        if self.policy and not lease.share.closed and self.policy.admits(staleness):
-            self._latest_pace = member.pace
+        member.speed.record(lease.task.size, push.busy, push.transfer, max(0.0, delay))
+        member.rejected_in_a_row = 0
+        if self.policy and not lease.task.closed and self.policy.admits(staleness):
+            self._latest_speed = member.speed
             self._weight += push.weight
-            self.policy.accept(lease.share)
+            self.policy.accept(lease.task)
             self._out.append(ev.Accept(lease, staleness))
-            for rival in [other for other in lease.share.leases if other is not lease]:
+            for rival in [other for other in lease.task.leases if other is not lease]:
                 self._cancel(rival)
         self._end_lease(member, lease)
 
@@ -149,35 +149,37 @@ class Coordinator:
 
     def _end_lease(self, member: Member, lease: Lease) -> None:
         member.lease = None
-        lease.share.leases.remove(lease)
+        lease.task.leases.remove(lease)
         self._pass_link(member)
-        if self.policy and not lease.share.closed:
-            self.policy.abandon(lease.share)
+        if self.policy and not lease.task.closed:
+            self.policy.abandon(lease.task)
 
     def _lose(self, member: Member, failure: Failure | None) -> None:
         """Return the worker's unanswered work to the others. What it already pushed still counts."""
         self.roster.remove(member)
         if lease := member.lease:
             if failure and lease.answerable:
-                self._sentence(self._blame.died(lease.share, failure))
+                self._instruct(self._failures.died(lease.task, failure))
             self._end_lease(member, lease)
         if self.policy:
             self.policy.release(member)
 
-    def _sentence(self, verdict: ev.Halt | ev.Dismiss | None) -> None:
+    def _instruct(self, verdict: ev.Halt | ev.Dismiss | None) -> None:
         if verdict:
             self._out.append(verdict)
 
     def _due(self, member: Member, lease: Lease, now: float) -> float | None:
-        pace, slack = (member.pace, LATENESS_SLACK) if member.pace.measurements else (self._latest_pace, WARM_UP_SLACK)
-        if not pace.measurements:
+        speed, slack = (
+            (member.speed, LATENESS_SLACK) if member.speed.measurements else (self._latest_speed, WARM_UP_SLACK)
+        )
+        if not speed.measurements:
             return None
-        return now + 2 * (pace.per_position * lease.share.size + pace.worst_delay) + slack
+        return now + 2 * (speed.per_sample * lease.task.size + speed.worst_delay) + slack
 
     def _find_late(self, now: float) -> None:
         for member in self.roster:
             lease = member.lease
-            # A first share has no deadline until some worker has shown how long a share takes.
+            # A first share has no deadline until some worker has shown how long a task takes.
             if lease and lease.delivered_at is not None and lease.due is None and not lease.uploading:
                 lease.due = self._due(member, lease, lease.delivered_at)
             if member.late(now):
@@ -186,8 +188,8 @@ class Coordinator:
     def _work_around(self, member: Member) -> None:
         if self.policy:
             self.policy.release(member)
-            if member.lease and not member.lease.share.closed and self.policy.duplicates(member):
-                self.policy.abandon(member.lease.share)
+            if member.lease and not member.lease.task.closed and self.policy.duplicates(member):
+                self.policy.abandon(member.lease.task)
 
     def _pass_link(self, member: Member) -> None:
         if self._link_holder == member.id:
@@ -204,9 +206,9 @@ class Coordinator:
             return
         if self.gathering and not self._gathered(now):
             return
-        for member, share in policy.assign(self.version, now):
-            member.lease = lease = Lease(next(self._lease_ids), member.id, share, bool(share.failures or share.leases))
-            share.leases.append(lease)
+        for member, task in policy.assign(self.version, now):
+            member.lease = lease = Lease(next(self._lease_ids), member.id, task, bool(task.failures or task.leases))
+            task.leases.append(lease)
             self.roster.refile(member)
             if member.remote:
                 self._link_queue.append(lease)
@@ -228,13 +230,12 @@ class Coordinator:
         if self._weight > 0:
             self.version += policy.versions_in(policy.answered)
         self._weight = 0.0
-        self._blame.updated()
-        beats = policy.apply()
+        self._failures.updated()
+        steps = policy.apply()
         others_computing = any(
-            member.lease and member.lease.version is not None and not member.lease.share.closed
-            for member in self.roster
+            member.lease and member.lease.version is not None and not member.lease.task.closed for member in self.roster
         )
-        self._out.append(ev.Update(beats, others_computing))
+        self._out.append(ev.Update(steps, others_computing))
 
     def _all_ran_out(self, policy: Policy) -> bool:
         return (

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from paramserver.core.ledger import Ledger
-from paramserver.core.work import Failure, Lease, Share, WorkerId
+from paramserver.core.work import Failure, Lease, Task, WorkerId
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Joined:
 
 @dataclass(frozen=True)
 class Ready:
-    """The worker's script reached the open loop, and wants to know `lookahead` shares in advance."""
+    """The worker's script reached the open loop, and wants to know `lookahead` tasks in advance."""
 
     worker: WorkerId
     lookahead: int = 1
@@ -37,7 +37,7 @@ class Ready:
 class Lost:
     worker: WorkerId
     failure: Failure | None = None
-    """Set where the share it was computing may be to blame."""
+    """Set where the task it was computing may be to blame."""
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ class Pushed:
 
 
 @dataclass(frozen=True)
-class Spoiled:
+class Rejected:
     """A push has arrived that must not be applied."""
 
     worker: WorkerId
@@ -109,7 +109,7 @@ class HandedBack:
     exhausted: bool = False
     """The worker has run out of its own data."""
     busy: float = 0.0
-    positions: int = 0
+    offsets: int = 0
     """How much of a cancelled lease it had computed in `busy` seconds."""
 
 
@@ -126,7 +126,7 @@ Event = (
     | Started
     | Uploading
     | Pushed
-    | Spoiled
+    | Rejected
     | HandedBack
 )
 
@@ -136,7 +136,7 @@ class Grant:
     """Send the lease with the current weights. Report Delivered when they have arrived."""
 
     lease: Lease
-    upcoming: tuple[Share, ...]
+    upcoming: tuple[Task, ...]
 
 
 @dataclass(frozen=True)
@@ -156,9 +156,9 @@ class Accept:
 
 @dataclass(frozen=True)
 class Update:
-    """Apply every push accepted since the last update, and advance schedules by `beats`."""
+    """Apply every push accepted since the last update, and advance schedules by `steps`."""
 
-    beats: int
+    steps: int
     look_ahead: bool
     """Other workers are computing on older weights, so the next pushes will arrive stale."""
 
@@ -172,7 +172,7 @@ class Finish:
 class Halt:
     """Stop the run: the work itself is at fault."""
 
-    share: Share | None
+    task: Task | None
     failures: tuple[Failure, ...]
 
 

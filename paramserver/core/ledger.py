@@ -1,12 +1,12 @@
-"""Accounts for every position of one loop.
+"""Accounts for every offset of one loop.
 
-Each is in exactly one place: the pool, an outstanding share, or the weights.
+Each is in exactly one place: the pool, an outstanding task, or the weights.
 """
 
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 
-from paramserver.core.work import Kind, Progress, Share, Work
+from paramserver.core.work import Kind, LedgerState, Task, Work
 
 
 def merged(spans: Iterable[range]) -> list[range]:
@@ -20,12 +20,12 @@ def merged(spans: Iterable[range]) -> list[range]:
 
 
 class Ledger:
-    def __init__(self, work: Work, progress: Progress | None = None) -> None:
-        progress = progress or Progress(0, (range(work.size),))
+    def __init__(self, work: Work, progress: LedgerState | None = None) -> None:
+        progress = progress or LedgerState(0, (range(work.size),))
         self.work = work
-        self.beats = progress.beats
+        self.steps = progress.steps
         self.pool = merged(progress.remaining)
-        self.outstanding: dict[Share, None] = {}
+        self.outstanding: dict[Task, None] = {}
         self.applied = work.size - self.pooled
 
     @property
@@ -33,18 +33,18 @@ class Ledger:
         return sum(map(len, self.pool))
 
     @property
-    def beats_left(self) -> float:
-        return float("inf") if self.work.limit is None else self.work.limit - self.beats
+    def steps_left(self) -> float:
+        return float("inf") if self.work.limit is None else self.work.limit - self.steps
 
     @property
     def finished(self) -> bool:
         if self.outstanding:
             return False
-        return self.beats_left <= 0 or (self.work.portable and not self.pool)
+        return self.steps_left <= 0 or (self.work.portable and not self.pool)
 
-    def batch_at(self, position: int) -> int:
-        """The batch that holds `position`, which is also how many batches that many positions are worth."""
-        return bisect_right(self.work.batch_ends, position)
+    def batch_at(self, offset: int) -> int:
+        """The batch that holds `offset`, which is also how many batches that many offsets are worth."""
+        return bisect_right(self.work.batch_ends, offset)
 
     def next_batch(self) -> tuple[int, int]:
         """The size of the batch at the head of the pool, and how much of it `take` could give."""
@@ -53,39 +53,39 @@ class Ledger:
         return ends[batch] - (ends[batch - 1] if batch else 0), min(ends[batch], head.stop) - head.start
 
     def take(self, count: int) -> range:
-        """Cut positions from the head of the pool. They must go into a share at once."""
+        """Cut offsets from the head of the pool. They must go into a task at once."""
         head = self.pool[0]
         self.pool[:1] = [head[count:]] if count < len(head) else []
         return head[:count]
 
-    def issue(self, turns: Sequence[range], beats: Sequence[int]) -> Share:
-        share = Share(tuple(turns), tuple(beats))
-        self.outstanding[share] = None
-        return share
+    def issue(self, turns: Sequence[range], steps: Sequence[int]) -> Task:
+        task = Task(tuple(turns), tuple(steps))
+        self.outstanding[task] = None
+        return task
 
-    def withdraw(self, shares: Iterable[Share]) -> None:
+    def withdraw(self, tasks: Iterable[Task]) -> None:
         """Undo `issue`."""
         spans: list[range] = []
-        for share in shares:
-            share.closed = True
-            del self.outstanding[share]
-            spans += share.turns
+        for task in tasks:
+            task.closed = True
+            del self.outstanding[task]
+            spans += task.turns
         if self.work.portable and spans:
             self.pool = merged(self.pool + spans)
 
-    def apply(self, shares: Sequence[Share]) -> int:
-        """Record that these shares are in the weights, and return the beats that this completes."""
-        for share in shares:
-            del self.outstanding[share]
+    def apply(self, tasks: Sequence[Task]) -> int:
+        """Record that these tasks are in the weights, and return the steps that this completes."""
+        for task in tasks:
+            del self.outstanding[task]
         if self.work.portable:
-            self.applied += sum(share.size for share in shares)
+            self.applied += sum(task.size for task in tasks)
         if self.work.kind is Kind.BATCHES:
-            beats = self.batch_at(self.applied) - self.beats
+            steps = self.batch_at(self.applied) - self.steps
         else:
-            beats = max(len(share.turns) for share in shares)
-        self.beats += beats
-        return beats
+            steps = max(len(task.turns) for task in tasks)
+        self.steps += steps
+        return steps
 
-    def progress(self) -> Progress:
-        issued = [turn for share in self.outstanding for turn in share.turns] if self.work.portable else []
-        return Progress(self.beats, tuple(merged(self.pool + issued)))
+    def state(self) -> LedgerState:
+        issued = [turn for task in self.outstanding for turn in task.turns] if self.work.portable else []
+        return LedgerState(self.steps, tuple(merged(self.pool + issued)))

@@ -1,9 +1,9 @@
-"""Who is in the run, and who can take a share now."""
+"""Who is in the run, and who can take a task now."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from paramserver.core.pace import Pace
+from paramserver.core.speed import Speed
 from paramserver.core.work import Lease, WorkerId
 
 
@@ -16,11 +16,11 @@ class Member:
     exhausted: bool = False
     lookahead: int = 1
     lease: Lease | None = None
-    pace: Pace = field(default_factory=Pace)
+    speed: Speed = field(default_factory=Speed)
     left_out_until: float | None = None
     on_trial: bool = False
-    """It was left out, and one more slow share leaves it out again."""
-    spoiled_in_a_row: int = 0
+    """It was left out, and one more slow task leaves it out again."""
+    rejected_in_a_row: int = 0
 
     @property
     def available(self) -> bool:

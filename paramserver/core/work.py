@@ -1,4 +1,4 @@
-"""The words of the core: the work of one loop, its shares, and the leases on them."""
+"""The words of the core: the work of one loop, its tasks, and the leases on them."""
 
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -8,9 +8,9 @@ WorkerId = int
 
 class Kind(StrEnum):
     BATCHES = "batches"
-    """A DataLoader. Positions are samples, in the epoch's order."""
+    """A DataLoader. Offsets are samples, in the epoch's order."""
     ITEMS = "items"
-    """A sequence. Positions are its items, and each goes whole to one worker."""
+    """A sequence. Offsets are its items, and each goes whole to one worker."""
     STEPS = "steps"
     """No dataset."""
     OWN = "own"
@@ -21,28 +21,28 @@ class Kind(StrEnum):
 class Work:
     """One call of `batches` or `steps`.
 
-    It is counted in beats. A beat is what one process would call a step, and schedules advance once for each.
+    It is counted in the steps that one process would take, and schedules advance once for each.
     """
 
     kind: Kind
     size: int = 0
-    """How many positions there are to deal out."""
+    """How many offsets there are to deal out."""
     batch_ends: tuple[int, ...] = ()
-    """For BATCHES, the position after each global batch."""
+    """For BATCHES, the offset after each global batch."""
     limit: int | None = None
-    """The most beats to do."""
+    """The most steps to do."""
 
     @property
     def portable(self) -> bool:
-        """Whether any worker can compute any share."""
+        """Whether any worker can compute any task."""
         return self.kind in (Kind.BATCHES, Kind.ITEMS)
 
 
 @dataclass(frozen=True)
-class Progress:
+class LedgerState:
     """What of a loop is in the weights."""
 
-    beats: int
+    steps: int
     remaining: tuple[range, ...]
 
 
@@ -55,13 +55,13 @@ class Failure:
 
 
 @dataclass(eq=False)
-class Share:
+class Task:
     """A fixed piece of work. However many workers hold a lease on it, one answer counts."""
 
     turns: tuple[range, ...]
-    """The positions for each of the worker's steps. Without a dataset they number the beats."""
-    beats: tuple[int, ...]
-    """The beat whose learning rate each turn uses."""
+    """The offsets for each of the worker's steps. Without a dataset they number the steps."""
+    steps: tuple[int, ...]
+    """The step whose learning rate each turn uses."""
     leases: list["Lease"] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
     closed: bool = False
@@ -76,9 +76,9 @@ class Share:
 class Lease:
     id: int
     worker: WorkerId
-    share: Share
+    task: Task
     suspect: bool = False
-    """Another worker has failed on the share, or is late with it."""
+    """Another worker has failed on the task, or is late with it."""
     version: int | None = None
     """The version of the weights sent with it; None while it waits for its turn on the link."""
     due: float | None = None
@@ -89,12 +89,12 @@ class Lease:
 
     @property
     def answerable(self) -> bool:
-        """Whether the share could be to blame if this worker died.
+        """Whether the task could be to blame if this worker died.
 
         A quick crash can swallow the worker's word that it started, so the first worker needs none. Later ones do:
-        when several machines die together, each may be leased the others' shares before its own death is known.
+        when several machines die together, each may be leased the others' tasks before its own death is known.
         """
-        return self.version is not None and not self.share.closed and (self.started or not self.suspect)
+        return self.version is not None and not self.task.closed and (self.started or not self.suspect)
 
 
 @dataclass(frozen=True)

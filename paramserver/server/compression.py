@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import torch
 
-from paramserver.protocol import codecs, schemes
-from paramserver.protocol.schemes import Scheme
+from paramserver.protocol.codecs import coding, schemes
+from paramserver.protocol.codecs.schemes import Scheme
 
 log = logging.getLogger("paramserver")
 
@@ -83,16 +83,18 @@ class Compression:
 
     def _seconds(self, name: str, conditions: Conditions) -> float:
         elements = sum(torch.Size(shape).numel() for shape, _ in conditions.shapes)
-        coding = 0.0
+        coding_seconds = 0.0
         if name == NONE:
             up = down = sum(torch.Size(shape).numel() * dtype.itemsize for shape, dtype in conditions.shapes)
         else:
             scheme = schemes.scheme(name, local=self._local)
-            up, down = (sum(codecs.wire_bytes(spec, *each) for each in conditions.shapes) for spec in scheme)
+            up, down = (sum(coding.wire_bytes(spec, *each) for each in conditions.shapes) for spec in scheme)
             # Each direction encodes and decodes once on the way, and the server decodes the other pushes too.
-            coding = elements * self._time_codec(scheme.up, conditions.shapes) * (2 + conditions.remote_workers / 3)
+            coding_seconds = (
+                elements * self._time_codec(scheme.up, conditions.shapes) * (2 + conditions.remote_workers / 3)
+            )
         in_turn = (conditions.remote_workers * max(up, down) + min(up, down)) / conditions.link
-        return conditions.compute + coding + max(in_turn, (up + down) / conditions.slowest_link)
+        return conditions.compute + coding_seconds + max(in_turn, (up + down) / conditions.slowest_link)
 
     def _time_codec(self, spec: str, shapes: Shapes) -> float:
         """Seconds an element to encode and decode, timed here on (part of) the largest tensor."""
@@ -104,7 +106,7 @@ class Compression:
             timings = []
             for _ in range(2):
                 began = time.perf_counter()
-                codecs.decode(codecs.encode(spec, sample, {}), sample.shape, sample.dtype)
+                coding.decode(coding.encode(spec, sample, {}), sample.shape, sample.dtype)
                 timings.append(time.perf_counter() - began)
             self._seconds_per_element[spec] = min(timings) / max(1, sample.numel())
         return self._seconds_per_element[spec]

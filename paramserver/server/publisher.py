@@ -1,7 +1,7 @@
 """Brings each worker from the weights it holds to the current ones, in as few bytes as it can.
 
-Every change makes a new edition. For each tensor the publisher keeps a short history of small changes (rows, or
-compressed differences), and sends the tensor whole to a worker whose edition is older than that history.
+Every change makes a new revision. For each tensor the publisher keeps a short history of small changes (rows, or
+compressed differences), and sends the tensor whole to a worker whose revision is older than that history.
 """
 
 from collections import deque
@@ -10,12 +10,14 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from paramserver.protocol import codecs, shared, tensors
-from paramserver.protocol.feedback import Mirror
-from paramserver.protocol.tensors import ROWS, SET, Item
-from paramserver.protocol.transfer import Parcel, Spare
-from paramserver.server.store import Store
-from paramserver.server.updates import Changes, Step
+from paramserver.protocol.codecs import coding
+from paramserver.protocol.codecs.feedback import Mirror
+from paramserver.protocol.tensors import buckets
+from paramserver.protocol.tensors.buckets import ROWS, SET, Item
+from paramserver.protocol.transport import shared_memory
+from paramserver.protocol.transport.transfers import Bucket, Spare
+from paramserver.server.state import TrainingState
+from paramserver.server.updates import Changes, UpdateRule
 
 LONGEST_HISTORY = 32
 """Applying more changes than this would take a worker longer than most links need for the whole tensor."""
@@ -27,43 +29,43 @@ _WHOLE = -1
 class Holding:
     """What one worker holds."""
 
-    edition: int = -1
+    revision: int = -1
     digests: dict[int, bytes] = field(default_factory=dict)
-    """Before its first parcel, of tensors that it may have already."""
+    """Before its first bucket, of tensors that it may have already."""
 
 
 @dataclass
 class _History:
     base: int = 0
-    """A worker older than this edition needs the whole tensor."""
-    changes: deque[tuple[int, Tensor | codecs.Encoded, int]] = field(default_factory=deque)
+    """A worker older than this revision needs the whole tensor."""
+    changes: deque[tuple[int, Tensor | coding.Encoded, int]] = field(default_factory=deque)
     nbytes: int = 0
 
-    def add(self, edition: int, change: Tensor | codecs.Encoded, nbytes: int, whole_bytes: int) -> None:
+    def add(self, revision: int, change: Tensor | coding.Encoded, nbytes: int, whole_bytes: int) -> None:
         if self.changes and isinstance(self.changes[-1][1], Tensor) != isinstance(change, Tensor):
-            self.base, self.nbytes = edition - 1, 0
+            self.base, self.nbytes = revision - 1, 0
             self.changes.clear()
-        self.changes.append((edition, change, nbytes))
+        self.changes.append((revision, change, nbytes))
         self.nbytes += nbytes
         while len(self.changes) > LONGEST_HISTORY or self.nbytes > whole_bytes:
             self.base, _, dropped = self.changes.popleft()
             self.nbytes -= dropped
 
-    def needed_since(self, edition: int) -> int:
-        return _WHOLE if edition < self.base else sum(1 for change in self.changes if change[0] > edition)
+    def needed_since(self, revision: int) -> int:
+        return _WHOLE if revision < self.base else sum(1 for change in self.changes if change[0] > revision)
 
 
 class Publisher:
-    def __init__(self, store: Store, step: Step) -> None:
+    def __init__(self, store: TrainingState, step: UpdateRule) -> None:
         self._store, self._step = store, step
-        self._edition = 0
+        self._revision = 0
         aliased = store.model.parameters if step.shared_weights else []
         self._histories = {index: _History() for index in sorted(set(range(len(store.model))) - set(aliased))}
         self._mirror: Mirror | None = None
         self._digests: dict[int, bytes] = {}
         """Of the tensors that no update has changed since they were taken."""
-        self._parcels: dict[tuple[tuple[int, int], ...], Parcel] = {}
-        self._pool, self._spare = shared.Pool(), Spare()
+        self._buckets: dict[tuple[tuple[int, int], ...], Bucket] = {}
+        self._pool, self._spare = shared_memory.Pool(), Spare()
         if store.version:
             # A checkpoint's mirror and momentum do not fit weights that the script edits before its first loop.
             self.pause()
@@ -81,25 +83,25 @@ class Publisher:
 
     def prepare(self, means: dict[int, Tensor]) -> None:
         """Before an update. A mirror has to start from what the workers hold."""
-        self._parcels.clear()
+        self._buckets.clear()
         if self._mirror:
             for index, mean in means.items():
                 if index not in self._mirror.tensors and not mean.is_sparse:
                     self._mirror.reset(index, self._step.served(index))
 
     def publish(self, changes: Changes) -> None:
-        self._edition += 1
-        self._parcels.clear()
+        self._revision += 1
+        self._buckets.clear()
         for index, rows in changes.items():
             self._digests.pop(index, None)
             served, history = self._step.served(index), self._histories[index]
             if self._mirror and index in self._mirror.tensors:
                 encoded = self._mirror.advance(index, served)
-                history.add(self._edition, encoded, sum(part.nbytes for part in encoded.parts), served.nbytes)
+                history.add(self._revision, encoded, sum(part.nbytes for part in encoded.parts), served.nbytes)
             elif rows is not None:
-                history.add(self._edition, rows, len(rows) * (served.nbytes // len(served) + 8), served.nbytes)
+                history.add(self._revision, rows, len(rows) * (served.nbytes // len(served) + 8), served.nbytes)
             else:
-                self._histories[index] = _History(self._edition)
+                self._histories[index] = _History(self._revision)
 
     def settle(self) -> None:
         """What `publish` left for after the sending. Only then is the store fit for a checkpoint."""
@@ -109,9 +111,9 @@ class Publisher:
     def pause(self) -> None:
         """The script is about to get the model back."""
         self.settle()
-        self._parcels.clear()
+        self._buckets.clear()
         for index in self._histories.keys() - self._digests.keys():
-            self._digests[index] = tensors.digest(self._store.model[index])
+            self._digests[index] = buckets.digest(self._store.model[index])
 
     def resume(self) -> None:
         """Publish, exactly, whatever the script has edited since `pause`."""
@@ -131,21 +133,21 @@ class Publisher:
     def _resend(self, indices: list[int]) -> None:
         self.publish({})
         for index in indices:
-            self._histories[index] = _History(self._edition)
+            self._histories[index] = _History(self._revision)
 
-    def parcel_for(self, holding: Holding, *, shares_memory: bool) -> Parcel:
-        """Workers that need the same tensors get the same parcel, which is packed once."""
+    def bucket_for(self, holding: Holding, *, shares_memory: bool) -> Bucket:
+        """Workers that need the same tensors get the same bucket, which is packed once."""
         needs = tuple(
             (index, needed)
             for index, history in self._histories.items()
-            if (needed := history.needed_since(holding.edition)) and not self._already_has(holding, index)
+            if (needed := history.needed_since(holding.revision)) and not self._already_has(holding, index)
         )
-        holding.edition, holding.digests = self._edition, {}
-        parcel = self._parcels.get(needs)
-        if parcel is None:
+        holding.revision, holding.digests = self._revision, {}
+        bucket = self._buckets.get(needs)
+        if bucket is None:
             items = [item for index, needed in needs for item in self._items(index, needed)]
-            parcel = self._parcels[needs] = tensors.pack(items, self._pool if shares_memory else None, self._spare)
-        return parcel
+            bucket = self._buckets[needs] = buckets.pack(items, self._pool if shares_memory else None, self._spare)
+        return bucket
 
     def _already_has(self, holding: Holding, index: int) -> bool:
         return (
@@ -168,4 +170,4 @@ class Publisher:
         if row_sets := [change for change in changes if isinstance(change, Tensor)]:
             rows = torch.cat(row_sets).unique() if needed > 1 else row_sets[0]
             return [Item(index, ROWS, (rows[None], self.held(index).index_select(0, rows)))]
-        return [Item(index, *change) for change in changes if isinstance(change, codecs.Encoded)]
+        return [Item(index, *change) for change in changes if isinstance(change, coding.Encoded)]

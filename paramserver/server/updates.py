@@ -3,12 +3,13 @@
 import torch
 from torch import Tensor
 
-from paramserver.protocol import shared, tensors
 from paramserver.protocol.errors import Error
-from paramserver.protocol.optimizers import is_stock
-from paramserver.protocol.tensors import SET, Item
-from paramserver.protocol.transfer import Parcel
-from paramserver.server.store import Store
+from paramserver.protocol.tensors import buckets
+from paramserver.protocol.tensors.buckets import SET, Item
+from paramserver.protocol.tensors.optimizers import is_stock
+from paramserver.protocol.transport import shared_memory
+from paramserver.protocol.transport.transfers import Bucket
+from paramserver.server.state import TrainingState
 
 Changes = dict[int, Tensor | None]
 """The tensors that changed, each with the rows that did, or None for all."""
@@ -19,14 +20,14 @@ PLAIN_EXCHANGES = 3
 """The first moves are the largest, and momentum from them overshoots: it cost a small transformer 3% of its loss."""
 
 
-class Step:
+class UpdateRule:
     """`sync`: one step of the script's optimizer."""
 
-    shared_weights: Parcel | None = None
+    shared_weights: Bucket | None = None
     overlaps_workers = False
     """Whether the server steps while workers compute, and so needs cores of its own."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: TrainingState) -> None:
         self.store = store
         self._digests: dict[int, bytes] = {}
         """Of the tensors that only a hook could have changed, as the last step left them."""
@@ -56,9 +57,9 @@ class Step:
         changes = self._foreseen(means)
         # A hook can change anything, such as a frozen target network, so the only way to know is to look.
         others = [i for i in range(len(model)) if changes.get(i, True) is not None] if optimizers.hooked else []
-        before = {index: self._digests.get(index) or tensors.digest(model[index]) for index in others}
+        before = {index: self._digests.get(index) or buckets.digest(model[index]) for index in others}
         optimizers.step(means, self.store.clip_norm)
-        self._digests = {index: tensors.digest(model[index]) for index in others}
+        self._digests = {index: buckets.digest(model[index]) for index in others}
         return changes | {index: None for index in others if self._digests[index] != before[index]}
 
     def _foreseen(self, means: dict[int, Tensor]) -> Changes:
@@ -79,12 +80,12 @@ class Step:
         return changes
 
 
-class LookAheadStep(Step):
+class LookAheadRule(UpdateRule):
     """`async`: the same step, but workers get a guess at the weights that their gradient will meet."""
 
     overlaps_workers = True
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: TrainingState) -> None:
         super().__init__(store)
         self._ahead: dict[int, Tensor] = {}
 
@@ -106,7 +107,7 @@ class LookAheadStep(Step):
         return changes | dict.fromkeys(earlier)
 
 
-class OuterStep(Step):
+class OuterRule(UpdateRule):
     """`local`: a Nesterov step along the mean of the workers' moves."""
 
     def movable(self) -> set[int]:
@@ -138,17 +139,19 @@ class OuterStep(Step):
         return changes
 
 
-class NoStep(Step):
+class SharedMemoryRule(UpdateRule):
     """`hogwild`: the parameters live in shared memory, where workers step them."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: TrainingState) -> None:
         super().__init__(store)
-        if not shared.network():
+        if not shared_memory.network():
             raise Error("hogwild needs Linux's shared memory. Use --mode async on this system.")
         items = [Item(index, SET, (store.model[index],)) for index in store.model.parameters]
-        self.shared_weights = tensors.pack(items, shared.Pool(smallest=0))
+        self.shared_weights = buckets.pack(items, shared_memory.Pool(smallest=0))
         if not self.shared_weights.segment:
-            raise Error(f"hogwild needs room for the model in {shared.DIRECTORY}. Make room, or use --mode async.")
+            raise Error(
+                f"hogwild needs room for the model in {shared_memory.DIRECTORY}. Make room, or use --mode async."
+            )
         store.model.alias(self.shared_weights)
 
     def begin_loop(self) -> None:

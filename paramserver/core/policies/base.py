@@ -1,16 +1,16 @@
-"""What every policy has in common: finding another worker for a share that has lost its own."""
+"""What every policy has in common: finding another worker for a task that has lost its own."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
-from paramserver.core.blame import may_have_claimed_enough
 from paramserver.core.events import Instruction
+from paramserver.core.failures import enough_workers_at_risk
 from paramserver.core.ledger import Ledger
 from paramserver.core.roster import Member, Roster
-from paramserver.core.work import Rules, Share
+from paramserver.core.work import Rules, Task
 
-Assignments = Iterator[tuple[Member, Share]]
-"""The coordinator leases each share before it asks for the next."""
+Assignments = Iterator[tuple[Member, Task]]
+"""The coordinator leases each task before it asks for the next."""
 
 
 class Policy(ABC):
@@ -20,9 +20,9 @@ class Policy(ABC):
         self.ledger = ledger
         self.roster = roster
         self.rules = rules
-        self.answered: list[Share] = []
+        self.answered: list[Task] = []
         """Accepted for the next update."""
-        self.orphans: dict[Share, None] = {}
+        self.unassigned: dict[Task, None] = {}
         self.notices: list[Instruction] = []
 
     @abstractmethod
@@ -32,8 +32,8 @@ class Policy(ABC):
     def update_due(self, version: int, now: float) -> bool: ...
 
     @abstractmethod
-    def upcoming(self, member: Member) -> tuple[Share, ...]:
-        """The shares that this worker will probably get next."""
+    def upcoming(self, member: Member) -> tuple[Task, ...]:
+        """The tasks that this worker will probably get next."""
 
     @abstractmethod
     def release(self, member: Member) -> None:
@@ -42,51 +42,51 @@ class Policy(ABC):
     def freed(self, member: Member) -> None:  # noqa: B027
         """The worker has become idle."""
 
-    def accept(self, share: Share) -> None:
-        share.closed = True
-        self.answered.append(share)
+    def accept(self, task: Task) -> None:
+        task.closed = True
+        self.answered.append(task)
 
     def apply(self) -> int:
-        shares, self.answered = self.answered, []
-        return self.ledger.apply(shares)
+        tasks, self.answered = self.answered, []
+        return self.ledger.apply(tasks)
 
-    def versions_in(self, shares: list[Share]) -> int:
-        """How many times the weights change when these shares are applied."""
+    def versions_in(self, tasks: list[Task]) -> int:
+        """How many times the weights change when these tasks are applied."""
         return 1
 
     def admits(self, staleness: int) -> bool:
         return True
 
     def duplicates(self, member: Member) -> bool:
-        """Whether this late worker's share is worth computing twice."""
+        """Whether this late worker's task is worth computing twice."""
         return self.ledger.work.portable
 
-    def abandon(self, share: Share) -> None:
-        """No worker holds this share. If only that worker could have computed it, the update goes without."""
+    def abandon(self, task: Task) -> None:
+        """No worker holds this task. If only that worker could have computed it, the update goes without."""
         if self.ledger.work.portable:
-            self.orphans[share] = None
+            self.unassigned[task] = None
         else:
-            self.ledger.withdraw([share])
+            self.ledger.withdraw([task])
 
-    def adopt_orphans(self, now: float) -> Assignments:
-        for share in list(self.orphans):
+    def reassign(self, now: float) -> Assignments:
+        for task in list(self.unassigned):
             if not self.roster.idle:
                 return
-            holders = [self.roster.members[lease.worker] for lease in share.leases]
-            if share.closed or not all(holder.late(now) for holder in holders):
-                del self.orphans[share]
-            elif not may_have_claimed_enough(share) and (member := self._best_home(share, now)):
-                del self.orphans[share]
-                yield member, share
+            holders = [self.roster.members[lease.worker] for lease in task.leases]
+            if task.closed or not all(holder.late(now) for holder in holders):
+                del self.unassigned[task]
+            elif not enough_workers_at_risk(task) and (member := self._best_worker(task, now)):
+                del self.unassigned[task]
+                yield member, task
 
-    def _best_home(self, share: Share, now: float) -> Member | None:
+    def _best_worker(self, task: Task, now: float) -> Member | None:
         """The quickest idle worker, unless one that is better suited will be idle soon."""
-        failed_on = {failure.worker for failure in share.failures}
+        failed_on = {failure.worker for failure in task.failures}
 
         def drawbacks(member: Member) -> tuple[bool, bool]:
             return member.id in failed_on, member.left_out_until is not None
 
-        best = min(self.roster.idle.values(), key=lambda member: (drawbacks(member), member.pace.seconds(share.size)))
+        best = min(self.roster.idle.values(), key=lambda member: (drawbacks(member), member.speed.seconds(task.size)))
         if any(drawbacks(best)) and any(
             drawbacks(other) < drawbacks(best) and not other.late(now) for other in self.roster.available()
         ):

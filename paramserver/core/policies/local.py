@@ -2,34 +2,36 @@
 
 from itertools import islice
 
-from paramserver.core import pace
-from paramserver.core.policies.rounds import Round, Rounds
+from paramserver.core import speed
+from paramserver.core.policies.sync import Round, SyncPolicy
 from paramserver.core.roster import Member
 from paramserver.core.work import Kind
 
 
-class LocalRounds(Rounds):
+class LocalPolicy(SyncPolicy):
     # A round is long, so it should be cut from the newest speeds, and a worker loads ahead within it.
     plans_ahead = False
 
-    def cut_round(self, crew: list[Member], beat: int) -> Round:
+    def cut_round(self, members: list[Member], first: int) -> Round:
         ledger = self.ledger
-        counts = steps_for(crew, int(min(self.rules.local_steps, ledger.beats_left)), self._turn_size(len(crew)))
+        counts = steps_for(members, int(min(self.rules.local_steps, ledger.steps_left)), self._turn_size(len(members)))
         if not ledger.work.portable:
-            turns = [range(beat + step, beat + step + 1) for count in counts for step in range(count)]
+            turns = [range(first + step, first + step + 1) for count in counts for step in range(count)]
         else:
-            turns = self._take_turns(sum(counts), len(crew))
+            turns = self._take_turns(sum(counts), len(members))
             if len(turns) != sum(counts):
-                crew, counts = crew[: len(turns)], counts[: len(turns)]
-                counts = pace.whole_parts(len(turns), counts, 1)
+                members, counts = members[: len(turns)], counts[: len(turns)]
+                counts = speed.whole_parts(len(turns), counts, 1)
         if ledger.work.kind is Kind.BATCHES:
-            beats = ledger.batch_at(ledger.applied + sum(map(len, turns))) - beat
+            steps = ledger.batch_at(ledger.applied + sum(map(len, turns))) - first
         else:
-            beats = max(counts)
+            steps = max(counts)
         queue = iter(turns)
         return {
-            member.id: ledger.issue(list(islice(queue, count)), [beat + step * beats // count for step in range(count)])
-            for member, count in zip(crew, counts, strict=True)
+            member.id: ledger.issue(
+                list(islice(queue, count)), [first + step * steps // count for step in range(count)]
+            )
+            for member, count in zip(members, counts, strict=True)
         }
 
     def _turn_size(self, workers: int) -> float:
@@ -43,18 +45,20 @@ class LocalRounds(Rounds):
             size = 1
             if ledger.work.kind is Kind.BATCHES:
                 batch, left = ledger.next_batch()
-                usual = max(pace.SMALLEST_SHARE, batch / workers)
-                size = left // max(1, min(round(left / usual), left // pace.SMALLEST_SHARE))
+                usual = max(speed.SMALLEST_SHARE, batch / workers)
+                size = left // max(1, min(round(left / usual), left // speed.SMALLEST_SHARE))
             turns.append(ledger.take(size))
         return turns
 
 
-def steps_for(crew: list[Member], most: int, turn_size: float) -> list[int]:
+def steps_for(members: list[Member], most: int, turn_size: float) -> list[int]:
     """How many steps each worker fits into the time that the fastest needs for `most`."""
-    deadline = min((member.pace.seconds(most * turn_size) for member in crew if member.pace.measurements), default=0)
+    deadline = min(
+        (member.speed.seconds(most * turn_size) for member in members if member.speed.measurements), default=0
+    )
     return [
-        max(1, min(most, round((deadline - member.pace.transfer) / (member.pace.per_position * turn_size))))
-        if member.pace.measurements
+        max(1, min(most, round((deadline - member.speed.transfer) / (member.speed.per_sample * turn_size))))
+        if member.speed.measurements
         else most
-        for member in crew
+        for member in members
     ]

@@ -1,0 +1,121 @@
+"""`sync`: each update waits for a whole round, in which every worker has one task."""
+
+from collections import deque
+
+from paramserver.core import speed
+from paramserver.core.events import LeftOut
+from paramserver.core.ledger import Ledger
+from paramserver.core.policies.base import Assignments, Policy
+from paramserver.core.roster import Member, Roster
+from paramserver.core.work import Kind, Rules, Task, WorkerId
+
+Round = dict[WorkerId, Task]
+
+SHORTEST_REST = 5.0
+REST_PER_SECOND_LOST = 20
+"""Trying a slow worker again may cost one slow step. Resting it this much longer keeps that under 5% of the run."""
+
+
+class SyncPolicy(Policy):
+    plans_ahead = True
+
+    def __init__(self, ledger: Ledger, roster: Roster, rules: Rules) -> None:
+        super().__init__(ledger, roster, rules)
+        self._unanswered: set[Task] = set()
+        self._reserved: Round = {}
+        """This round's tasks that wait for their worker to be idle."""
+        self._startable: deque[Member] = deque()
+        self._planned: deque[Round] = deque()
+        self._planned_for: set[WorkerId] = set()
+
+    def assign(self, version: int, now: float) -> Assignments:
+        if not self._unanswered and not self.answered and self.roster.idle:
+            self._open_round(now)
+        while self._startable:
+            member = self._startable.popleft()
+            if member.id in self.roster.idle and member.id in self._reserved:
+                yield member, self._reserved.pop(member.id)
+        yield from self.reassign(now)
+
+    def update_due(self, version: int, now: float) -> bool:
+        return bool(self.answered) and not self._unanswered
+
+    def upcoming(self, member: Member) -> tuple[Task, ...]:
+        return tuple(tasks[member.id] for tasks in self._planned if member.id in tasks)[: member.lookahead]
+
+    def freed(self, member: Member) -> None:
+        self._startable.append(member)
+
+    def release(self, member: Member) -> None:
+        if task := self._reserved.pop(member.id, None):
+            self.abandon(task)
+
+    def accept(self, task: Task) -> None:
+        super().accept(task)
+        self._unanswered.remove(task)
+
+    def abandon(self, task: Task) -> None:
+        super().abandon(task)
+        if task.closed:
+            self._unanswered.remove(task)
+
+    def _open_round(self, now: float) -> None:
+        members = self._choose_members(now)
+        if (ids := {member.id for member in members}) != self._planned_for:
+            self.ledger.withdraw(task for tasks in self._planned for task in tasks.values())
+            self._planned.clear()
+            self._planned_for = ids
+        if not members:
+            return
+        ahead = max(member.lookahead for member in members) if self.plans_ahead and self.ledger.work.portable else 0
+        while len(self._planned) < min(1 + ahead, self.ledger.steps_left) and (
+            self.ledger.pool or not self.ledger.work.portable
+        ):
+            self._planned.append(self.cut_round(members, self.ledger.steps + len(self._planned)))
+        if self._planned:
+            self._reserved = self._planned.popleft()
+            self._unanswered = set(self._reserved.values())
+            # Quick links first, so that a slow one holds up nobody's weights.
+            self._startable = deque(sorted(members, key=lambda member: member.speed.transfer))
+
+    def _choose_members(self, now: float) -> list[Member]:
+        present = [member for member in self.roster.available() if not member.late(now)]
+        if self.ledger.work.kind is not Kind.BATCHES or not self.plans_ahead:
+            return present
+        for member in present:
+            if member.left_out_until is not None and now >= member.left_out_until:
+                member.left_out_until, member.on_trial, member.speed = None, True, speed.Speed()
+        self._leave_out_slow([member for member in present if member.left_out_until is None], now)
+        return [member for member in present if member.left_out_until is None] or present
+
+    def _leave_out_slow(self, members: list[Member], now: float) -> None:
+        # A first share includes warming up, so it takes more to judge a worker that was never left out.
+        judged = [member for member in members if member.speed.measurements >= (1 if member.on_trial else 3)]
+        if len(judged) < 2:
+            return
+        best = speed.finish_time(self.ledger.work.batch_ends[0], [member.speed for member in judged])
+        slow = [member for member in judged if speed.only_delays(member.speed, best)]
+        for member in slow if len(slow) < len(judged) else []:
+            rest = REST_PER_SECOND_LOST * member.speed.seconds(speed.SMALLEST_SHARE)
+            member.left_out_until = now + max(SHORTEST_REST, rest)
+            if not member.on_trial:
+                self.notices.append(LeftOut(member.id))
+
+    def cut_round(self, members: list[Member], step: int) -> Round:
+        ledger = self.ledger
+        if not ledger.work.portable:
+            return {member.id: ledger.issue([range(step, step + 1)], [step]) for member in members}
+        if ledger.work.kind is Kind.ITEMS:
+            return {member.id: ledger.issue([ledger.take(1)], [step]) for member in members if ledger.pool}
+        _, total = ledger.next_batch()
+        needed = max(1, total // speed.SMALLEST_SHARE)
+        if needed < len(members):
+            members = sorted(members, key=lambda member: member.speed.seconds(speed.SMALLEST_SHARE))[:needed]
+        parts = speed.proportions(total, [member.speed for member in members])
+        if len(members) > 1:
+            untried = [member.on_trial and not member.speed.measurements for member in members]
+            parts = [speed.JITTER if cautious else part for part, cautious in zip(parts, untried, strict=True)]
+        sizes = speed.whole_parts(total, parts, min(total, speed.SMALLEST_SHARE))
+        return {
+            member.id: ledger.issue([ledger.take(size)], [step]) for member, size in zip(members, sizes, strict=True)
+        }

@@ -1,0 +1,133 @@
+"""The `paramserver` command. Nothing here imports torch."""
+
+import argparse
+import difflib
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from paramserver import settings
+from paramserver.launch import ray
+from paramserver.launch.context import Launch
+from paramserver.launch.script import INTERRUPTED, run_script
+from paramserver.monitor import console, terminal
+from paramserver.protocol.errors import Error, UsageError, exit_status
+from paramserver.protocol.release import RELEASE
+from paramserver.protocol.transport.addresses import Address
+from paramserver.protocol.transport.keys import Keys
+
+_SCRIPT_COMMANDS = {
+    "run": "train with a server and several workers on this machine",
+    "server": "hold the weights, for workers on any machine",
+    "worker": "compute gradients for a server",
+    "ray": "train with a server here and its workers on a Ray cluster",
+}
+_SWITCH = {"action": "store_const", "const": True}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. See `{self.prog} --help`.")
+
+
+def _parser() -> _Parser:
+    parser = _Parser(prog="paramserver", description="Train one PyTorch model on whatever machines share a LAN.")
+    parser.add_argument("--version", action="version", version=f"paramserver {RELEASE}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+
+    def add(name: str, about: str, usage: str | None = None) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=about, description=about, usage=usage, allow_abbrev=False)
+        for option, declared in settings.OPTIONS.items():
+            if name in declared["commands"]:
+                also = f"; or set {declared['variable']}" if declared["variable"] else ""
+                value: dict[str, Any] = {"metavar": declared["metavar"]} if declared["metavar"] else _SWITCH
+                command.add_argument(settings.flag(option), help=declared["help"] + also, **value)
+        return command
+
+    for name, about in _SCRIPT_COMMANDS.items():
+        command = add(name, about, f"paramserver {name} [OPTIONS] SCRIPT [ARGS]")
+        command.add_argument("argv", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS]", help="as you would give python")
+    add("check", "test the way from this machine to the server, step by step")
+    status = add("status", "show the run's progress and its workers")
+    status.add_argument("--json", action="store_true", help="for programs")
+    add("demo", "train a small network on handwritten digits, with two workers")
+    return parser
+
+
+def _refuse_unknown(command: str, given: str) -> NoReturn:
+    name = given.partition("=")[0].lstrip("-").replace("-", "_").lower()
+    if (owners := settings.OPTIONS.get(name, {}).get("commands")) and command not in owners:
+        raise UsageError(
+            f"{settings.flag(name)} is an option of `paramserver {owners[-1]}`, not of `{command}`. Give it there, or "
+            f"in the script as join(..., {name}=...)."
+        )
+    known = [option for option, declared in settings.OPTIONS.items() if command in declared["commands"]]
+    close = difflib.get_close_matches(name, known, n=1)
+    hint = "The script's own options go after its name." if command in _SCRIPT_COMMANDS else "See its --help."
+    hint = f"Did you mean {settings.flag(close[0])}?" if close else hint
+    raise UsageError(f"`paramserver {command}` has no option {given.partition('=')[0]!r}. {hint}")
+
+
+def _flags(arguments: argparse.Namespace) -> dict[str, Any]:
+    given = {name: text for name in settings.OPTIONS if (text := getattr(arguments, name, None)) is not None}
+    parsed = {name: settings.parse(name, text, given_as=settings.flag(name)) for name, text in given.items()}
+    return settings.from_environment() | parsed
+
+
+def _launch(command: str, flags: dict[str, Any], argv: list[str]) -> int:
+    argv = argv[1:] if argv[:1] == ["--"] else argv
+    if not argv:
+        raise UsageError(f"Name the script to run: paramserver {command} train.py")
+    flags["role"] = "worker" if command == "worker" else "server"
+    if command == "run":
+        flags["bind"] = Address("127.0.0.1", 0)
+    if "mode" in flags:
+        settings.combine({}, flags)
+    # Before the script's logging takes hold of the streams, and in workers, which may share the server's terminal.
+    terminal.make_room_for_bar()
+    if command == "ray":
+        with ray.cluster() as bind:
+            return run_script(Launch("run", flags | {"bind": bind}, argv, worker_group=ray.RayWorkers))
+    return run_script(Launch(command, flags, argv))
+
+
+def _demo() -> int:
+    with tempfile.TemporaryDirectory(prefix="paramserver-demo-") as folder:
+        script = Path(__file__).parent.with_name("demo") / "train.py"
+        return _launch("run", {"workers": 2, "run_dir": Path(folder)}, [str(script)])
+
+
+def _find(keys: Keys) -> Address:
+    # Imported here, since it takes as long as all the rest.
+    from paramserver.launch.discovery import Finder
+
+    return Finder(keys).locate()
+
+
+def _ask(arguments: argparse.Namespace) -> int:
+    from paramserver.monitor import commands
+
+    flags = _flags(arguments)
+    if arguments.command == "check":
+        commands.check(flags.get("server"), flags.get("token"), _find)
+    else:
+        commands.status(flags.get("server"), flags.get("token"), _find, as_json=arguments.json)
+    return 0
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        arguments, unknown = _parser().parse_known_args(argv)
+        if unknown:
+            _refuse_unknown(arguments.command, unknown[0])
+        if arguments.command == "demo":
+            return _demo()
+        if arguments.command in ("check", "status"):
+            return _ask(arguments)
+        return _launch(arguments.command, _flags(arguments), arguments.argv)
+    except Error as error:
+        console.show_error(error)
+        return exit_status(error)
+    except KeyboardInterrupt:
+        return INTERRUPTED

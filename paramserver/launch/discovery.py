@@ -1,0 +1,150 @@
+"""Finds the server over mDNS.
+
+An announcement holds addresses, a port and a random name, and nothing that comes from the token. A worker learns
+which server is its own by trying the handshake with each.
+"""
+
+import contextlib
+import logging
+import queue
+import secrets
+import threading
+import time
+from collections import deque
+
+import zeroconf
+
+from paramserver.protocol.errors import Error
+from paramserver.protocol.transport import interfaces
+from paramserver.protocol.transport.addresses import Address
+from paramserver.protocol.transport.keys import Keys, WrongToken
+from paramserver.protocol.transport.probe import PortState, probe_port
+from paramserver.protocol.transport.status_client import StatusClient
+
+log = logging.getLogger("paramserver")
+
+SERVICE = "_paramserver._tcp.local."
+SEARCH = 2.5
+"""Seconds. The question is asked again after one, in case it or its answer was lost."""
+
+_TRIAL = 2.0
+_MOST_CANDIDATES = 64
+_BY_HAND = "give the address from the command that the server printed: --server HOST:PORT"
+
+
+def _interfaces(bind: Address) -> list[str]:
+    found = (address.ip for address in interfaces.reachable_at(bind))
+    return [str(ip) for ip in found if ip and ip.version == 4 and not ip.is_loopback]
+
+
+class Announcement:
+    """A server that is bound to loopback announces nothing."""
+
+    def __init__(self, bound: Address) -> None:
+        self._zeroconf: zeroconf.Zeroconf | None = None
+        if not (hosts := _interfaces(bound)):
+            return
+        name = f"paramserver-{secrets.token_hex(6)}"
+        info = zeroconf.ServiceInfo(
+            SERVICE, f"{name}.{SERVICE}", bound.port, server=f"{name}.local.", parsed_addresses=hosts
+        )
+        try:
+            self._zeroconf = zeroconf.Zeroconf(hosts)
+            # The name is random, so a second spent asking whether it is taken would be wasted.
+            self._zeroconf.register_service(info, cooperating_responders=True)
+        except (OSError, zeroconf.Error) as error:
+            log.warning("Cannot announce this server (%r), so workers need --server.", error)
+
+    def close(self) -> None:
+        if self._zeroconf:
+            self._zeroconf.close()
+
+
+class Finder:
+    def __init__(self, keys: Keys) -> None:
+        self._keys = keys
+        self._latest: Address | None = None
+        self._failures: deque[str] = deque(maxlen=16)
+
+    def locate(self) -> Address:
+        """The server that the token fits. Raises LookupError, which says what was found instead."""
+        try:
+            return self._locate()
+        except LookupError as error:
+            # The caller tells the first. A later one may be news, such as a server with another token.
+            if str(error) not in self._failures:
+                if self._failures:
+                    log.info("Still looking: %s.", error)
+                self._failures.append(str(error))
+            raise
+
+    def _locate(self) -> Address:
+        if self._latest and self._trouble_with(self._latest) is None:
+            return self._latest
+        if not (hosts := _interfaces(Address("0.0.0.0", 0))):
+            raise LookupError(f"this machine is on no IPv4 network to search. Connect it, or {_BY_HAND}")
+        try:
+            troubles = self._search(hosts)
+        except (OSError, zeroconf.Error) as error:
+            raise LookupError(f"cannot search this network ({error!r}), so {_BY_HAND}") from None
+        for address, trouble in troubles.items():
+            if trouble is None:
+                self._latest = address
+                return address
+        if troubles:
+            found = "; ".join(str(trouble) for _, trouble in sorted(troubles.items())[:4])
+            raise LookupError(f"found a server, but {found}. If yours is another, {_BY_HAND}")
+        raise LookupError(
+            f"no server was found on this network. If it is running, multicast may be blocked, so {_BY_HAND}"
+        )
+
+    def _search(self, hosts: list[str]) -> dict[Address, str | None]:
+        """What is wrong with each address that was announced. It ends at the first with nothing wrong."""
+        troubles: dict[Address, str | None] = {}
+        trials: dict[Address, threading.Thread] = {}
+        names: queue.SimpleQueue[str] = queue.SimpleQueue()
+
+        def heard(name: str, state_change: zeroconf.ServiceStateChange, **_: object) -> None:
+            if state_change is not zeroconf.ServiceStateChange.Removed:
+                names.put(name)
+
+        def trial(address: Address) -> None:
+            troubles[address] = self._trouble_with(address)
+
+        with zeroconf.Zeroconf(hosts) as network:
+            # An answer by unicast would reach only one of the processes that share this machine's mDNS port.
+            zeroconf.ServiceBrowser(network, SERVICE, [heard], question_type=zeroconf.DNSQuestionType.QM)
+            deadline = time.monotonic() + SEARCH
+            while None not in list(troubles.values()):
+                if time.monotonic() >= deadline:
+                    if not any(thread.is_alive() for thread in trials.values()):
+                        break
+                    time.sleep(0.02)
+                    continue
+                with contextlib.suppress(queue.Empty, zeroconf.BadTypeInNameException):
+                    for address in _announced(network, names.get(timeout=0.02)):
+                        if address not in trials and len(trials) < _MOST_CANDIDATES:
+                            # Side by side, so that an address which is silent holds up no other.
+                            trials[address] = threading.Thread(target=trial, args=[address], daemon=True)
+                            trials[address].start()
+        return troubles.copy()
+
+    def _trouble_with(self, address: Address) -> str | None:
+        found = probe_port(address, _TRIAL)
+        if found.answer is not PortState.ENCRYPTED_ZMQ:
+            return found.explain(address)
+        try:
+            with StatusClient(address, self._keys, _TRIAL):
+                return None
+        except WrongToken:
+            return f"the one at {address} does not accept this token"
+        except Error:
+            return found.explain(address)
+
+
+def _announced(network: zeroconf.Zeroconf, name: str) -> list[Address]:
+    info = network.get_service_info(SERVICE, name, 500, zeroconf.DNSQuestionType.QM)
+    if not info or not info.port:
+        return []
+    found = [Address(host, info.port) for host in info.parsed_addresses(zeroconf.IPVersion.V4Only)]
+    return [address for address in found if not address.loopback and not address.wildcard]

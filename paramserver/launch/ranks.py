@@ -1,0 +1,104 @@
+"""Gives each rank of a launcher its role: rank 0 serves, and the others work."""
+
+import logging
+import time
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from paramserver import settings as options
+from paramserver.launch.context import Launch, ServerInfo
+from paramserver.launch.launcher import Launcher
+from paramserver.launch.slurm import Slurm
+from paramserver.launch.torchrun import Torchrun
+from paramserver.protocol.errors import UsageError
+from paramserver.protocol.transport.addresses import Address
+
+log = logging.getLogger("paramserver")
+
+_NEW_WAIT = 5.0
+"""The server asks after its workers only while it lacks some, so a pause this long means that it has trained since."""
+
+
+def find_launcher() -> Launcher | None:
+    """None unless this process is one of several ranks."""
+    # srun often starts torchrun, once on each node.
+    launcher = Torchrun() if Torchrun.present() else Slurm() if Slurm.present() else None
+    return launcher if launcher and launcher.size > 1 else None
+
+
+def refuse_second_server() -> None:
+    if (launcher := find_launcher()) and launcher.rank:
+        raise UsageError(
+            f"{launcher.rank_variable} is {launcher.rank}, so `paramserver server` would start a server for each "
+            "rank. Use `paramserver run`, under which rank 0 serves and the others work."
+        )
+
+
+def settings_for(launcher: Launcher, started: Launch, script: dict[str, Any]) -> options.Settings:
+    """The ranks take the place of the workers that `paramserver run` would start."""
+    flags = {name: value for name, value in started.flags.items() if name != "bind"}
+    bind = Address("127.0.0.1" if launcher.on_one_machine() else "0.0.0.0", 0)
+    defaults = {"bind": bind, "workers": launcher.size - 1, "threads": launcher.threads()}
+    settings = options.combine(defaults | script, flags | {"role": "server"})
+    _check(launcher, settings)
+    if launcher.rank:
+        server, token = launcher.look_up(settings.bind, settings.wait)
+        if not (settings.token or token):
+            raise UsageError("Rank 0 was given a token, and this rank was not. Set PARAMSERVER_TOKEN on every node.")
+        return replace(settings, role="worker", server=server, token=settings.token or token)
+    started.worker_group = partial(Ranks, launcher)
+    port = launcher.port(settings.wait)
+    return replace(
+        settings,
+        bind=Address(settings.bind.host, settings.bind.port or port),
+        run_dir=settings.run_dir or launcher.run_dir(started.argv),
+    )
+
+
+def _check(launcher: Launcher, settings: options.Settings) -> None:
+    workers = launcher.size - 1
+    size = (
+        f"{launcher.size_variable} is {launcher.size}, which makes a server and {workers} worker{'s' * (workers > 1)}"
+    )
+    if settings.workers != workers:
+        raise UsageError(f"{size}, but --workers is {settings.workers}. Drop that option.")
+    if settings.min_workers and settings.min_workers > workers:
+        raise UsageError(f"{size}, but --min-workers is {settings.min_workers}. Lower it, or start more ranks.")
+    if settings.server:
+        raise UsageError(
+            f"{size}, but PARAMSERVER_SERVER or the script names a server at {settings.server}. Unset it, or to make "
+            "every rank work for that server, start `paramserver worker` on each."
+        )
+    if settings.bind.loopback and not launcher.on_one_machine():
+        raise UsageError(f"{size} on several machines, which cannot reach bind={settings.bind}. Drop that setting.")
+
+
+class Ranks:
+    """The server's view of the other ranks. It cannot see them end, so one that stays away has ended."""
+
+    def __init__(self, launcher: Launcher, launch: Launch, info: ServerInfo) -> None:
+        self._launcher, self._info = launcher, info
+        self._count, self._wait = info.settings.workers, info.settings.wait
+        self._connected = 0
+        self._since = self._asked = time.monotonic()
+        launcher.publish(info.server, "" if info.settings.token else info.token)
+        log.info("Rank 0 of %s serves, and waits for the %d that work.", launcher.name, self._count)
+        try:
+            # A run may be over at once, if it resumes finished. A rank that missed it would wait in vain, and fail.
+            while not any(self.statuses()) and self._connected < self._count:
+                time.sleep(0.02)
+        except BaseException:
+            launcher.withdraw()
+            raise
+
+    def statuses(self) -> list[int | None]:
+        now, connected = time.monotonic(), self._info.connected()
+        if connected != self._connected or now - self._asked > _NEW_WAIT:
+            self._since = now
+        self._connected, self._asked = connected, now
+        given_up = now - self._since > self._wait
+        return [1 if given_up and rank >= connected else None for rank in range(self._count)]
+
+    def stop(self, *, told: bool) -> None:
+        self._launcher.withdraw()

@@ -1,0 +1,1 @@
+"""`join`: every machine runs the script, and the workers run the body of its loops."""

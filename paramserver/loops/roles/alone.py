@@ -1,0 +1,166 @@
+"""`python train.py`: the whole run in this process, with no sockets, and no files unless it has a run_dir."""
+
+import logging
+import math
+from collections.abc import Generator
+
+import torch
+
+from paramserver.checkpoint.resuming import LoopTracker, OpenLoop
+from paramserver.checkpoint.run_directory import RunDir
+from paramserver.core.ledger import Ledger
+from paramserver.core.work import Kind, Task
+from paramserver.launch.interrupts import Interrupts
+from paramserver.loops.roles.base import Role
+from paramserver.monitor.metrics import Metrics
+from paramserver.monitor.status import Update
+from paramserver.protocol.errors import Error, UsageError
+from paramserver.protocol.messages import Position
+from paramserver.protocol.tensors import buckets
+from paramserver.protocol.tensors.average import Average, Totals
+from paramserver.server.state import TrainingState
+from paramserver.settings import Settings
+from paramserver.worker.loading import Feed, Feeds, Turn
+from paramserver.worker.replica import Replica
+from paramserver.worker.report import Report
+from paramserver.worker.sources import Loop
+from paramserver.worker.threads import ThreadBudget
+from paramserver.worker.watch import GradientWatch
+
+log = logging.getLogger("paramserver")
+
+
+class Alone(Role):
+    def __init__(self, store: TrainingState, settings: Settings, interrupts: Interrupts) -> None:
+        self.figures = self._store = store
+        self.seed = torch.initial_seed() % 2**31
+        self._interrupts = interrupts
+        self._directory = RunDir(settings.run_dir) if settings.run_dir else None
+        try:
+            self._tracker = LoopTracker(store, settings.run_dir, settings.checkpoint_every)
+            self._metrics = settings.run_dir and Metrics(settings.run_dir, store.version, settings.tensorboard)
+        except BaseException:
+            if self._directory:
+                self._directory.close(unused=True)
+            raise
+        self._threads = ThreadBudget(settings.threads)
+        self._feeds = Feeds(settings.max_share, alone=True)
+        self._replica = Replica(store.model)
+        self._gradients = GradientWatch(store.model)
+        self._groups = self._samples = 0
+        self._schedules: list[object] = []
+        self._average, self._totals = Average(), Totals()
+        self._completes: tuple[OpenLoop, Task] | None = None
+        """Set during the last turn of an update."""
+
+    def epochs(self, loop: int, total: int | None) -> Generator[int, None, None]:
+        return self._tracker.epochs(loop, total)
+
+    def turns(self, position: Position, loop: Loop, *, stands_alone: bool) -> Generator[Turn, None, None]:
+        # Before the order is drawn, so that a loader's processes get the seed that they would without us.
+        feed = self._feeds.open(loop)
+        try:
+            if open_loop := self._tracker.begin(position, loop):
+                self._groups, self._schedules = 0, self._schedule_places()
+                yield from self._turns(open_loop, feed)
+                self._tracker.end(stands_alone=stands_alone)
+        except GeneratorExit:
+            if self._interrupts.whole:
+                self._tracker.end(stands_alone=stands_alone)
+            raise
+        finally:
+            self._gradients.unhook()
+            feed.close()
+
+    def _turns(self, open_loop: OpenLoop, feed: Feed) -> Generator[Turn, None, None]:
+        ledger = open_loop.ledger
+        self._replica.drop_gradients()
+        self._average, self._totals = Average(), Totals()
+        if feed.lookahead > 1:
+            feed.expect([piece for span in _remaining(ledger) for piece in feed.pieces(open_loop.order.at(span))])
+        while not ledger.finished:
+            with self._interrupts:
+                task = _next_task(ledger)
+            pieces = feed.pieces(open_loop.order.at(task.turns[0]))
+            for keys in pieces:
+                if (turn := feed.load(keys)) is None:
+                    ledger.withdraw([task])
+                    return
+                self._completes = (open_loop, task) if keys is pieces[-1] else None
+                if len(pieces) > 1:
+                    self._gradients.begin_turn()
+                self._samples += turn.samples
+                yield turn
+            self._tracker.between_updates()
+
+    def answer(self, report: Report) -> None:
+        if remark := self._gradients.end_turn():
+            log.warning("%s", remark)
+        # Here the loop itself may freeze, unfreeze and add parameters, as in plain PyTorch.
+        if self._groups != (groups := len(self._store.optimizers.param_groups)):
+            self._groups = groups
+            self._replica.trained = {index for group in self._store.optimizers.groups() for index in group}
+        gradients = self._replica.take_gradients()
+        if report.weight:
+            self._average.add(gradients, report.weight)
+            self._totals.add(report.values, report.weight)
+        if self._completes:
+            self._update(*self._completes)
+
+    def _update(self, open_loop: OpenLoop, task: Task) -> None:
+        store, weight = self._store, self._average.weight
+        means, totals, self._totals = self._average.take(), self._totals, Totals()
+        # Bad gradients show in the next loss, so only a checkpoint is worth a pass over them.
+        sound = math.isfinite(totals.loss) and (not self._directory or all(map(buckets.finite, means.values())))
+        if weight and not sound:
+            where = (
+                f" on the sample indices {open_loop.order.at(task.turns[0])}" if open_loop.order.work.portable else ""
+            )
+            raise Error(
+                f"NaN or Inf in the loss or its gradient{where}, at version {store.version}. "
+                "Look at the data, the script and the learning rate."
+            )
+        if self._schedules != self._schedule_places():
+            raise UsageError("The loop steps the step_scheduler, and so does run.step(). Drop scheduler.step().")
+        with self._interrupts:
+            steps = open_loop.ledger.apply([task])
+            if weight:
+                store.optimizers.step(means, store.clip_norm)
+                store.advance_schedules(steps)
+                store.version += 1
+                store.totals.merge(totals.sums)
+                if self._metrics:
+                    self._metrics.write(Update(store.version, open_loop.position[1], self._samples, totals))
+        self._samples = 0
+        self._schedules = self._schedule_places()
+
+    def _schedule_places(self) -> list[object]:
+        return [getattr(scheduler, "last_epoch", None) for scheduler in self._store.schedulers]
+
+    def close(self, error: BaseException | None) -> None:
+        try:
+            self._tracker.close(finished=error is None, whole=self._interrupts.whole)
+        finally:
+            if self._metrics:
+                self._metrics.close()
+            self._feeds.close()
+            self._threads.release()
+            if self._directory:
+                self._directory.close()
+
+
+def _next_task(ledger: Ledger) -> Task:
+    if not ledger.work.portable:
+        return ledger.issue([range(ledger.steps, ledger.steps + 1)], [ledger.steps])
+    return ledger.issue(
+        [ledger.take(ledger.next_batch()[1] if ledger.work.kind is Kind.BATCHES else 1)], [ledger.steps]
+    )
+
+
+def _remaining(ledger: Ledger) -> list[range]:
+    """The spans that `_next_task` will give."""
+    rehearsal = Ledger(ledger.work, ledger.state())
+    spans: list[range] = []
+    while rehearsal.pool:
+        spans += _next_task(rehearsal).turns
+    return spans

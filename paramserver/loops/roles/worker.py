@@ -1,0 +1,147 @@
+"""`paramserver worker`: the script's loops follow the server's, and the script ends when the run does."""
+
+import contextlib
+import logging
+import random
+from collections.abc import Callable, Generator, Iterator
+
+import numpy as np
+import torch
+
+from paramserver.launch.discovery import Finder
+from paramserver.loops.modes import MODES
+from paramserver.loops.roles.base import Role, describe
+from paramserver.monitor.progress import ProgressBar
+from paramserver.protocol.errors import Error, UsageError
+from paramserver.protocol.messages import Goodbye, LoopOpened, Position
+from paramserver.protocol.tensors.model import ModelTensors
+from paramserver.protocol.tensors.optimizers import Optimizers
+from paramserver.protocol.text import printable
+from paramserver.protocol.transport.addresses import Address
+from paramserver.protocol.transport.keys import Keys
+from paramserver.settings import Settings
+from paramserver.worker.loading import Feeds, Turn
+from paramserver.worker.report import Report
+from paramserver.worker.session import RunOver, Session
+from paramserver.worker.sources import Loop
+
+log = logging.getLogger("paramserver")
+
+
+def connect(model: ModelTensors, optimizers: Optimizers | None, settings: Settings) -> Session:
+    server, token = settings.server, settings.token
+    if token is None:
+        raise Error(
+            "A worker needs the run's token. Paste the command that the server printed, with its --token, or set "
+            "PARAMSERVER_TOKEN."
+        )
+    session = Session(
+        model,
+        optimizers,
+        {name: mode.routine for name, mode in MODES.items()},
+        locate=_locator(server, token),
+        token=token,
+        name=settings.name,
+        wait=settings.wait,
+        threads=settings.threads,
+    )
+    torch.manual_seed(session.seed)
+    np.random.seed(session.seed)
+    random.seed(session.seed)
+    return session
+
+
+def _locator(server: Address | None, token: str) -> Callable[[], Address]:
+    if server:
+        return lambda: server
+    log.info("Looking for the server on this network.")
+    return Finder(Keys.from_token(token)).locate
+
+
+def goodbye_for(error: BaseException | None) -> Goodbye:
+    """What to tell the server. Being stopped from outside says nothing against the share."""
+    if isinstance(error, UsageError):
+        return Goodbye(printable(str(error)), misuse=True)
+    return Goodbye(printable(describe(error)) if isinstance(error, Exception) else None)
+
+
+class WorkerRole(Role):
+    is_server = False
+
+    def __init__(self, model: ModelTensors, optimizers: Optimizers, settings: Settings) -> None:
+        with self._script_ends_with_run():
+            self.figures = self._session = connect(model, optimizers, settings)
+        self.seed, self.worker_id = self._session.seed, self._session.worker_id
+        self._feeds = Feeds(settings.max_share)
+        self._progress, self._samples = ProgressBar(), 0
+        self._calls = 0
+        """Of `batches` and `steps` in this epoch."""
+
+    @contextlib.contextmanager
+    def _script_ends_with_run(self) -> Iterator[None]:
+        try:
+            yield
+        except RunOver:
+            log.info("The run is over for this worker.")
+            self.ended_script = True
+            raise SystemExit(0) from None
+
+    def _next_open(self, loop: int) -> LoopOpened:
+        while not self._session.opened:
+            self._session.listen()
+        if self._session.opened.position[0] < loop:
+            raise Error(
+                "The server is in an earlier loop of the script than this worker, which cannot go back. "
+                "Start this worker again."
+            )
+        return self._session.opened
+
+    def epochs(self, loop: int, total: int | None) -> Generator[int, None, None]:
+        previous = None
+        with self._script_ends_with_run():
+            while (position := self._next_open(loop).position)[0] == loop:
+                _, epoch, call = position
+                if epoch == previous and call >= self._calls:
+                    raise UsageError(
+                        f"In epoch {epoch} the server's script makes {call + 1} calls of batches() or steps(), and "
+                        f"this worker's makes {self._calls}. Every machine must make the same calls: move them out "
+                        "from under `if run.is_server`, and evaluate with a plain loop over the loader."
+                    )
+                previous, self._calls = epoch, 0
+                yield epoch
+
+    def turns(self, position: Position, loop: Loop, *, stands_alone: bool) -> Generator[Turn, None, None]:
+        session = self._session
+        self._calls = position[2] + 1
+        with self._script_ends_with_run(), contextlib.ExitStack() as cleanup:
+            cleanup.callback(self._progress.hide)
+            feed = None
+            # Past a loop that stands alone there may be nothing but the script's end, which is for the server only.
+            while session.opened or stands_alone or session.closed is None or session.closed < position:
+                if not session.opened:
+                    session.listen()
+                    continue
+                if self._next_open(position[0]).position != position:
+                    return
+                if feed is None:
+                    feed = cleanup.enter_context(contextlib.closing(self._feeds.open(loop)))
+                while turn := session.pull(loop.source, feed):
+                    try:
+                        yield turn
+                    except GeneratorExit:
+                        session.leave()
+                        raise
+                    self._show(position[1], turn)
+
+    def _show(self, epoch: int, turn: Turn) -> None:
+        self._samples += turn.samples
+        if self._progress.due():
+            here = f"{self._samples:,} samples on this worker"
+            self._progress.show([f"epoch {epoch + 1}", f"version {self._session.version:,}", here])
+
+    def answer(self, report: Report) -> None:
+        self._session.answer(report)
+
+    def close(self, error: BaseException | None) -> None:
+        self._session.close(goodbye_for(error))
+        self._feeds.close()

@@ -1,0 +1,1 @@
+"""Shows a run: its log, status, progress, metrics and page."""

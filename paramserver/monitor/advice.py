@@ -1,0 +1,139 @@
+"""Says what limits the run, and what would help by how much, once the measurements have agreed twice."""
+
+import logging
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from paramserver.monitor.console import UNLISTED
+from paramserver.monitor.formatting import duration
+from paramserver.monitor.status import RECENT_SECONDS, RECENT_UPDATES, Monitor, Timing
+from paramserver.server.compression import NONE, Compression, Conditions, Shapes
+from paramserver.settings import Settings
+
+log = logging.getLogger("paramserver")
+
+LIMITING = 0.4
+"""The part of a step from which something other than computing is worth a word."""
+
+MOSTLY_IDLE = 0.5
+"""Even a share that takes no computing keeps its worker busy for over a third of the step."""
+
+WORTHWHILE = 1.3
+"""The least gain for which a change is suggested."""
+
+LARGER = 4
+"""The factor that is suggested for the batch or the local steps."""
+
+
+Measure = Callable[[Shapes, float], Conditions | None]
+
+
+class Advice(NamedTuple):
+    limit: str
+    text: str
+
+
+class Link(NamedTuple):
+    """Seconds that an exchange spends on its bytes."""
+
+    now: float
+    compressed: float | None
+    """With what `--compress auto` would choose, unless a codec is in use."""
+
+
+def advise(timing: Timing, mode: str, link: Link | None, steps_in_loop: int | None) -> Advice | None:
+    """`link` is None where no weights cross a network, or that is not what takes the time."""
+    parts = timing.split()
+    step = sum(parts.values())
+    busy = parts["computing"] + parts["loading"]
+    if link and link.now >= parts["network"] / 3:
+        return _on_network(timing, mode, link, steps_in_loop)
+    if parts["loading"] >= LIMITING * step:
+        return Advice(
+            "loading",
+            f"{parts['loading'] / step:.0%} of each step is loading data. Give the DataLoader num_workers, or prepare "
+            f"the samples beforehand: up to {_times(step / (step - parts['loading']))} faster.",
+        )
+    gain = LARGER * step / (step + (LARGER - 1) * busy)
+    if parts["server"] >= LIMITING * step:
+        return Advice(
+            "server",
+            f"{parts['server'] / step:.0%} of each step is the server's update. Try fused=True in the optimizer, or "
+            f"serve from the fastest machine. A batch {LARGER} times as large {_more(gain)}.",
+        )
+    if busy <= MOSTLY_IDLE * step and mode != "hogwild":
+        # An unknown part of a small share's time is setting it up. The gain lies between all of it growing and none.
+        gain = (gain * LARGER) ** 0.5
+        return Advice(
+            "batch",
+            f"Only {busy / step:.0%} of each {duration(step)} step is computing: the shares are too small to be worth "
+            f"their messages. A batch {LARGER} times as large {_more(gain)}.",
+        )
+    return None
+
+
+def _on_network(timing: Timing, mode: str, link: Link, steps_in_loop: int | None) -> Advice | None:
+    parts = timing.split()
+    step, network = sum(parts.values()), parts["network"]
+    options = []
+    if link.compressed is not None:
+        # What the bytes do not explain is latency, which no codec removes.
+        options.append(("`--compress auto`", step - min(network, link.now) + link.compressed))
+    if mode == "local":
+        options.append((f"{LARGER} times the `--local-steps`", step - network + network / LARGER))
+    else:
+        # The loop's end forces an exchange.
+        steps = min(Settings.local_steps, steps_in_loop or Settings.local_steps)
+        options.append((f"`--mode local`, which would exchange every {steps} steps,", step - network + network / steps))
+    gains = [f"{name} should be about {_times(step / new)} faster" for name, new in options if step >= WORTHWHILE * new]
+    if not gains:
+        return None
+    text = f"{network / step:.0%} of each step is network; {', and '.join(gains)}."
+    alone = timing.work / timing.steps + parts["server"]
+    if step >= WORTHWHILE * alone:
+        text += f" As it is, one machine alone would be about {_times(step / alone)} faster."
+    return Advice("network", text)
+
+
+def _more(gain: float) -> str:
+    return f"should do about {_times(gain)} as many samples a second"
+
+
+def _times(gain: float) -> str:
+    return f"{gain:.{0 if gain >= 3 else 1}f} times"
+
+
+class Advisor:
+    def __init__(self, monitor: Monitor) -> None:
+        self.given: dict[str, str] = {}
+        self._monitor = monitor
+        self._suspect: str | None = None
+        self._looked_at, self._updates = time.monotonic(), 0
+
+    def consider(self, conditions: Measure) -> None:
+        monitor, now = self._monitor, time.monotonic()
+        if now - self._looked_at < RECENT_SECONDS or monitor.updates - self._updates < RECENT_UPDATES:
+            return
+        self._looked_at, self._updates = now, monitor.updates
+        timing = monitor.recent()
+        steps = monitor.loop_progress()[1]
+        advice = advise(timing, monitor.mode, self._link(timing, steps, conditions), steps) if timing else None
+        if advice and advice.limit == self._suspect and advice.limit not in self.given:
+            self.given[advice.limit] = advice.text
+            log.info("%s", advice.text, extra=UNLISTED)
+        self._suspect = advice.limit if advice else None
+
+    def _link(self, timing: Timing, steps_in_loop: int | None, measure: Measure) -> Link | None:
+        monitor, parts = self._monitor, timing.split()
+        if parts["network"] < LIMITING * sum(parts.values()):
+            return None
+        if not (conditions := measure(monitor.shapes, 0.0)):
+            return None
+        steps = min(monitor.steps_per_exchange, steps_in_loop or monitor.steps_per_exchange)
+        size = monitor.exchange_bytes()
+        now = max((conditions.remote_workers + 1) * size / conditions.link, 2 * size / conditions.slowest_link)
+        if monitor.compression.name != NONE or monitor.compression.automatic:
+            return Link(now / steps, None)
+        seconds = monitor.compression.predict(conditions)
+        return Link(now / steps, (seconds[Compression.best(seconds)] - conditions.compute) / steps)

@@ -1,0 +1,172 @@
+"""`paramserver check` and `paramserver status`. Neither imports torch."""
+
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from paramserver.monitor import formatting, progress
+from paramserver.protocol.errors import Error, UsageError
+from paramserver.protocol.release import RELEASE
+from paramserver.protocol.text import printable
+from paramserver.protocol.transport.addresses import Address
+from paramserver.protocol.transport.keys import Keys
+from paramserver.protocol.transport.probe import PortState, probe_port
+from paramserver.protocol.transport.status_client import PATIENCE, StatusClient
+
+Find = Callable[[Keys], Address]
+"""Looks for the server on the network. A LookupError says why there is none."""
+
+_STATES = {"training": "Training", "waiting": "Waiting for workers", "script": "Between loops, in the script"}
+
+
+class _Steps:
+    """Shows each step as it begins, so that a slow one is never a silent wait."""
+
+    def __init__(self, *, shown: bool) -> None:
+        self._shown = shown
+        self.under_way = False
+
+    def begin(self, name: str) -> None:
+        self.under_way = True
+        if self._shown:
+            print(f"{name:<12}", end="", flush=True)
+
+    def end(self, result: str, verdict: str = "ok") -> None:
+        self.under_way = False
+        if self._shown:
+            print(f"{verdict:<8}{result}".rstrip(), flush=True)
+
+
+def _connect(server: Address | None, token: str | None, find: Find, steps: _Steps) -> StatusClient:
+    if token is None:
+        raise UsageError(
+            "This needs the run's token. Give --token as the server printed it; it is also in the token file of "
+            "its run directory."
+        )
+    keys = Keys.from_token(token)
+    if server is None:
+        steps.begin("discovery")
+        try:
+            server = find(keys)
+        except LookupError as error:
+            raise Error(f"Cannot find the run: {error}") from None
+        steps.end(f"found {server}")
+    steps.begin("name")
+    if server.ip:
+        steps.end(f"{server.host} needs no look-up")
+        steps.begin("port")
+    found = probe_port(server, PATIENCE)
+    failure = Error(f"Cannot reach the run: {found.explain(server)}.")
+    if found.answer is PortState.UNKNOWN_NAME:
+        raise failure
+    if not server.ip:
+        steps.end(f"{server.host} is {found.address.host}")
+        steps.begin("port")
+    if found.answer in (PortState.NO_ROUTE, PortState.SILENT, PortState.REFUSED):
+        raise failure
+    steps.end(f"{server.port} answers")
+    steps.begin("program")
+    if found.answer is not PortState.ENCRYPTED_ZMQ:
+        raise failure
+    steps.end("it greets as a paramserver does")
+    steps.begin("token")
+    client = StatusClient(found.address, keys)
+    steps.end("it fits")
+    return client
+
+
+def check(server: Address | None, token: str | None, find: Find) -> None:
+    steps = _Steps(shown=True)
+    try:
+        with _connect(server, token, find, steps) as client:
+            steps.begin("versions")
+            release, figures = client.status()
+            steps.end(f"both have {RELEASE}" if release == RELEASE else f"{RELEASE} here works with {release} there")
+            steps.begin("latency")
+            latency = client.latency()
+            steps.end(f"{formatting.duration(latency)} there and back")
+            rates = []
+            for name in ("download", "upload"):
+                steps.begin(name)
+                rates.append(client.bandwidth(latency, upload=name == "upload"))
+                steps.end(f"{formatting.rate(rates[-1] * 8e-6)} Mbit/s")
+    finally:
+        if steps.under_way:
+            steps.end("", "FAILED")
+    print("", *estimate(figures, latency, *rates), sep="\n")
+
+
+def estimate(status: Mapping[str, Any], latency: float, down: float, up: float) -> list[str]:
+    if status["mode"] == "hogwild":
+        return ["This run is hogwild, which only workers on the server's machine can join."]
+    size, steps = status["exchange_bytes"], status["steps_per_exchange"]
+    network = (size / down + size / up + 2 * latency) / steps
+    often = "a step" if steps == 1 else f"every {steps} steps"
+    each_way, cost = formatting.size(size), formatting.duration(network)
+    lines = [f"A worker exchanges {each_way} each way {often}: {cost} a step on this link."]
+    rest = None
+    if parts := status["step_seconds"]:
+        rest = sum(parts.values()) - parts["network"]
+        lines.append(
+            f"With the {formatting.duration(rest)} that the present workers and the server need, expect about "
+            f"{formatting.duration(rest + max(network, parts['network']))} a step."
+        )
+    else:
+        lines.append("The time to compute comes on top of that; no worker has shown it yet.")
+    if status["compress"] == "none" and network > (0.05 if rest is None else rest):
+        lines.append("To cut the network's part, start the server with `--compress auto` or `--mode local`.")
+    if status["state"] == "training" and any(worker["remote"] for worker in status["workers"]):
+        lines.append("Training is using the server's link, so the rates above are what it leaves.")
+    return lines
+
+
+def status(server: Address | None, token: str | None, find: Find, *, as_json: bool) -> None:
+    with _connect(server, token, find, _Steps(shown=False)) as client:
+        _, figures = client.status()
+    text = formatting.to_json(figures, indent=2) if as_json else "\n".join(describe(figures))
+    # A worker's name may hold letters that this terminal's encoding lacks.
+    print(text.encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding))
+
+
+def describe(status: Mapping[str, Any]) -> list[str]:
+    workers = status["workers"]
+    done = [] if status["done"] is None else [f"{status['done']:.0%} done"]
+    lines = [
+        f"{_STATES[status['state']]}: {status['mode']}, compress {status['compress']}, version {status['version']:,}",
+        ", ".join(done + progress.facts(status, len(workers), loss_label="latest loss")),
+    ]
+    if status["loss"] is not None:
+        means = {"loss": status["loss"], **status["metrics"]}
+        shown = [f"{printable(name)} {'NaN' if value is None else f'{value:.4g}'}" for name, value in means.items()]
+        lines.append(f"Means over this loop so far: {', '.join(shown)}")
+    if parts := status["step_seconds"]:
+        step = sum(parts.values())
+        shown = [f"{name} {seconds / step:.0%}" for name, seconds in parts.items()]
+        lines.append(f"A step takes {formatting.duration(step)}: {', '.join(shown)}")
+    if workers:
+        rows = [list(_COLUMNS), *([show(worker) for show in _COLUMNS.values()] for worker in workers)]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines.append("")
+        for name, *cells in rows:
+            figures = (cell.rjust(width) for cell, width in zip(cells, widths[1:], strict=True))
+            lines.append("  ".join([name.ljust(widths[0]), *figures]))
+    for advice in status["advice"]:
+        lines += ["", printable(advice)]
+    return lines
+
+
+def _part(worker: Mapping[str, Any], key: str) -> str:
+    whole = worker["seconds_busy"] + worker["seconds_waiting"]
+    return f"{worker[key] / whole:.0%}" if whole else "-"
+
+
+_COLUMNS: dict[str, Callable[[Mapping[str, Any]], str]] = {
+    "worker": lambda worker: f"{worker['id']} {printable(worker['name'])}" + (" (silent)" if worker["silent"] else ""),
+    "samples/s": lambda worker: formatting.rate(worker["samples_per_second"]),
+    "share": lambda worker: f"{worker['share']:,}",
+    "staleness": lambda worker: f"{worker['staleness_mean']:.1f} / {worker['staleness_max']}",
+    "sent": lambda worker: formatting.size(worker["bytes_up"]),
+    "received": lambda worker: formatting.size(worker["bytes_down"]),
+    "computing": lambda worker: _part(worker, "seconds_busy"),
+    "waiting": lambda worker: _part(worker, "seconds_waiting"),
+}

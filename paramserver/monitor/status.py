@@ -1,0 +1,245 @@
+"""What the run is doing, as measured on the server. docs/monitoring.md lists the keys of `Monitor.snapshot()`.
+
+The script's thread only notes what happens. Whoever wants a snapshot works it out, on any thread.
+"""
+
+import math
+import time
+from collections import deque
+from collections.abc import Generator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from paramserver.core.ledger import Ledger
+from paramserver.core.work import Kind
+from paramserver.protocol.codecs import coding
+from paramserver.protocol.messages import Push
+from paramserver.protocol.tensors.average import Totals
+from paramserver.server.admission import Peer
+from paramserver.server.aggregator import Pending
+from paramserver.server.compression import Compression, Shapes
+from paramserver.server.state import TrainingState
+
+RECENT_SECONDS = 3.0
+RECENT_UPDATES = 3
+"""Speeds are measured over the latest updates that cover both of these."""
+
+
+@dataclass
+class WorkerRecord:
+    peer: Peer
+    answered_at: float
+    pushes: int = 0
+    samples: int = 0
+    share: int = 0
+    speed: float = 0.0
+    staleness_sum: int = 0
+    staleness_max: int = 0
+    seconds_busy: float = 0.0
+    seconds_loading: float = 0.0
+    seconds_waiting: float = 0.0
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "id": self.peer.id,
+            "name": self.peer.name,
+            "remote": not self.peer.channel.shares_memory,
+            "silent": self.peer.silent,
+            "share": self.share,
+            "pushes": self.pushes,
+            "samples": self.samples,
+            "samples_per_second": self.speed,
+            "staleness_mean": self.staleness_sum / max(1, self.pushes),
+            "staleness_max": self.staleness_max,
+            "bytes_up": self.peer.bytes_up,
+            "bytes_down": self.peer.bytes_down,
+            "seconds_busy": self.seconds_busy,
+            "seconds_loading": self.seconds_loading,
+            "seconds_waiting": self.seconds_waiting,
+        }
+
+
+class Update(NamedTuple):
+    version: int
+    epoch: int
+    samples: int
+    totals: Totals
+
+
+class Timing(NamedTuple):
+    """Of one update, or summed over several."""
+
+    seconds: float
+    steps: int
+    samples: int
+    busy: float
+    """What the update waited for of the workers' time. `loading` is part of it."""
+    loading: float
+    server: float
+    work: float
+    """All the workers' time together."""
+
+    def split(self) -> dict[str, float]:
+        """Seconds a step. What overlaps is counted once, so the parts add up to the whole."""
+        busy = min(self.busy, self.seconds)
+        loading, server = min(self.loading, busy), min(self.server, self.seconds - busy)
+        parts = {"computing": busy - loading, "loading": loading, "server": server}
+        parts["network"] = max(0.0, self.seconds - busy - server)
+        return {name: seconds / self.steps for name, seconds in parts.items()}
+
+
+class Monitor:
+    def __init__(self, store: TrainingState, mode: str, compression: Compression, local_steps: int) -> None:
+        self.mode, self.compression = mode, compression
+        self.steps_per_exchange = local_steps if mode == "local" else 1
+        self.epoch = 0
+        self.epochs: int | None = None
+        """How many there are to do, if the script has said."""
+        self.epoch_seconds: float | None = None
+        """The latest whole epoch, with the script's evaluation."""
+        self.state = "script"
+        """Or "waiting" for workers, or "training"."""
+        self.workers: dict[int, WorkerRecord] = {}
+        self.departed: deque[dict[str, Any]] = deque(maxlen=32)
+        self.fresh: list[Update] = []
+        """Not yet written to the metrics."""
+        self.updates = 0
+        self.shapes: Shapes = [(tuple(store.model[i].shape), store.model[i].dtype) for i in store.trained()]
+        self._store = store
+        self._ledger: Ledger | None = None
+        self._samples = 0
+        self._latest = store.totals
+        self._pushes: list[tuple[float, float]] = []
+        self._timings: deque[Timing] = deque(maxlen=512)
+        self._timed_codec = compression.name
+        self._began: float | None = None
+        """When work on the next update began."""
+        self._working_since = 0.0
+
+    def timed(self, epochs: Generator[int, None, None], total: int | None) -> Generator[int, None, None]:
+        self.epochs, self.epoch_seconds = total, None
+        try:
+            for done, epoch in enumerate(epochs):
+                began = time.monotonic()
+                yield epoch
+                # The first includes the wait for workers.
+                self.epoch_seconds = time.monotonic() - began if done else None
+        finally:
+            self.epochs = None
+            epochs.close()
+
+    def opened(self, epoch: int, ledger: Ledger) -> None:
+        self.epoch, self._ledger, self._began = epoch, ledger, None
+
+    def joined(self, peer: Peer) -> None:
+        self.workers[peer.id] = WorkerRecord(peer, time.monotonic())
+        self._timings.clear()
+
+    def lost(self, peer: Peer) -> None:
+        self.departed.append(self.workers.pop(peer.id).describe())
+        self._timings.clear()
+        self._began = None
+
+    def accepted(self, peer: Peer, push: Push, staleness: int, granted_at: float) -> None:
+        now = time.monotonic()
+        if self._began is None:
+            self._began = self._working_since = granted_at
+        record = self.workers[peer.id]
+        record.pushes += 1
+        record.samples += push.samples
+        record.share = push.samples
+        record.speed += (push.samples / max(push.busy, 1e-6) - record.speed) / min(record.pushes, 8)
+        record.staleness_sum += staleness
+        record.staleness_max = max(record.staleness_max, staleness)
+        record.seconds_busy += push.busy
+        record.seconds_loading += push.loading
+        record.seconds_waiting += max(0.0, now - max(record.answered_at, self._working_since) - push.busy)
+        record.answered_at = now
+        self._pushes.append((push.busy, push.loading))
+
+    def updated(self, pending: Pending, steps: int, shapes: Shapes, stepping_since: float) -> None:
+        now, pushes, self._pushes = time.monotonic(), self._pushes, []
+        self.updates += 1
+        self._samples += pending.samples
+        self._latest, self.shapes = pending.totals, shapes
+        self.fresh.append(Update(self._store.version, self.epoch, pending.samples, pending.totals))
+        if self._timed_codec != self.compression.name:
+            self._timed_codec = self.compression.name
+            self._timings.clear()
+        if self._began is not None and pushes:
+            work, loading = map(math.fsum, zip(*pushes, strict=True))
+            workers = max(1, len(self.workers))
+            # A round waits for its slowest worker. Without rounds, the workers' times lie side by side.
+            busy, loading = max(pushes) if self.mode in ("sync", "local") else (work / workers, loading / workers)
+            timing = Timing(now - self._began, steps, pending.samples, busy, loading, now - stepping_since, work)
+            self._timings.append(timing)
+        self._began = now
+
+    def recent(self) -> Timing | None:
+        """The latest updates with the present workers and codec, summed."""
+        chosen: list[Timing] = []
+        seconds = 0.0
+        for timing in reversed(self._timings.copy()):
+            if seconds >= RECENT_SECONDS and len(chosen) >= RECENT_UPDATES:
+                break
+            chosen.append(timing)
+            seconds += timing.seconds
+        total = Timing(*map(sum, zip(*chosen, strict=True))) if chosen else None
+        return total if total and total.steps and total.seconds > 0 else None
+
+    def loop_progress(self) -> tuple[int, int | None]:
+        """Steps done in the latest loop, and how many it has, where that is known."""
+        if not (ledger := self._ledger):
+            return 0, None
+        work, done = ledger.work, ledger.steps
+        if work.kind is Kind.BATCHES:
+            return done, len(work.batch_ends)
+        if work.kind is Kind.ITEMS and ledger.applied:
+            # How many items a step takes depends on the workers.
+            expected = round(done * work.size / ledger.applied)
+            return done, min(expected, work.limit or expected)
+        return done, work.limit
+
+    def progress(self) -> dict[str, Any]:
+        (step, steps), timing, latest = self.loop_progress(), self.recent(), self._latest
+        epoch, epochs = self.epoch, self.epochs
+        done = left = None
+        if steps and (epochs is None or epoch < epochs):
+            later = epochs - epoch - 1 if epochs else 0
+            done = (epoch + step / steps) / epochs if epochs else step / steps
+            if timing and self.state != "waiting":
+                pace = timing.seconds / timing.steps
+                left = (steps - step) * pace + later * (self.epoch_seconds or steps * pace)
+        return {
+            "state": self.state,
+            "version": self._store.version,
+            "epoch": epoch,
+            "epochs": epochs,
+            "step": step,
+            "steps": steps,
+            "done": done,
+            "seconds_left": left,
+            "samples": self._samples,
+            "samples_per_second": timing.samples / timing.seconds if timing else None,
+            "step_seconds": timing.split() if timing else None,
+            "latest_loss": latest.loss,
+        }
+
+    def exchange_bytes(self) -> int:
+        """Of the dense tensors in one push. The weights that answer it are as large."""
+        if scheme := self.compression.scheme:
+            return sum(coding.wire_bytes(scheme.up, shape, dtype) for shape, dtype in self.shapes)
+        return sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.shapes)
+
+    def snapshot(self) -> dict[str, Any]:
+        totals = Totals(self._store.totals.sums.copy())
+        return self.progress() | {
+            "mode": self.mode,
+            "compress": self.compression.name,
+            "loss": totals.loss,
+            "metrics": totals.metrics,
+            "exchange_bytes": self.exchange_bytes(),
+            "steps_per_exchange": self.steps_per_exchange,
+            "workers": [record.describe() for record in self.workers.copy().values()],
+            "departed": list(self.departed.copy()),
+        }

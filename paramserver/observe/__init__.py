@@ -1,1 +1,0 @@
-"""What people see of a run: progress, advice, metrics, the live page, and the `check` and `status` commands."""

@@ -1,0 +1,1 @@
+"""Moves messages and bytes between processes. Nothing here imports torch."""

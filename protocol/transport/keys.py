@@ -1,0 +1,55 @@
+"""CURVE keys from the run's token."""
+
+import hashlib
+import secrets
+import unicodedata
+from dataclasses import dataclass, field
+
+import zmq
+from zmq.utils import z85
+
+from paramserver.protocol.errors import Error, UsageError
+from paramserver.protocol.transport.addresses import Address
+
+HANDSHAKES_FOR_WRONG_TOKEN = 3
+"""A server that is just stopping also breaks off a handshake, but not this many in a row."""
+
+
+class WrongToken(Error):
+    @classmethod
+    def at(cls, address: Address) -> "WrongToken":
+        return cls(
+            f"The server at {address} does not accept this token. Copy the command that it printed, or the token "
+            "file in its run directory."
+        )
+
+
+def new_token() -> str:
+    return secrets.token_hex(16)
+
+
+def clean_token(token: str) -> str:
+    """The token as it was meant, whatever a keyboard or a clipboard added to it."""
+    cleaned = "".join(unicodedata.normalize("NFKC", token).casefold().split())
+    if not cleaned:
+        raise UsageError("The token is empty. Give the one that the server printed, or any text of your own.")
+    return cleaned
+
+
+@dataclass(frozen=True)
+class Keys:
+    server_secret: bytes = field(repr=False)
+    server_public: bytes = field(repr=False)
+    worker_secret: bytes = field(repr=False)
+    worker_public: bytes = field(repr=False)
+
+    @classmethod
+    def from_token(cls, token: str) -> "Keys":
+        if not zmq.has("curve"):
+            raise Error(
+                "This pyzmq was built without encryption. Install its wheel: pip install -U --only-binary :all: pyzmq"
+            )
+        # A captured handshake lets guesses be checked offline, so each guess is made expensive.
+        derived = hashlib.scrypt(clean_token(token).encode(), salt=b"paramserver 1", n=2**14, r=8, p=1, dklen=64)
+        server, worker = z85.encode(derived[:32]), z85.encode(derived[32:])
+        return cls(server, zmq.curve_public(server), worker, zmq.curve_public(worker))

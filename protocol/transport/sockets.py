@@ -1,0 +1,132 @@
+"""The two ends of the encrypted connection, and the mailbox that wakes the thread which owns one."""
+
+import contextlib
+import queue
+import socket
+from collections.abc import Iterator, Sequence
+from typing import Generic, TypeVar
+
+import zmq
+from zmq.utils import z85
+
+from paramserver.protocol import limits, wire
+from paramserver.protocol.errors import ProtocolError
+from paramserver.protocol.messages import Message
+from paramserver.protocol.transport.addresses import Address
+from paramserver.protocol.transport.keys import Keys
+
+Socket = zmq.Socket[bytes]
+Context = zmq.Context[Socket]
+Item = TypeVar("Item")
+
+HEARTBEAT = 0.2
+"""Seconds between signs of life. ZeroMQ's own heartbeats stay off: with a full queue they abort the process."""
+
+GOODBYE_TIMEOUT = 1.0
+"""Seconds to wait for the answer to a Goodbye. Closing sooner could reset the connection with it unread."""
+
+_CURVE_OVERHEAD = 64
+
+
+def _socket(context: Context, kind: int, address: Address) -> Socket:
+    link = context.socket(kind)
+    link.linger = 0
+    link.ipv6 = ":" in address.host
+    link.maxmsgsize = limits.HEADER_BYTES + _CURVE_OVERHEAD
+    # Credit bounds the bytes in flight. A limit on messages would only drop some.
+    link.sndhwm = 0
+    link.rcvhwm = 64
+    link.handshake_ivl = 5000
+    return link
+
+
+def listen(context: Context, address: Address, keys: Keys) -> tuple[Socket, Socket]:
+    """The server's socket, and one on which ZeroMQ asks whether to admit a peer (see `answer_admission`)."""
+    admissions = context.socket(zmq.REP)
+    admissions.linger = 0
+    admissions.bind("inproc://zeromq.zap.01")
+    router = _socket(context, zmq.ROUTER, address)
+    router.router_mandatory = True
+    router.backlog = limits.WORKERS
+    router.curve_server = True
+    router.curve_secretkey = keys.server_secret
+    router.zap_domain = b"paramserver"
+    router.bind(f"tcp://{address}")
+    return router, admissions
+
+
+def answer_admission(admissions: Socket, keys: Keys) -> None:
+    version, request, *_, key = admissions.recv_multipart()
+    admitted = z85.encode(key) == keys.worker_public
+    admissions.send_multipart([version, request, b"200" if admitted else b"400", b"", b"", b""])
+
+
+def dial(context: Context, address: Address, keys: Keys) -> tuple[Socket, Socket]:
+    """A worker's socket, and a monitor that speaks when its connection ends.
+
+    It never reconnects: one socket is one connection, so nothing queued for an old server reaches a new one.
+    """
+    dealer = _socket(context, zmq.DEALER, address)
+    dealer.reconnect_ivl = -1
+    # Once the connection has ended, a send would otherwise wait for ever.
+    dealer.sndtimeo = 0
+    dealer.curve_serverkey = keys.server_public
+    dealer.curve_publickey = keys.worker_public
+    dealer.curve_secretkey = keys.worker_secret
+    monitor = dealer.get_monitor_socket(zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED | zmq.EVENT_HANDSHAKE_SUCCEEDED)
+    monitor.linger = 0
+    dealer.connect(f"tcp://{address}")
+    return dealer, monitor
+
+
+def hang_up(dealer: Socket, monitor: Socket) -> None:
+    dealer.disable_monitor()
+    monitor.close()
+    dealer.close()
+
+
+def frames(message: Message, data: memoryview | None = None) -> list[bytes | memoryview]:
+    header = wire.encode(message)
+    return [header] if data is None else [header, data]
+
+
+def read(received: Sequence[zmq.Frame]) -> tuple[Message, memoryview | None]:
+    if not 1 <= len(received) <= 2:
+        raise ProtocolError(f"a message of {len(received)} frames")
+    return wire.decode(received[0].bytes), received[1].buffer if len(received) == 2 else None
+
+
+def waiting(link: Socket, most: int = 256) -> Iterator[list[zmq.Frame]]:
+    """The messages that have arrived, but not so many that a flood could keep the thread from its other work."""
+    with contextlib.suppress(zmq.Again):
+        for _ in range(most):
+            yield link.recv_multipart(zmq.DONTWAIT, copy=False)
+
+
+class Mailbox(Generic[Item]):
+    """A queue that a zmq.Poller can wait on, and that any thread can post to."""
+
+    def __init__(self) -> None:
+        self._items: queue.SimpleQueue[Item] = queue.SimpleQueue()
+        self._bell, self._ear = socket.socketpair()
+        self._bell.setblocking(False)
+        self._ear.setblocking(False)
+
+    def fileno(self) -> int:
+        return self._ear.fileno()
+
+    def post(self, item: Item) -> None:
+        self._items.put(item)
+        # A full bell is already ringing, and a closed one has no listener.
+        with contextlib.suppress(OSError):
+            self._bell.send(b"!")
+
+    def drain(self) -> Iterator[Item]:
+        with contextlib.suppress(BlockingIOError):
+            self._ear.recv(4096)
+        while not self._items.empty():
+            yield self._items.get()
+
+    def close(self) -> None:
+        self._bell.close()
+        self._ear.close()
