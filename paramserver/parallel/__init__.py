@@ -1,0 +1,1 @@
+"""`parallel`: the script runs once, on the server, and workers compute shares of its calls."""
