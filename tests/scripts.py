@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 from torch import nn
 
@@ -16,6 +17,7 @@ from tests import cases
 CALL = Path(__file__).with_name("call.py")
 ALONE = 0
 """As a number of workers."""
+everywhere = pytest.mark.parametrize("workers", [ALONE, 2])
 
 
 def argv(script, *arguments):

@@ -63,7 +63,7 @@ def _workload(frozen: bool = False) -> Workload:
         return loaded
 
     optimizer = partial(torch.optim.AdamW, lr=2e-4, fused=True)
-    # These runs are too short for their loss to mean much. tests/test_finetune.py compares accuracy.
+    # These runs are too short for their loss to mean much. tests/product/test_finetune.py compares accuracy.
     return Workload(
         model, lambda: samples, _loss, lambda net: _loss(net, samples[:32]).item(), optimizer, 32, 0, "loss"
     )

@@ -1,0 +1,296 @@
+"""Drives the real core with a fake clock through seeded schedules of faults.
+
+    python -m tests.core.simulation 10000
+
+The simulation keeps its own books, from the instructions alone, and checks them after every event.
+"""
+
+import heapq
+import random
+import sys
+from collections import Counter
+from dataclasses import dataclass, field
+from itertools import accumulate, chain, count
+
+from paramserver.core import events as ev
+from paramserver.core.coordinator import Coordinator
+from paramserver.core.ledger import Ledger
+from paramserver.core.policies.asynchronous import AsyncPolicy
+from paramserver.core.policies.hogwild import HogwildPolicy
+from paramserver.core.policies.local import LocalPolicy
+from paramserver.core.policies.sync import SyncPolicy
+from paramserver.core.work import Failure, Kind, Rules, Work
+
+POLICIES = {"sync": SyncPolicy, "async": AsyncPolicy, "local": LocalPolicy, "hogwild": HogwildPolicy}
+SILENCE, TIMEOUT = 0.6, 15.0
+
+
+@dataclass(eq=False)
+class Machine:
+    id: int
+    seconds_a_sample: float
+    remote: bool
+    own_items: int
+    connection: int | None = None
+    frozen_until: float = 0.0
+    last_message_at: float = 0.0
+    answers: list = field(default_factory=list)
+
+
+class Simulation:
+    def __init__(self, seed, mode=None):
+        self.random = rng = random.Random(seed)
+        self.mode = mode or list(POLICIES)[seed % len(POLICIES)]
+        staleness = rng.choice([None, 0, 1, 3]) if self.mode == "async" else None
+        self.rules = Rules(1, staleness, rng.randint(1, 6))
+        self.loops = [self.random_work() for _ in range(rng.randint(1, 3))]
+        self.now, self.agenda, self.ids = 0.0, [], count()
+        self.machines, self.seen = [], Counter()
+        self.checkpoint = (0, None, 0, [], 0)
+        self.calm_at = rng.uniform(1, 12)
+        self.done = False
+
+    def random_work(self):
+        rng = self.random
+        kind = rng.choice([Kind.BATCHES] * 4 + [Kind.ITEMS, Kind.STEPS, Kind.OWN])
+        if kind is Kind.BATCHES:
+            sizes = [rng.randint(1, 24)] * rng.randint(1, 25) + [rng.randint(1, 5)]
+            return Work(kind, sum(sizes), tuple(accumulate(sizes)))
+        if kind is Kind.ITEMS:
+            return Work(kind, rng.randint(0, 40), limit=rng.choice([None, None, 7]))
+        return Work(kind, limit=rng.randint(0, 25) if kind is Kind.STEPS else None)
+
+    def at(self, delay, action, *arguments):
+        heapq.heappush(self.agenda, (self.now + delay, next(self.ids), action, arguments))
+
+    def run(self):
+        self.start_server()
+        for _ in range(self.random.randint(1, 5)):
+            self.new_machine()
+        self.at(0.1, self.tick)
+        self.at(self.random.expovariate(3), self.fault)
+        while not self.done:
+            self.now, _, action, arguments = heapq.heappop(self.agenda)
+            assert self.now < self.calm_at + 600, "the run does not finish"
+            action(*arguments)
+        return self.seen
+
+    # The server
+
+    def start_server(self):
+        self.loop, progress, version, applied, self.steps = self.checkpoint
+        self.applied, self.accepted, self.whole_pushes = list(applied), [], set()
+        self.core = Coordinator(POLICIES[self.mode], self.rules, version=version, first_lease=next(self.ids) << 20)
+        self.leases = {}
+        for machine in self.machines:
+            machine.connection = None
+            self.at(self.random.uniform(0.1, 1), self.connect, machine)
+        self.open_loop(progress)
+
+    def open_loop(self, progress=None):
+        self.work = self.loops[self.loop]
+        self.ledger = Ledger(self.work, progress)
+        self.tell(ev.Opened(self.ledger))
+        for machine in self.machines:
+            self.get_ready(machine)
+
+    def tick(self):
+        self.tell(ev.Tick())
+        self.at(0.1, self.tick)
+
+    def tell(self, event):
+        finished = False
+        for instruction in self.core.handle(event, self.now):
+            self.seen[type(instruction).__name__] += 1
+            match instruction:
+                case ev.Grant(lease):
+                    self.grant(lease)
+                case ev.Accept(lease, staleness):
+                    self.accept(event, lease, staleness)
+                case ev.Update(steps):
+                    self.update(steps)
+                case ev.Finish():
+                    finished = True
+                case ev.Halt(_, failures):
+                    # Two machines failed on one share by chance. The user starts the server again.
+                    assert len(failures) >= 2 or all(not failure.crash for failure in failures)
+                    self.save()
+                    self.start_server()
+                    return
+        self.check()
+        if finished:
+            self.finish_loop()
+
+    def accept(self, event, lease, staleness):
+        assert isinstance(event, ev.Pushed) and event.lease == lease.id, "only a whole push may count"
+        assert lease.id in self.whole_pushes, "this push has counted before, or is from before a restart"
+        self.whole_pushes.remove(lease.id)
+        loop, version = self.leases[lease.id]
+        assert loop == self.loop
+        assert staleness == self.version_before - version
+        if self.mode in ("sync", "local"):
+            assert staleness == 0
+        if self.rules.max_staleness is not None:
+            assert staleness <= self.rules.max_staleness
+        self.accepted += [position for turn in lease.task.turns for position in turn]
+
+    def update(self, steps):
+        if self.mode == "sync" and self.work.kind is Kind.BATCHES:
+            edges = (0, *self.work.batch_ends)
+            assert sorted(self.accepted) == list(range(edges[self.steps], edges[self.steps + 1]))
+        assert self.accepted
+        self.applied = sorted(self.applied + self.accepted) if self.work.portable else []
+        self.accepted, self.steps = [], self.steps + steps
+
+    def check(self):
+        self.version_before = self.core.version
+        if self.work.portable:
+            remaining = chain.from_iterable(self.ledger.state().remaining)
+            assert sorted(chain(self.applied, remaining)) == list(range(self.work.size)), "each sample counts once"
+        assert self.steps == self.ledger.steps
+        roster = self.core.roster
+        if self.core.policy and not self.core.gathering and roster.idle:
+            assert any(member.lease for member in roster), "there is work, a worker for it, and nothing under way"
+
+    def finish_loop(self):
+        assert not self.accepted
+        if self.work.kind is Kind.BATCHES:
+            assert self.steps == len(self.work.batch_ends)
+        if self.work.kind is Kind.STEPS:
+            assert self.steps == self.work.limit
+        if self.work.limit is not None:
+            assert self.steps <= self.work.limit
+        elif self.work.portable:
+            assert len(self.applied) == self.work.size
+        self.done = self.loop + 1 == len(self.loops)
+        if not self.done:
+            self.loop, self.applied, self.steps = self.loop + 1, [], 0
+            self.open_loop()
+
+    def save(self):
+        self.checkpoint = (self.loop, self.ledger.state(), self.core.version, list(self.applied), self.steps)
+
+    # The workers
+
+    def new_machine(self):
+        rng = self.random
+        speed = rng.choice([0.002, 0.005, 0.005, 0.02, 0.2])
+        self.machines.append(Machine(next(self.ids), speed, rng.random() < 0.7, 0))
+        self.at(rng.uniform(0, 0.3), self.connect, self.machines[-1])
+
+    def connect(self, machine):
+        if machine in self.machines and machine.connection is None and machine.frozen_until <= self.now:
+            machine.connection = next(self.ids)
+            self.tell(ev.Joined(machine.id, machine.remote))
+            self.get_ready(machine)
+
+    def get_ready(self, machine):
+        machine.own_items = self.random.randint(0, 8)
+        self.send(machine, self.random.expovariate(20), ev.Ready(machine.id, self.random.randint(0, 3)), self.loop)
+
+    def send(self, machine, delay, event, loop=None):
+        """One connection keeps its order. Between connections, anything goes."""
+        machine.last_message_at = max(machine.last_message_at, self.now + delay + self.random.expovariate(200))
+        self.at(machine.last_message_at - self.now, self.deliver, machine, machine.connection, event, loop)
+
+    def deliver(self, machine, connection, event, loop):
+        if connection is None or connection != machine.connection or loop not in (None, self.loop):
+            return
+        if machine.frozen_until > self.now:
+            self.at(machine.frozen_until - self.now + 1e-3, self.deliver, machine, connection, event, loop)
+            return
+        if isinstance(event, ev.Pushed):
+            self.whole_pushes.add(event.lease)
+            machine.answers.append(event)
+        self.tell(event)
+
+    def grant(self, lease):
+        assert lease.id not in self.leases
+        self.leases[lease.id] = (self.loop, self.core.version)
+        self.seen["duplicate"] += len(lease.task.leases) > 1
+        machine = next(machine for machine in self.machines if machine.id == lease.worker)
+        rng, worker = self.random, machine.id
+        download = rng.expovariate(100) if machine.remote else 0
+        self.send(machine, download / 2, ev.LinkFree(worker))
+        self.send(machine, download, ev.Delivered(worker, lease.id))
+        self.send(machine, download, ev.Started(worker, lease.id))
+        stormy = self.now < self.calm_at
+        busy = machine.seconds_a_sample * lease.task.size + (rng.uniform(1, 4) if stormy and rng.random() < 0.03 else 0)
+        if self.work.kind is Kind.OWN and machine.own_items <= 0:
+            self.send(machine, download, ev.HandedBack(worker, lease.id, exhausted=True))
+        elif stormy and rng.random() < 0.01:
+            self.send(machine, download + busy, ev.Rejected(worker, lease.id, "NaN"))
+        elif stormy and rng.random() < 0.02:
+            self.send(machine, download + busy / 2, ev.HandedBack(worker, lease.id))
+        else:
+            machine.own_items -= len(lease.task.turns)
+            if machine.remote:
+                self.send(machine, download + busy, ev.Uploading(worker))
+            self.send(
+                machine, 2 * download + busy, ev.Pushed(worker, lease.id, rng.choice([0, 1, 1, 1]), busy, download)
+            )
+
+    # The faults
+
+    def fault(self):
+        rng = self.random
+        if self.now >= self.calm_at:
+            if not self.machines:
+                self.new_machine()
+            return
+        self.at(rng.expovariate(3), self.fault)
+        kind = rng.choice(["join", "kill", "freeze", "cut", "repeat", "save", "save", "restart"])
+        machine = rng.choice(self.machines) if self.machines else None
+        self.seen[kind] += 1
+        if kind == "join" and len(self.machines) < 8:
+            self.new_machine()
+        elif kind == "save":
+            self.save()
+        elif kind == "restart":
+            self.start_server()
+        elif kind == "kill" and machine:
+            self.lose(machine, machine.connection, Failure(machine.id, "killed", crash=True))
+            self.machines.remove(machine)
+        elif kind == "cut" and machine:
+            self.lose(machine, machine.connection, Failure(machine.id, "cut", crash=True))
+            self.at(rng.uniform(0, 1), self.connect, machine)
+        elif kind == "freeze" and machine and machine.frozen_until < self.now:
+            self.freeze(machine, rng.choice([0.3, 1, 3, 20]))
+        elif kind == "repeat" and machine and machine.answers and machine.connection is not None:
+            self.tell(rng.choice(machine.answers))
+
+    def lose(self, machine, connection, failure=None):
+        if connection is not None and machine.connection == connection:
+            machine.connection, machine.last_message_at = None, self.now
+            self.tell(ev.Lost(machine.id, failure))
+
+    def freeze(self, machine, seconds):
+        machine.frozen_until = self.now + seconds
+        connection = machine.connection
+
+        def notice(event):
+            if connection is not None and machine.connection == connection:
+                self.tell(event)
+
+        if seconds > SILENCE:
+            self.at(SILENCE, notice, ev.Silent(machine.id))
+            self.at(seconds, notice, ev.Heard(machine.id))
+        if seconds > TIMEOUT:
+            self.at(TIMEOUT, self.lose, machine, connection)
+        self.at(seconds + 0.01, self.connect, machine)
+
+
+def simulate(seeds):
+    seen = Counter()
+    for seed in seeds:
+        try:
+            seen += Simulation(seed).run()
+        except BaseException as error:
+            error.add_note(f"in the schedule with seed {seed}")
+            raise
+    return seen
+
+
+if __name__ == "__main__":
+    schedules = int(sys.argv[1])
+    print(f"{schedules} schedules passed:", dict(simulate(range(schedules))))

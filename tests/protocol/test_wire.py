@@ -1,0 +1,151 @@
+"""Any bytes give a valid message or a protocol error, in bounded time and memory."""
+
+import contextlib
+import struct
+import tracemalloc
+
+import msgpack
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from paramserver.protocol import limits, wire
+from paramserver.protocol import messages as m
+from paramserver.protocol.errors import Error, ProtocolError
+from paramserver.protocol.tensors import buckets
+from paramserver.protocol.tensors.buckets import SET, Item
+from paramserver.protocol.text import printable
+from paramserver.protocol.transport.keys import Keys
+from paramserver.protocol.transport.transfers import Channel
+from tests.protocol.properties import seeded
+
+PAYLOAD = m.Payload([m.Entry(0, SET, (m.Part("float32", (2, 3)),))], 64)
+SAMPLES = [
+    m.Hello(m.VERSION, "0.1.0", "2.13.0", "pc", b"x" * 16, [m.TensorSpec("w", "float32", (2, 3), False)]),
+    m.Welcome(1, 2, "sync", 15.0, False),
+    m.Compute(
+        5,
+        (0, 1, 0),
+        7,
+        [[1, 2, "key"]],
+        [[3]],
+        [[{"lr": 0.1, "betas": (0.9, 0.99), "amsgrad": False}]],
+        payload=PAYLOAD,
+    ),
+    m.Push(5, 2.0, 2, {"loss": (1.0, 2.0)}, 0.1, 0.0, PAYLOAD),
+    m.Ready((0, 0, 0), m.Source("batches", 10), 1, [(0, b"digest")]),
+    m.Chunk(1, 0),
+    m.Goodbye("why"),
+]
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers(-(2**63), 2**64 - 1) | st.floats() | st.text() | st.binary(),
+    lambda inner: st.lists(inner, max_size=4) | st.dictionaries(st.text(max_size=5), inner, max_size=4),
+    max_leaves=12,
+)
+
+
+def decodes_or_refuses(header):
+    with contextlib.suppress(ProtocolError):
+        assert isinstance(wire.decode(header), m.Message)
+
+
+@pytest.mark.parametrize("message", SAMPLES)
+def test_messages_survive_the_wire(message):
+    assert wire.decode(wire.encode(message)) == message
+
+
+@seeded
+@given(st.binary(max_size=200))
+def test_any_bytes(header):
+    decodes_or_refuses(header)
+
+
+@seeded
+@given(st.sampled_from(SAMPLES), st.data())
+def test_a_real_message_with_bytes_changed_or_cut(message, data):
+    header = bytearray(wire.encode(message))
+    for _ in range(data.draw(st.integers(1, 3))):
+        header[data.draw(st.integers(0, len(header) - 1))] = data.draw(st.integers(0, 255))
+    decodes_or_refuses(bytes(header))
+    with pytest.raises(ProtocolError):
+        wire.decode(wire.encode(message)[: data.draw(st.integers(0, len(header) - 1))])
+
+
+@seeded
+@given(st.sampled_from(SAMPLES), VALUES, st.data())
+def test_a_real_message_with_any_value_in_a_field(message, value, data):
+    fields = msgpack.unpackb(wire.encode(message))
+    fields[data.draw(st.sampled_from(sorted(fields)))] = value
+    decodes_or_refuses(msgpack.packb(fields))
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        b"\x91" * 1000 + b"\x00",
+        b"\xdd\x00\x07\x00\x00" * 1000,
+        b"\xdd" + struct.pack(">I", 400_000) + b"\x80" * 400_000,
+        b"\xdd" + struct.pack(">I", 3_000_000) + b"\x00" * 3_000_000,
+        b"\xc6\xff\xff\xff\xff",
+        b"\x00" * (limits.HEADER_BYTES + 1),
+    ],
+    ids=["deep", "nested lengths", "many maps", "long list", "huge bytes", "huge header"],
+)
+def test_costly_headers_are_refused_in_bounded_memory(header):
+    tracemalloc.start()
+    with pytest.raises(ProtocolError):
+        wire.decode(header)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 64 << 20
+
+
+def test_the_largest_manifest_allowed_fits_and_one_more_tensor_does_not():
+    def hello(count):
+        specs = [
+            m.TensorSpec(f"model.layers.{n}.attention.query.weight", "float32", (8, 8), False) for n in range(count)
+        ]
+        return wire.encode(m.Hello(m.VERSION, "", "", "", b"", specs))
+
+    assert len(wire.decode(hello(limits.TENSORS)).manifest) == limits.TENSORS
+    with pytest.raises(ProtocolError):
+        wire.decode(hello(limits.TENSORS + 1))
+
+
+def test_an_oversized_message_is_an_error_before_it_is_sent():
+    with pytest.raises(Error, match="over the limit"):
+        wire.encode(m.Compute(1, (0, 0, 0), 0, [[2**40] * 500_000], [], [[]]))
+
+
+def test_fixed_bytes_decode_to_the_same_tensors_on_any_machine():
+    header = bytes.fromhex(
+        "88a474797065a470757368a56c6561736507a6776569676874cb4000000000000000a773616d706c657302a76d65747269637381"
+        "a46c6f737392cb3ff8000000000000cb4000000000000000a46275737900a76c6f6164696e6700a77061796c6f616482a7656e747269"
+        "6573939300a37365749192a7666c6f617433329202029301a37365749192a862666c6f6174313691029302a37365749192a5696e"
+        "74363490a473697a65ccc0"
+    )
+    parts = ["0000803f000000c00000003f00004040", "803f20c0", "0100000000002000"]
+    data = b"".join(bytes.fromhex(part).ljust(64, b"\0") for part in parts)
+    expected = [
+        torch.tensor([[1.0, -2.0], [0.5, 3.0]], dtype=torch.float32),
+        torch.tensor([1.0, -2.5], dtype=torch.bfloat16),
+        torch.tensor(2**53 + 1),
+    ]
+    push = wire.decode(header)
+    assert (push.lease, push.weight, push.metrics) == (7, 2.0, {"loss": (1.5, 2.0)})
+    items = buckets.unpack(Channel(None, 1000).receive(push, memoryview(data)))
+    torch.testing.assert_close([item.parts[0] for item in items], expected, rtol=0, atol=0)
+    assert bytes(buckets.pack([Item(index, SET, (value,)) for index, value in enumerate(expected)]).data) == data
+
+
+def test_keys_come_from_the_token_alone_however_it_was_pasted():
+    assert Keys.from_token(" Abc 123\r\n") == Keys.from_token("abc123") != Keys.from_token("abc124")
+
+
+@seeded
+@given(st.text())
+def test_a_peers_text_cannot_carry_terminal_codes(text):
+    shown = printable(f"\x1b[2J{text}\x9b\u202e\r\n", 80)
+    assert shown.isprintable()
+    assert len(shown) <= 80
