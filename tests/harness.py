@@ -6,15 +6,12 @@ then runs the real command line. `exec=True` starts a new interpreter instead.
 
 import atexit
 import contextlib
-import ctypes
 import multiprocessing
 import os
 import random
 import re
 import runpy
-import secrets
 import signal
-import subprocess
 import sys
 import textwrap
 import threading
@@ -23,8 +20,9 @@ from pathlib import Path
 
 import pytest
 
+import testbed.lan
+
 ROOT = Path(__file__).parent.parent
-TOOLS = ROOT.parent / "shared" / "tools"
 TOKEN = "a-token-for-tests"
 DEADLINE = 120
 
@@ -44,14 +42,18 @@ def until(condition, what, timeout=DEADLINE):
 
 
 def require(present, reason):
-    """Skip where something is missing, except in CI, which must run everything."""
+    """Skip where something is missing. In CI, conftest.py makes that a failure."""
     if not present:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+        pytest.skip(reason)
 
 
-def tool(name):
-    require((TOOLS / name).exists() and os.geteuid() == 0, f"needs root and ../shared/tools/{name}")
-    return TOOLS / name
+@contextlib.contextmanager
+def available():
+    """Around the start of a part of the testbed."""
+    try:
+        yield
+    except testbed.Unavailable as reason:
+        require(False, str(reason))
 
 
 def _end_with_the_tests():
@@ -62,8 +64,7 @@ def _end_with_the_tests():
 def _become(argv, folder, environment, log, namespace, exec):
     os.setsid()
     if namespace:
-        with open(f"/run/netns/{namespace}") as file:
-            assert ctypes.CDLL(None).setns(file.fileno(), 0) == 0
+        testbed.lan.enter(namespace)
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment)
@@ -214,37 +215,7 @@ class Lab:
             process.kill()
 
 
-class Host:
-    def __init__(self, lan, number):
-        self._lan, self.number = lan, number
-        self.namespace, self.ip = f"{lan.name}-{number}", f"10.77.0.{number + 1}"
-
-    def command(self, *argv):
-        """The command line that runs `argv` on this host."""
-        return [str(word) for word in (self._lan.tool, "run", self._lan.name, self.number, *argv)]
-
-    def rate(self, rate):
-        self._lan.call("rate", self.number, rate)
-
-    def cable(self, state):
-        self._lan.call("cable", self.number, state)
-
-    def bytes(self):
-        """Sent and received."""
-        return tuple(map(int, self._lan.call("bytes", self.number).split()))
-
-
-class Lan:
-    """Hosts on rate-limited links, with no route to anywhere else."""
-
-    def __init__(self, hosts, rate):
-        self.tool, self.name = tool("lan"), f"ps{secrets.token_hex(3)}"
-        self.call("up", hosts, rate)
-        self.hosts = [Host(self, number) for number in range(hosts)]
-
-    def call(self, verb, *words):
-        command = [self.tool, verb, self.name, *map(str, words)]
-        return subprocess.run(command, check=True, capture_output=True, text=True, timeout=DEADLINE).stdout
-
-    def close(self):
-        self.call("down")
+class Lan(testbed.lan.Lan):
+    def __init__(self, hosts, rate="full", burst=None):
+        with available():
+            super().__init__(hosts, rate, burst)

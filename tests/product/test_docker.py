@@ -1,13 +1,13 @@
 """The cluster of docker-compose.yml, run for real beside a private Docker engine."""
 
 import hashlib
-import os
 import re
 import subprocess
 
 import pytest
 
-from tests.harness import ROOT, tool
+from testbed import docker
+from tests.harness import ROOT, available
 from tests.product import base_image
 
 # The engine keeps its images, so the base is imported once for each set of installed files.
@@ -39,8 +39,13 @@ pytestmark = [pytest.mark.timeout(420), pytest.mark.xdist_group("docker")]
 
 
 @pytest.fixture(scope="module")
-def compose_up(tmp_path_factory):
-    with_docker = tool("with-docker")
+def engine():
+    with available(), docker.engine() as environment:
+        yield environment
+
+
+@pytest.fixture(scope="module")
+def compose_up(tmp_path_factory, engine):
     listing = tmp_path_factory.mktemp("docker") / "files"
     listing.write_text("\n".join(base_image.files()))
     # The names of the .dist-info folders hold the versions. Compiled files come and go, and change nothing.
@@ -55,9 +60,9 @@ def compose_up(tmp_path_factory):
 
     def up(*options, **variables):
         return subprocess.run(
-            [with_docker, "bash", "-c", SESSION, "session", "--build", *options],
+            ["bash", "-c", SESSION, "session", "--build", *options],
             cwd=ROOT,
-            env=os.environ | base | variables,
+            env=engine | base | variables,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
