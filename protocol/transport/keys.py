@@ -14,6 +14,8 @@ from paramserver.protocol.transport.addresses import Address
 HANDSHAKES_FOR_WRONG_TOKEN = 3
 """A server that is just stopping also breaks off a handshake, but not this many in a row."""
 
+_QUOTES = "\"'`\u2018\u2019\u201a\u201c\u201d\u201e\u00ab\u00bb"
+
 
 class WrongToken(Error):
     @classmethod
@@ -30,10 +32,15 @@ def new_token() -> str:
 
 def clean_token(token: str) -> str:
     """The token as it was meant, whatever a keyboard or a clipboard added to it."""
-    cleaned = "".join(unicodedata.normalize("NFKC", token).casefold().split())
-    if not cleaned:
+    if not (folded := _folded(token)):
         raise UsageError("The token is empty. Give the one that the server printed, or any text of your own.")
-    return cleaned
+    # Cf holds the byte order mark, the zero-width space and their like. A token of nothing else is still a token.
+    visible = "".join(each for each in folded if unicodedata.category(each) != "Cf")
+    return _folded(visible).strip(_QUOTES) or folded
+
+
+def _folded(text: str) -> str:
+    return "".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 
 @dataclass(frozen=True)

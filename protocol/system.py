@@ -1,0 +1,68 @@
+"""What differs between Linux, macOS and Windows. Each function asks which system this is when it is called."""
+
+import _thread
+import contextlib
+import ctypes
+import os
+import signal
+import sys
+import threading
+from pathlib import Path
+
+
+def _is(platform: str) -> bool:
+    return sys.platform == platform
+
+
+def replaces_open_files() -> bool:
+    """Whether a file that is open or mapped can be renamed, replaced and removed."""
+    return not _is("win32")
+
+
+def sync_file(descriptor: int) -> None:
+    """Return once the file would outlast a power cut."""
+    if _is("darwin"):
+        import fcntl
+
+        # There fsync stops at the drive's cache. Some file systems, such as network shares, offer nothing more.
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(descriptor, vars(fcntl)["F_FULLFSYNC"])
+            return
+    os.fsync(descriptor)
+
+
+def sync_directory(path: Path) -> None:
+    """The same for the names in a directory. Windows and some file systems cannot, and the rename stands anyway."""
+    if _is("win32"):
+        return
+    with contextlib.suppress(OSError):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            sync_file(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def stop_signals() -> list[signal.Signals]:
+    """Those that ask a process to end: Ctrl-C, kill, a closed terminal, a limit on CPU time, and Ctrl-Break."""
+    names = ("SIGINT", "SIGTERM", "SIGHUP", "SIGXCPU", "SIGBREAK")
+    return [getattr(signal, name) for name in names if hasattr(signal, name)]
+
+
+def signal_main_thread(number: signal.Signals) -> None:
+    """Run the signal's handler. Where the system can, this also ends a sleep or a wait."""
+    if _is("win32"):
+        _thread.interrupt_main(number)
+    else:
+        signal.pthread_kill(threading.main_thread().ident or 0, number)
+
+
+def fail_at_exit() -> None:
+    """From an exit handler, which Python gives no say in the status: make it 1."""
+    if _is("win32"):
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(1)
+    # C's exit handlers run after Python has run its own and closed the script's files.
+    libc = ctypes.CDLL(None)
+    libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
