@@ -28,6 +28,7 @@ SEARCH = 2.5
 """Seconds. The question is asked again after one, in case it or its answer was lost."""
 
 _TRIAL = 2.0
+_LOOK_EVERY = 2.0
 _MOST_CANDIDATES = 64
 _BY_HAND = "give the address from the command that the server printed: --server HOST:PORT"
 
@@ -38,26 +39,42 @@ def _interfaces(bind: Address) -> list[str]:
 
 
 class Announcement:
-    """A server that is bound to loopback announces nothing."""
+    """Follows this machine's addresses as they change. A server that is bound to loopback announces nothing."""
 
     def __init__(self, bound: Address) -> None:
-        self._zeroconf: zeroconf.Zeroconf | None = None
-        if not (hosts := _interfaces(bound)):
-            return
+        self._bound, self._closed = bound, threading.Event()
+        # Its own thread also keeps zeroconf from adopting a notebook's event loop, which the script's cell blocks.
+        self._thread = threading.Thread(target=self._announce, name="paramserver-announcement", daemon=True)
+        if not bound.loopback:
+            self._thread.start()
+
+    def _announce(self) -> None:
+        warned = False
+        while not self._closed.is_set():
+            try:
+                hosts = _interfaces(self._bound)
+                with zeroconf.Zeroconf(hosts) if hosts else contextlib.nullcontext() as network:
+                    if network:
+                        # The name is random, so a second spent asking whether it is taken would be wasted.
+                        network.register_service(self._service(hosts), cooperating_responders=True)
+                    while not self._closed.wait(_LOOK_EVERY) and _interfaces(self._bound) == hosts:
+                        pass
+            except (OSError, zeroconf.Error) as error:
+                if not warned:
+                    log.warning("Cannot announce this server (%r), so workers need --server.", error)
+                warned = True
+                self._closed.wait(_LOOK_EVERY)
+
+    def _service(self, hosts: list[str]) -> zeroconf.ServiceInfo:
         name = f"paramserver-{secrets.token_hex(6)}"
-        info = zeroconf.ServiceInfo(
-            SERVICE, f"{name}.{SERVICE}", bound.port, server=f"{name}.local.", parsed_addresses=hosts
+        return zeroconf.ServiceInfo(
+            SERVICE, f"{name}.{SERVICE}", self._bound.port, server=f"{name}.local.", parsed_addresses=hosts
         )
-        try:
-            self._zeroconf = zeroconf.Zeroconf(hosts)
-            # The name is random, so a second spent asking whether it is taken would be wasted.
-            self._zeroconf.register_service(info, cooperating_responders=True)
-        except (OSError, zeroconf.Error) as error:
-            log.warning("Cannot announce this server (%r), so workers need --server.", error)
 
     def close(self) -> None:
-        if self._zeroconf:
-            self._zeroconf.close()
+        self._closed.set()
+        if self._thread.is_alive():
+            self._thread.join(_TRIAL)
 
 
 class Finder:

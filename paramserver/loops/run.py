@@ -22,7 +22,8 @@ from paramserver.loops.roles.base import Role
 from paramserver.loops.roles.server import ServerRole
 from paramserver.loops.roles.worker import WorkerRole
 from paramserver.monitor import console
-from paramserver.protocol.errors import UsageError
+from paramserver.protocol import system
+from paramserver.protocol.errors import Error, UsageError
 from paramserver.server.state import TrainingState
 from paramserver.worker.loading import Turn
 from paramserver.worker.report import SKIP, Report
@@ -49,7 +50,10 @@ def join(
     earlier: Run | None = getattr(_latest, "run", None)
     # A notebook's cell that is run again must get back the port, the run directory and the optimizer.
     if earlier and (chosen.role or earlier._holds_resources or earlier._store.model.model is model):
-        earlier._close(KeyboardInterrupt() if earlier._loop_open or earlier._epoch_broken else None)
+        try:
+            earlier._close(KeyboardInterrupt() if earlier._loop_open or earlier._epoch_broken else None)
+        except Error as error:
+            console.log.error("%s", error)
     run = _latest.run = Run(checks.checked_state(model, optimizer, step_scheduler, clip_norm, state), chosen)
     if context.current:
         context.current.run = run
@@ -258,7 +262,11 @@ class Run:
             self._role.close(error)
 
     def _close_at_exit(self) -> None:
-        self._close(Terminated() if self._interrupts.terminated else getattr(sys, "last_value", None))
+        try:
+            self._close(Terminated() if self._interrupts.terminated else getattr(sys, "last_value", None))
+        except Error as error:
+            console.show_error(error)
+            system.fail_at_exit()
 
     def __enter__(self) -> Self:
         return self

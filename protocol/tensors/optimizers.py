@@ -15,7 +15,7 @@ from paramserver.protocol.messages import Hyperparameters
 from paramserver.protocol.tensors.buckets import widened
 from paramserver.protocol.tensors.model import ModelTensors
 
-_MACHINE_CHOICES = {"params", "fused", "foreach", "capturable", "differentiable"}
+_MACHINE_CHOICES = {"params", "param_names", "fused", "foreach", "capturable", "differentiable"}
 """How to compute a step, which each machine decides for itself."""
 
 
@@ -73,8 +73,14 @@ class Optimizers:
                 return False
             else:
                 # add_param_group appends, so a new group follows one of its own optimizer.
-                owner.add_param_group({"params": [self.model[index] for index in group]})
+                self.add_group(owner, group)
         return not unmatched
+
+    def add_group(self, optimizer: Optimizer, group: list[int]) -> None:
+        # torch wants names in every group, or in none.
+        named = any("param_names" in each for each in optimizer.param_groups)
+        parameters = [(self.model.manifest[at].name, self.model[at]) if named else self.model[at] for at in group]
+        optimizer.add_param_group({"params": parameters})
 
     def groups(self) -> list[list[int]]:
         """The tensors in each parameter group."""
@@ -90,7 +96,7 @@ class Optimizers:
         return index
 
     def step(self, gradients: Mapping[int, Tensor], clip_norm: float | None) -> None:
-        """UpdateRule with these gradients, which it may overwrite."""
+        """Step with these gradients, which it may overwrite."""
         parameters = [self.model[index] for index in gradients]
         for parameter, gradient in zip(parameters, gradients.values(), strict=True):
             parameter.grad = _laid_out_like(gradient, parameter)

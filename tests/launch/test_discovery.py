@@ -1,6 +1,7 @@
 """Finding the server with only the token."""
 
 import re
+import subprocess
 
 import pytest
 
@@ -13,7 +14,7 @@ LISTENER = """
 
     def heard(zeroconf, name, **_):
         info = zeroconf.get_service_info(SERVICE, name)
-        print("heard", info.port, info.name, info.server, info.parsed_addresses(), info.properties, flush=True)
+        info and print("heard", info.port, info.name, info.server, info.parsed_addresses(), info.properties, flush=True)
 
     zeroconf.ServiceBrowser(zeroconf.Zeroconf([sys.argv[1]]), SERVICE, [heard])
     print("listening")
@@ -63,3 +64,28 @@ def test_an_announcement_holds_nothing_of_the_token_and_loopback_makes_none(lab,
     assert first[0] != second[0] and first[1] != second[1]
     assert first[2] == second[2] == f"{[there.ip]} {{}}"
     assert "heard 6000" not in listener.output
+
+
+IN_AN_EVENT_LOOP = """
+    import asyncio, time
+    from paramserver.launch.discovery import Announcement
+    from paramserver.protocol.transport.addresses import Address
+
+    async def cell():
+        Announcement(Address("0.0.0.0", 6003))
+        time.sleep(120)
+
+    asyncio.run(cell())
+"""
+
+
+def test_a_server_in_a_busy_event_loop_is_announced_and_again_when_its_address_changes(lab, lan):
+    here, there = lan(2).hosts
+    listener = lab.start("python", lab.script(LISTENER, "listen.py"), here.ip, host=here)
+    listener.wait_for("listening")
+    server = lab.start("python", lab.script(IN_AN_EVENT_LOOP), host=there)
+    listener.wait_for(rf"heard 6003 .*'{there.ip}'", timeout=30)
+    for change in (f"del {there.ip}/24", "add 10.77.0.99/24"):
+        subprocess.run(there.command("ip", "addr", *change.split(), "dev", "eth0"), check=True, timeout=30)
+    listener.wait_for(r"heard 6003 .*\['10.77.0.99'\]", timeout=30)
+    assert "Traceback" not in server.output
