@@ -1,9 +1,8 @@
 """What is trained. Every contender gets the same weights, batches and schedule from here."""
 
 import math
-import time
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,9 +10,10 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LambdaLR
 from torch.utils.data import DataLoader
 
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks import paced
+from benchmarks.workloads import Workload
 
-REFERENCE = WORKLOADS["mlp"]
+UNLIMITED = 0
 LOCAL_STEPS = 50
 
 Listener = Callable[[int], None]
@@ -24,12 +24,13 @@ class Job:
     workload: Workload
     steps: int
     warmup: int  # The first steps, which are not timed.
-    workers: int = 2
+    machines: int = 2  # The processes that compute. With a link, each is on a host of its own.
     mbit: int | None = None  # Each host's link. None puts every process on one machine.
     seed: int = 0
     snapshot_every: int | None = None  # Steps between the points of the accuracy curve.
     mark_every: int = 1  # Steps between time stamps, which take memory in the server's process.
-    slowdown: float = 1  # How many times slower the last worker is.
+    slowdown: float = 1  # How many times slower the last machine of a paced workload is.
+    burst: int | None = None  # See testbed.lan.
 
     def __post_init__(self) -> None:
         # Loaded before the fork, so that the processes share it.
@@ -65,36 +66,27 @@ class Job:
         epochs = [torch.randperm(samples, generator=generator) for _ in range(math.ceil(needed / samples))]
         return torch.cat(epochs)[:needed].view(self.steps, -1)
 
-    def even_shares(self, worker: int) -> Tensor:
-        return self.batches().tensor_split(self.workers, dim=1)[worker]
+    def even_shares(self, machine: int) -> Tensor:
+        return self.batches().tensor_split(self.machines, dim=1)[machine]
 
     def loader(self, batches: Tensor) -> DataLoader[Any]:
         return DataLoader(self.workload.train_set(), batch_size=batches.shape[1], sampler=batches.flatten().tolist())
 
-    def backward(self, model: nn.Module, batch: Sequence[Tensor], worker: int = 0) -> Tensor:
-        """One gradient. A slow worker then sleeps for a multiple of the processor time that it took."""
-        started = time.thread_time()
+    def backward(self, model: nn.Module, batch: Sequence[Tensor]) -> Tensor:
         loss = self.workload.loss(model, batch)
         loss.backward()
-        if self.slowdown > 1 and worker == self.workers - 1:
-            time.sleep((self.slowdown - 1) * (time.thread_time() - started))
         return loss
 
+    def loop(self, model: nn.Module, optimizer: torch.optim.Optimizer, batches: Tensor) -> Iterator[int]:
+        """The plain training loop, which yields the number of steps done after each."""
+        schedule = self.schedule(optimizer)
+        for step, batch in enumerate(self.loader(batches), 1):
+            self.backward(model, batch)
+            optimizer.step()
+            optimizer.zero_grad()
+            schedule.step()
+            yield step
 
-def mlp(width: int) -> Workload:
-    """The reference workload at another width."""
-
-    def model() -> nn.Module:
-        hidden = [nn.Linear(784, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU()]
-        return nn.Sequential(nn.Flatten(), *hidden, nn.Linear(width, 10))
-
-    return replace(REFERENCE, model=model)
-
-
-def sgd(parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
-    return torch.optim.SGD(parameters, lr=0.05, momentum=0.9)
-
-
-def weight_bytes(workload: Workload) -> int:
-    with torch.device("meta"):
-        return sum(parameter.nbytes for parameter in workload.model().parameters())
+    def slowness(self, machine: int) -> dict[str, str]:
+        """For that machine's environment."""
+        return {paced.SLOWNESS: str(self.slowdown if machine == self.machines - 1 else 1)}

@@ -4,21 +4,30 @@ import ctypes
 import json
 import multiprocessing
 import os
+import re
+import shutil
+import signal
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager, suppress
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
-from benchmarks.lan import Lan, private_lan
-from benchmarks.report import Failed
+import psutil
+
+from benchmarks.bench import Failed
+from benchmarks.job import UNLIMITED
+from benchmarks.results import ROOT
+from testbed.lan import FULL, Lan, enter
 
 FORK = multiprocessing.get_context("fork")
 # Longer than the slowest step or exchange, and than the evaluations that follow a run.
-PATIENCE_SECONDS = 180
+PATIENCE_SECONDS = 120
+log_folder: Path | None = None
+"""Where what the processes of each launch printed is kept."""
 
 
 class Progress(ctypes.Structure):
@@ -29,6 +38,8 @@ class Progress(ctypes.Structure):
         ("first_step_at", ctypes.c_double),
         ("first_step", ctypes.c_long),
         ("steps", ctypes.c_long),
+        ("trained", ctypes.c_bool),
+        ("inspected", ctypes.c_bool),
     )
 
 
@@ -39,16 +50,27 @@ class Launch:
         self.progress = FORK.RawValue(Progress)
         self.processes: list[BaseProcess] = []
 
-    def start(self, name: str, host: int, work: Callable[[], Any]) -> BaseProcess:
+    def start(
+        self, name: str, host: int, work: Callable[[], Any], variables: Mapping[str, str] | None = None
+    ) -> BaseProcess:
         """Run `work` in a new process, on the LAN's host if there is a LAN."""
 
         def main() -> None:
+            os.setsid()
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
             with open(self.folder / f"{name}.log", "a", buffering=1) as log:
                 os.dup2(log.fileno(), 1)
                 os.dup2(log.fileno(), 2)
             sys.stdout = sys.stderr = open(2, "w", buffering=1)  # noqa: SIM115
+            os.chdir(self.folder)
+            for inherited in [each for each in os.environ if each.startswith("PARAMSERVER_")]:
+                del os.environ[inherited]
+            # The server keeps its key among the user's files, which a benchmark must leave alone.
+            homes = dict.fromkeys(("XDG_CONFIG_HOME", "XDG_DATA_HOME", "XDG_STATE_HOME", "HOME"), str(self.folder))
+            os.environ.update(homes, PYTHONPATH=str(ROOT), **(variables or {}))
             if self.lan:
-                self.lan.enter(host)
+                enter(self.lan.hosts[host].namespace)
             (self.folder / f"{name}.json").write_text(json.dumps(work()))
 
         process = FORK.Process(target=main, name=name)
@@ -56,10 +78,24 @@ class Launch:
         self.processes.append(process)
         return process
 
+    def signal(self, process: BaseProcess, number: int) -> None:
+        """To the process and all that it has started."""
+        for member in family(process):
+            with suppress(psutil.NoSuchProcess):
+                member.send_signal(number)
+
     def kill(self, process: BaseProcess) -> None:
-        process.kill()
+        self.signal(process, signal.SIGKILL)
         process.join()
         self.processes.remove(process)
+
+    def output(self, process: BaseProcess) -> str:
+        path = self.folder / f"{process.name}.log"
+        return path.read_text(errors="replace") if path.exists() else ""
+
+    def wait_for(self, process: BaseProcess, pattern: str) -> re.Match[str]:
+        self.wait_until(lambda: bool(re.search(pattern, self.output(process))))
+        return re.search(pattern, self.output(process))
 
     def wait_until(self, condition: Callable[[], bool], poll_seconds: float = 0.005) -> None:
         steps, deadline = self.progress.steps, time.monotonic() + PATIENCE_SECONDS
@@ -78,25 +114,40 @@ class Launch:
 
     def result(self, process: BaseProcess) -> Any:
         """Wait for the process, and return what its work returned."""
-        self.wait_until(lambda: process.exitcode == 0, poll_seconds=0.1)
+        self.wait_until(lambda: process.exitcode == 0, poll_seconds=0.05)
         return json.loads((self.folder / f"{process.name}.json").read_text())
 
     def _log(self, process: BaseProcess) -> str:
-        path = self.folder / f"{process.name}.log"
-        return f"--- {process.name}\n{path.read_text(errors='replace')[-3000:] if path.exists() else ''}"
+        return f"--- {process.name}\n{self.output(process)[-3000:]}"
+
+
+def family(process: BaseProcess) -> list[psutil.Process]:
+    with suppress(psutil.NoSuchProcess):
+        if process.is_alive():
+            return [parent := psutil.Process(process.pid), *parent.children(recursive=True)]
+    return []
+
+
+def rate(mbit: int) -> str:
+    return FULL if mbit == UNLIMITED else f"{mbit}mbit"
 
 
 @contextmanager
-def launch(hosts: int = 1, mbit: int | None = None) -> Iterator[Launch]:
+def launch(hosts: int = 1, mbit: int | None = None, burst: int | None = None) -> Iterator[Launch]:
     """With a rate, every host has a link of its own. Without one, all processes share this machine."""
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="paramserver-benchmark-")))
-        started = Launch(folder, None if mbit is None else stack.enter_context(private_lan(hosts, mbit)))
+        started = Launch(folder, None if mbit is None else stack.enter_context(closing(Lan(hosts, rate(mbit), burst))))
         try:
             yield started
         finally:
             for process in list(started.processes):
                 started.kill(process)
+            if log_folder:
+                kept = log_folder / time.strftime(f"%H%M%S-{folder.name[-8:]}")
+                kept.mkdir(parents=True)
+                for log in folder.glob("*.log"):
+                    shutil.copy(log, kept)
 
 
 def in_own_process(work: Callable[[], Any]) -> Any:

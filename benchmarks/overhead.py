@@ -18,15 +18,15 @@ from typing import Any
 import torch
 import torch.utils.tensorboard
 
-from benchmarks.cluster import Script, _free_port, cluster
-from benchmarks.job import REFERENCE, Job
+from benchmarks.cluster import Script, cluster, free_port
+from benchmarks.job import Job
 from benchmarks.timing import Mark
+from benchmarks.workloads import REFERENCE
 from paramserver.monitor.reporter import Reporter
 from paramserver.monitor.status import Monitor
 
 BLOCK = 20
 BLOCKS = 63
-TARGET = 0.02
 
 
 def _watched(steps: int) -> bool:
@@ -64,9 +64,9 @@ def main() -> None:
     screen, terminal = pty.openpty()
     os.set_blocking(screen, False)
     _alternate(terminal)
-    job, port = Job(REFERENCE, BLOCK * BLOCKS, BLOCK), _free_port()
+    job, port = Job(REFERENCE, BLOCK * BLOCKS, BLOCK), free_port()
     drawn, asked, asked_at = b"", 0, 0.0
-    with cluster(job, Script({"page": port, "tensorboard": True})) as running:
+    with cluster(job, Script({"page": port, "tensorboard": True}, join=True)) as running:
 
         def watch() -> bool:
             nonlocal drawn, asked, asked_at
@@ -91,7 +91,7 @@ def main() -> None:
     unwatched = median(seconds for block, seconds in blocks.items() if block % 2)
     print(
         f"A step takes {unwatched * 1e3:.1f} ms. Watching adds {mean(costs):.1%}, with a standard error of "
-        f"{stdev(costs) / len(costs) ** 0.5:.1%} (median {median(costs):.1%}; the target is at most {TARGET:.0%})."
+        f"{stdev(costs) / len(costs) ** 0.5:.1%} (median {median(costs):.1%})."
     )
 
 

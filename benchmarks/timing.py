@@ -1,19 +1,20 @@
 """Time stamps taken during a run, and the figures drawn from them."""
 
+import os
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
 from itertools import pairwise
-from statistics import median
 from typing import Any, NamedTuple
 
 import psutil
 from torch import Tensor, nn
 
+from benchmarks import paced
+from benchmarks.bench import Failed
 from benchmarks.job import Job
-from benchmarks.lan import INTERFACE
 from benchmarks.launch import Launch
-from benchmarks.report import Failed
+from benchmarks.results import Figures, ms
+from testbed.lan import INTERFACE
 
 WINDOWS = 3
 
@@ -23,6 +24,7 @@ class Mark(NamedTuple):
 
     steps: int
     seconds: float
+    cpu: float = 0
     sent: int = 0
     received: int = 0
 
@@ -54,7 +56,7 @@ class Recorder:
         if update is not None and update == self.last_update:
             self.marks[-1] = self.marks[-1]._replace(steps=steps)
         else:
-            self.marks.append(Mark(steps, now - self.started_at, *self._traffic()))
+            self.marks.append(Mark(steps, now - self.started_at, time.process_time(), *self._traffic()))
         self.last_update = update
         if self.job.snapshot_every and steps % self.job.snapshot_every == 0 and steps < self.job.steps:
             weights = {name: tensor.clone() for name, tensor in self.model.state_dict().items()}
@@ -67,14 +69,14 @@ class Recorder:
         self.last_update = None
 
     def finish(self, **details: Any) -> dict[str, Any]:
-        last = self.marks[-1]
-        final = Point(last.steps, last.seconds, self.job.workload.evaluate(self.model))
-        curve = []
-        for place, weights in self.snapshots.items():
+        """Scores come from a plain model, so that evaluating is neither spread nor paced."""
+        os.environ[paced.SLOWNESS] = "0"
+        plain, curve = self.job.workload.model(), []
+        for place, weights in (self.snapshots | {len(self.marks) - 1: self.model.state_dict()}).items():
             mark = self.marks[place]
-            self.model.load_state_dict(weights)
-            curve.append(Point(mark.steps, mark.seconds, self.job.workload.evaluate(self.model)))
-        return {"marks": self.marks, "curve": [*curve, final], "details": {"started_at": self.started_at, **details}}
+            plain.load_state_dict(weights)
+            curve.append(Point(mark.steps, mark.seconds, self.job.workload.evaluate(plain)))
+        return {"marks": self.marks, "curve": curve, "details": details}
 
     def _traffic(self) -> tuple[int, int]:
         if not self.launch.lan:
@@ -83,36 +85,15 @@ class Recorder:
         return counters.bytes_sent, counters.bytes_recv
 
 
-@dataclass(frozen=True)
-class Outcome:
-    times_ms: list[float]  # Milliseconds a step, in each window or repeat.
-    bytes_up: float  # A step, on one worker's link.
-    bytes_down: float
-    curve: list[Point]
-    details: dict[str, Any] = field(default_factory=dict)
-
-    @property
-    def ms(self) -> float:
-        return median(self.times_ms)
-
-    @property
-    def score(self) -> float:
-        return self.curve[-1].score
-
-    @property
-    def time(self) -> str:
-        digits = 1 if self.ms < 100 else 0
-        return f"{self.ms:.{digits}f} ms ({min(self.times_ms):.{digits}f} to {max(self.times_ms):.{digits}f})"
-
-
-def windows_ms(marks: Sequence[Mark]) -> list[float]:
+def windows_ms(marks: Sequence[Mark], clock: str = "seconds") -> list[float]:
     """Milliseconds a step in consecutive windows. Each is a mean, so that occasional slow steps count."""
     count = min(WINDOWS, len(marks) - 1)
     edges = [marks[(len(marks) - 1) * window // count] for window in range(count + 1)]
-    return [1000 * (end.seconds - start.seconds) / (end.steps - start.steps) for start, end in pairwise(edges)]
+    return [1000 * (getattr(b, clock) - getattr(a, clock)) / (b.steps - a.steps) for a, b in pairwise(edges)]
 
 
-def summarise(job: Job, recorded: dict[str, Any]) -> Outcome:
+def summarise(job: Job, recorded: dict[str, Any]) -> Figures:
+    """Bytes and processor time are those of the first host and of the process that holds the weights."""
     marks = [Mark(*mark) for mark in recorded["marks"]]
     if marks[-1].steps != job.steps:
         raise Failed(f"The run ended after {marks[-1].steps} of its {job.steps} steps.")
@@ -122,25 +103,18 @@ def summarise(job: Job, recorded: dict[str, Any]) -> Outcome:
         timed.pop()
     if len(timed) < 2:
         raise Failed(f"No update is left to time after {job.warmup} steps of warm-up.")
-    first, last = timed[0], timed[-1]
-    steps = last.steps - first.steps
-    sent, received = (last.sent - first.sent) / steps, (last.received - first.received) / steps
-    return Outcome(windows_ms(timed), sent, received, [Point(*p) for p in recorded["curve"]], recorded["details"])
-
-
-def interleaved(repeats: int, *contenders: Callable[[], Outcome]) -> list[Outcome]:
-    """Launch the contenders in turn, so that a drift in the machine's speed reaches them all."""
-    rounds = [[contender() for contender in contenders] for _ in range(repeats)]
-    merged = []
-    for runs in zip(*rounds, strict=True):
-        typical = sorted(runs, key=lambda run: run.score)[len(runs) // 2]
-        merged.append(replace(typical, times_ms=[run.ms for run in runs]))
-    return merged
-
-
-def scores(*outcomes: Outcome) -> str:
-    return " / ".join(f"{outcome.score:.2f}" for outcome in outcomes) + f" after {outcomes[0].curve[-1].steps} steps"
-
-
-def byte_count(count: float) -> str:
-    return f"{count / 1e6:.2f} MB" if count >= 1e6 else f"{count / 1e3:.1f} kB"
+    first, last, curve = timed[0], timed[-1], [Point(*point) for point in recorded["curve"]]
+    figures = {
+        "ms": windows_ms(timed),
+        "cpu_ms": windows_ms(timed, "cpu"),
+        "steps": job.steps,
+        "score": curve[-1].score,
+    }
+    if job.mbit is not None:
+        steps = last.steps - first.steps
+        figures |= {"sent": (last.sent - first.sent) // steps, "received": (last.received - first.received) // steps}
+    if job.snapshot_every:
+        # Start-up is left out: the first mark is put where the usual pace would have reached it.
+        start = marks[0].seconds - marks[0].steps * ms(figures) / 1000
+        figures["curve"] = [(point.seconds - start, point.score) for point in curve]
+    return figures | recorded["details"]

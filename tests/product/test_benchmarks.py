@@ -1,50 +1,65 @@
-"""The benchmark harness runs a case and reports it. No speed is asserted here."""
-
-import json
-import subprocess
-import sys
-from pathlib import Path
+"""The benchmarks run, and the pages say what the results file says. No speed is asserted here."""
 
 import pytest
 
-from benchmarks.report import Bench, Failed, Row, Skipped, run_suite
+from benchmarks import pages, results, sections, targets
+from benchmarks.bench import Bench, Failed
+from benchmarks.data import IMAGES
+from benchmarks.tables import Reader
 from benchmarks.timing import Mark, windows_ms
-from benchmarks.workloads import IMAGES
+from tests.harness import ROOT, require
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks need Linux")
-@pytest.mark.skipif(not IMAGES.is_dir(), reason="needs Debian's dataset-fashion-mnist")
-def test_a_quick_case_trains_beside_ddp_and_reports_both(tmp_path):
-    command = [sys.executable, "-m", "benchmarks", "exact", "--quick", "--only", "one-machine", "--results", tmp_path]
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=200)
-
-    assert done.returncode == 0, done.stderr
-    record = json.loads((tmp_path / "quick" / "exact" / "one-machine.json").read_text())
-    [row] = record["reported"]
-    assert f"| {row['case']} | {row['ours']} | {row['peer']} |" in done.stdout
-    ours, ddp = (outcome["curve"][-1][-1] for outcome in record["measurements"]["one machine"])
-    assert ours > 50
-    assert ours == pytest.approx(ddp, abs=0.5), "both must have trained on the same batches"
+@pytest.mark.parametrize("page", pages.PAGES)
+def test_the_pages_match_the_results(page):
+    assert (ROOT / page).read_text() == pages.render(page, results.load()), "run python -m benchmarks.pages"
+    assert pages.PLOT.exists() == (sections.PLOT in (ROOT / "docs/benchmarks.md").read_text())
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks need Linux")
-def test_failed_and_skipped_cases_are_reported_and_the_rest_go_on(tmp_path, capsys):
-    def broken(bench):
+def test_a_quick_case_trains_beside_ddp_on_the_same_batches(lab, lan):
+    lan(0)
+    require(IMAGES.is_dir(), "needs Debian's dataset-fashion-mnist")
+    main = lab.script("import runpy\nrunpy.run_module('benchmarks', run_name='__main__')", "main.py")
+    only = ["--only", "join", "--only", "ddp"]
+    lab.start("python", main, "paced-4", "paced-4-join", "--quick", *only, "--results", "results.json").finish()
+
+    measured = results.load(lab.folder / "results.json")
+    ours, ddp = measured["paced-4-join"]["join"], measured["paced-4"]["ddp"]
+    assert ours["score"] == pytest.approx(ddp["score"], abs=1e-3)
+    assert ours["score"] < 2
+    assert f"{ours['score']:.4f} / {ddp['score']:.4f}" in pages.render("docs/benchmarks.md", measured)
+
+
+def test_launches_alternate_and_a_failure_costs_only_its_own_figures(tmp_path, capsys):
+    path, order, times = tmp_path / "results.json", [], iter([30, 1, 10, 2, 20, 3])
+    results.merge(path, "other", "kept", {"ms": [5]})
+    results.merge(path, "case", "broken", {"ms": [5]})
+
+    def contender(name):
+        return lambda: order.append(name) or {"ms": [next(times)]}
+
+    def broken():
         raise Failed("the server died")
 
-    def impossible(bench):
-        raise Skipped("needs root")
+    bench = Bench("case", path)
+    bench.measure({"a": contender("a"), "broken": broken, "b": contender("b")}, launches=3)
 
-    def slow(bench):
-        yield Row("slow", met=False)
+    assert order == ["a", "b"] * 3
+    assert bench.failed
+    assert "the server died" in capsys.readouterr().err
+    kept = {case: {name: run["ms"] for name, run in runs.items()} for case, runs in results.load(path).items()}
+    assert kept == {"other": {"kept": [5]}, "case": {"a": [30, 10, 20], "b": [1, 2, 3]}}
 
-    assert not run_suite("suite", {"broken": broken, "impossible": impossible, "slow": slow}, Bench(tmp_path, True))
 
-    printed = capsys.readouterr()
-    assert "the server died" in printed.err
-    assert "skipped: needs root" in printed.out
-    assert "**missed**" in printed.out
-    assert json.loads((tmp_path / "broken.json").read_text())["error"] == "the server died"
+def test_the_table_the_plot_and_the_readme_take_one_hook_and_it_is_accurate_enough():
+    runs = {"parallel": (60, 88.4), "powersgd-2": (30, 88.0), "powersgd-4": (48, 88.2), "powersgd-8": (63, 88.5)}
+    origin = {"machine": "a machine", "commit": "a commit"}
+    measured = {"compressed": {name: {"ms": [ms], "score": score} | origin for name, (ms, score) in runs.items()}}
+
+    assert "is rank 4, and `--compress auto` takes 1.25 of" in pages.render("docs/benchmarks.md", measured)
+    assert "rank 4 takes 48.0 ms" in pages.render("README.md", measured)
+    assert list(sections.lossy_runs(Reader(measured), every_hook=False))[1:] == ["DDP, PowerSGD rank 4"]
+    assert "1.250 | 1 | MISSED" in targets.table(measured)
 
 
 def test_windows_cover_whole_exchanges_and_count_slow_steps():

@@ -255,5 +255,5 @@ def test_a_bad_rank_is_refused_with_the_range(rank):
 
 
 def test_the_names_can_be_read_without_torch():
-    program = "import sys, paramserver.protocol.schemes; sys.exit('torch' in sys.modules)"
+    program = "import sys, paramserver.protocol.codecs.schemes; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", program], timeout=60).returncode == 0

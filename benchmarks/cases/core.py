@@ -1,11 +1,13 @@
-"""The core's time a step with 10, 100 and 1,000 simulated workers: python -m benchmarks.core_scaling"""
+"""The core's time a step with 10, 100 and 1,000 simulated workers."""
 
 import random
 import time
 from collections import deque
+from functools import partial
 from itertools import accumulate
-from statistics import median
 
+from benchmarks.bench import Bench
+from benchmarks.results import Figures
 from paramserver.core import events as ev
 from paramserver.core.coordinator import Coordinator
 from paramserver.core.ledger import Ledger
@@ -40,13 +42,11 @@ def seconds_a_step(policy: type[Policy], workers: int) -> float:
     return (time.process_time() - began) / steps
 
 
-def main() -> None:
-    print("| Mode | Workers | ms a step | µs a worker |\n|---|---|---|---|")
+def _thrice(policy: type[Policy], workers: int) -> Figures:
+    return {"ms": [1000 * seconds_a_step(policy, workers) for _ in range(3)]}
+
+
+def scaling(bench: Bench) -> None:
     for mode, policy in (("sync", SyncPolicy), ("async", AsyncPolicy)):
-        for workers in (10, 100, 1000):
-            seconds = median(seconds_a_step(policy, workers) for _ in range(3))
-            print(f"| {mode} | {workers:,} | {seconds * 1e3:.2f} | {seconds / workers * 1e6:.0f} |")
-
-
-if __name__ == "__main__":
-    main()
+        counts = bench.size((10, 100, 1000), (10,))
+        bench.measure({f"{mode}-{workers}": partial(_thrice, policy, workers) for workers in counts})

@@ -1,0 +1,43 @@
+"""A model whose computing time is sleep, so that two cores can show how N machines scale. Its gradients are real."""
+
+import os
+import time
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+LAYERS, WIDTH, SHARE = 8, 466, 16
+SLOWNESS = "BENCHMARK_SLOWNESS"
+"""A machine's factor on every sleep. It is read at each call, since a bare worker gets the model from the server."""
+
+
+class _Sleep(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, seconds: float) -> Tensor:
+        ctx.seconds = seconds * len(hidden) * float(os.environ.get(SLOWNESS, "1"))
+        time.sleep(ctx.seconds / 3)
+        return hidden.view_as(hidden)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        time.sleep(ctx.seconds * 2 / 3)
+        return gradient, None
+
+
+class Pace(nn.Module):
+    def __init__(self, seconds_a_sample: float) -> None:
+        super().__init__()
+        self.seconds_a_sample = seconds_a_sample
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return _Sleep.apply(hidden, self.seconds_a_sample)
+
+
+def model(seconds: float) -> nn.Module:
+    """Forward and backward of `SHARE` samples sleep for `seconds` in all."""
+    layers = [
+        nn.Sequential(nn.Linear(inputs, WIDTH), nn.LayerNorm(WIDTH), nn.GELU(), Pace(seconds / SHARE / LAYERS))
+        for inputs in [784] + [WIDTH] * (LAYERS - 1)
+    ]
+    return nn.Sequential(nn.Flatten(), *layers, nn.Linear(WIDTH, 10))

@@ -1,1 +1,0 @@
-"""One module a suite. Each has `CASES`: names, and the functions that measure them."""
