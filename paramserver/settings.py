@@ -8,13 +8,13 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
+from paramserver.core.modes import MODES, Pushes
 from paramserver.protocol import limits
 from paramserver.protocol.codecs import schemes
 from paramserver.protocol.errors import UsageError
 from paramserver.protocol.transport.addresses import DEFAULT_PORT, Address, bind_address, server_address
 from paramserver.protocol.transport.keys import clean_token
 
-MODES = ("sync", "async", "local", "hogwild")
 PAGE = Address("127.0.0.1", 8555)
 
 Parser = Callable[[Any], Any]
@@ -140,6 +140,9 @@ class Settings:
         50, _whole(1, 10_000), "run server", "H", "in local, the fastest worker's steps between exchanges (50)"
     )
     compress: str = _option("none", _codec, "run server", "CODEC", f"none, auto, {', '.join(schemes.NAMES)} (none)")
+    shares: str = _option(
+        "auto", _choice("auto", "even"), "run server", "HOW", "auto: by speed; even: equal, and runs repeat (auto)"
+    )
     min_workers: int | None = _option(
         None, _whole(1, limits.WORKERS), "run server", "N", "start once N are ready (those it starts, else 1)"
     )
@@ -205,12 +208,12 @@ def combine(script: Mapping[str, Any], flags: Mapping[str, Any]) -> Settings:
     if settings.role == "worker":
         return settings
     # One script serves every mode, so it may hold settings for another. A flag that does nothing is a mistake.
-    for name, mode in (("max_staleness", "async"), ("local_steps", "local")):
+    for name, mode in [(mode.option, mode.name) for mode in MODES.values() if mode.option]:
         if settings.mode != mode and (name in flags or (name in script and "mode" in script and "mode" not in flags)):
             raise UsageError(f"{flag(name)} is for --mode {mode}, and the mode is {settings.mode}. Drop one of them.")
-    if settings.mode == "hogwild" and settings.compress not in ("none", "auto"):
+    if MODES[settings.mode].pushes is Pushes.NOTHING and settings.compress not in ("none", "auto"):
         raise UsageError(
-            f"hogwild sends no weights or gradients, so it cannot use --compress {settings.compress}. "
+            f"{settings.mode} sends no weights or gradients, so it cannot use --compress {settings.compress}. "
             "Its choices are none and auto."
         )
     return settings

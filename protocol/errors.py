@@ -28,3 +28,7 @@ class ProtocolError(Exception):
 
 def exit_status(error: Error) -> int:
     return MISUSE_STATUS if isinstance(error, UsageError) else 1
+
+
+def describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__

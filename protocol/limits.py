@@ -29,6 +29,13 @@ LOOKAHEAD = 32
 """Shares that a worker may learn of in advance."""
 
 
+TRANSFERS = 1024
+"""Buckets under way at once on a connection. A push has about a hundred at most."""
+
+CALL_BYTES = 32 << 30
+"""One bucket under `parallel`, where the model's size says nothing of its outputs'. Memory is taken as bytes come."""
+
+
 def bucket_bytes(model_bytes: int) -> int:
     """The most that one transfer may declare. Sparse tensors carry indices, so they can outgrow dense ones."""
     return 8 * model_bytes + (1 << 20)

@@ -1,12 +1,12 @@
 """Every message on the wire. docs/protocol.md tells the order in which they go."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
 from paramserver.protocol import limits
 
-VERSION = 1
+VERSION = 2
 """Raised by any change that an older peer would misread. Hello.protocol, Refusal, Inquiry and Status never change."""
 
 PROBE_PIECE = 1 << 20
@@ -18,6 +18,15 @@ Seconds = Annotated[float, Meta(ge=0, le=1e9)]
 Shape = Annotated[tuple[Count, ...], Meta(max_length=limits.DIMENSIONS)]
 Metrics = Annotated[dict[str, tuple[float, float]], Meta(max_length=limits.METRICS + 1)]
 """By name, a weighted sum and its weight."""
+
+Transfers = Annotated[tuple[Count, ...], Meta(max_length=limits.TRANSFERS)]
+Keys = Annotated[tuple[Count, ...], Meta(max_length=limits.TENSORS)]
+
+Elements = Literal["b1", "b2", "b4", "b8", "f2", "f4", "f8", "d1", "d2", "d4", "d8"]
+"""What most of a bucket is, for packing: plain bytes, floats or differences, and how many bytes each has."""
+
+WeightList = list[tuple[Count, bytes | None]]
+"""The buckets of weights to load, in order. Each has a digest if another worker is to forward it."""
 
 Position = tuple[Count, Count, Count]
 """A place in the script: which top-level loop, which epoch of it, and which call of `batches` or `steps` in that."""
@@ -53,12 +62,31 @@ class SegmentName(Struct, array_like=True, frozen=True):
 
 
 class Payload(Struct, omit_defaults=True):
-    """The tensors that come with a message: in its second frame, in a finished transfer, or in shared memory."""
+    """The bucket that comes with a message: in its second frame, in chunks that follow, or in shared memory."""
 
     entries: Annotated[list[Entry], Meta(max_length=2 * limits.TENSORS)]
     size: Count
     transfer: Count | None = None
     segment: SegmentName | None = None
+    elements: Elements = "b1"
+    packed: bool = False
+    """Of the second frame."""
+    released: Transfers = ()
+    """As in Release, to save that message."""
+
+
+class Summing(Struct, array_like=True, frozen=True):
+    """Asks for a lease's gradients to be summed along a chain."""
+
+    id: Count
+    chain: Count
+    layout: list[list[Count]]
+    """The tensors in each bucket. Any other gradient goes straight to the server."""
+
+
+class Endpoint(Struct, array_like=True, frozen=True):
+    host: Annotated[str, Meta(max_length=64)]
+    port: Annotated[int, Meta(ge=1, le=65535)]
 
 
 class Source(Struct, frozen=True):
@@ -74,6 +102,12 @@ class Message(Struct, tag_field="type", tag=str.lower, omit_defaults=True):
     pass
 
 
+class Carrier(Message, kw_only=True):
+    """A message that may come with a bucket."""
+
+    payload: Payload | None = None
+
+
 class Hello(Message):
     protocol: int
     release: str
@@ -87,9 +121,11 @@ class Hello(Message):
     machine: str = ""
     """The same for workers that share processors."""
     network: str | None = None
-    probe: SegmentName | None = None
+    segment: SegmentName | None = None
     """If the server can open this, the two can share memory."""
     has_optimizer: bool = False
+    python: str | None = None
+    """Its minor version, from a worker that has no script and takes the server's code."""
 
 
 class Welcome(Message):
@@ -101,6 +137,8 @@ class Welcome(Message):
     clip_norm: float | None = None
     weights: Payload | None = None
     """In hogwild, the parameters that all processes update."""
+    run: bytes = b""
+    """Random, and the same for as long as this server lives."""
 
 
 class Refusal(Message):
@@ -115,13 +153,8 @@ class Heartbeat(Message):
     pass
 
 
-class Offer(Message):
-    transfer: Count
-    size: Count
-
-
 class Credit(Message):
-    """The receiver has `received` bytes, and room for a window beyond them."""
+    """The receiver has room for the transfer, and has `received` bytes of it."""
 
     transfer: Count
     received: Count
@@ -130,6 +163,73 @@ class Credit(Message):
 class Chunk(Message):
     transfer: Count
     offset: Count
+    packed: bool = False
+
+
+class Abort(Message):
+    """The rest of this transfer will not come."""
+
+    transfer: Count
+
+
+class Release(Message):
+    """The receiver has let go of these transfers' shared memory, so the sender may write to it again."""
+
+    transfers: Transfers
+
+
+class Pack(Message):
+    """Whether this worker's link is slow enough for packing to pay."""
+
+    on: bool
+
+
+class Weights(Carrier):
+    bucket: Count
+    chain: Count | None = None
+    """Pass it on along this chain."""
+
+
+class Gradients(Carrier):
+    """Part of the answer to a lease."""
+
+    lease: Count
+    bucket: Count | None = None
+    """Its place in the lease's Summing."""
+    sum: Count | None = None
+    """Set if it also holds the gradients of every worker further along the chain."""
+
+
+class Listen(Message):
+    """Open a port for another worker, under these keys."""
+
+    secrets: tuple[bytes, bytes]
+
+
+class Listening(Message):
+    endpoint: Endpoint | None
+
+
+class Link(Message):
+    """From the server, the worker's place in a new chain. Between workers, the greeting and its answer."""
+
+    chain: Count
+    place: Count
+    last: bool = False
+    parent: Endpoint | None = None
+    """The neighbour on the server's side, unless that is the server."""
+
+
+class Linked(Message):
+    chain: Count
+
+
+class Unlink(Message):
+    """From a worker, the chain has failed. From the server, it has ended."""
+
+    chain: Count
+    sum: Count | None = None
+    """Push your own part of this sum directly."""
 
 
 class LoopOpened(Message):
@@ -156,7 +256,7 @@ class Ready(Message):
     """Set if it does not hold what the server last sent: digests of its frozen tensors, to spare sending those."""
 
 
-class Compute(Message):
+class Compute(Carrier):
     lease: Count
     position: Position
     version: Count
@@ -172,7 +272,8 @@ class Compute(Message):
     codec: str | None = None
     counted: bool = False
     """Whether the worker's previous push counted, so that it keeps what its codec left out of that."""
-    payload: Payload | None = None
+    weights: WeightList = []
+    summing: Summing | None = None
 
 
 class Started(Message):
@@ -183,7 +284,7 @@ class Cancel(Message):
     lease: Count
 
 
-class Push(Message):
+class Push(Carrier):
     lease: Count
     weight: Annotated[float, Meta(ge=0, le=1e30)]
     samples: Count
@@ -191,9 +292,10 @@ class Push(Message):
     busy: Seconds
     loading: Seconds
     """The part of `busy` spent waiting for data."""
-    payload: Payload | None = None
     turns: Annotated[int, Meta(ge=1, le=2**63 - 1)] | None = None
     """How many of the lease's turns it took, if the worker's own data ran out before the last."""
+    absent: Keys = ()
+    """The tensors of the lease's Summing that it has no gradient for."""
 
 
 class HandBack(Message):
@@ -202,6 +304,65 @@ class HandBack(Message):
     busy: Seconds = 0.0
     samples: Count = 0
     """How far it got with a cancelled lease, which still tells its speed."""
+
+
+class Load(Carrier):
+    """A target of `parallel`, or a new state of one. Its code is in the bucket."""
+
+    target: Count
+    name: str
+    tensors: list[tuple[Count, Part, Shape]]
+    """Each with its key and its strides."""
+    differentiable: list[tuple[Count, Part]]
+    lease: Count | None = None
+    """Set if it is to be answered once the target and these weights are in place."""
+    weights: WeightList = []
+
+
+class Unload(Message):
+    target: Count
+    reason: str | None = None
+    """Why this worker is set aside, if that is so."""
+
+
+class Forward(Carrier):
+    lease: Count
+    target: Count
+    weights: WeightList
+    neighbours: Count = 1
+    keeps: bool = False
+    """Keep the activations until Free."""
+    arriving: Keys = ()
+    """The tensors that those weights hold, if forward may start before they are all there."""
+
+
+class Backward(Carrier):
+    lease: Count
+    forward: Count
+    """The lease of its Forward."""
+    codec: str | None = None
+    counted: bool = False
+    summing: Summing | None = None
+    layout: list[list[Count]] = []
+    """Without `summing`, the buckets to push as soon as each is full. Any other gradient goes at the end."""
+    overlap: bool = True
+
+
+class Free(Message):
+    forwards: list[Count]
+    tensors: list[Count] = []
+
+
+class Answer(Carrier):
+    """To Load, Forward or Backward."""
+
+    lease: Count
+    busy: Seconds
+    """Without the waits for weights."""
+    error: str | None = None
+    buckets: Annotated[int, Meta(ge=0, le=limits.TRANSFERS)] = 0
+    """How many Gradients belong to it, apart from those of its Summing."""
+    absent: Keys = ()
 
 
 class ScriptWarning(Message):
@@ -239,9 +400,18 @@ AnyMessage = (
     | Refusal
     | Expired
     | Heartbeat
-    | Offer
     | Credit
     | Chunk
+    | Abort
+    | Release
+    | Pack
+    | Weights
+    | Gradients
+    | Listen
+    | Listening
+    | Link
+    | Linked
+    | Unlink
     | LoopOpened
     | LoopClosed
     | Ready
@@ -250,6 +420,12 @@ AnyMessage = (
     | Cancel
     | Push
     | HandBack
+    | Load
+    | Unload
+    | Forward
+    | Backward
+    | Free
+    | Answer
     | ScriptWarning
     | Goodbye
     | Inquiry

@@ -11,14 +11,14 @@ import zmq
 
 from paramserver.protocol import wire
 from paramserver.protocol.errors import Error, ProtocolError
-from paramserver.protocol.messages import Goodbye, Hello, Message
+from paramserver.protocol.messages import Goodbye, Hello, Message, Summing
 from paramserver.protocol.transport import sockets
 from paramserver.protocol.transport.addresses import Address
 from paramserver.protocol.transport.keys import HANDSHAKES_FOR_WRONG_TOKEN, Keys, WrongToken
+from paramserver.protocol.transport.memory import Bucket
 from paramserver.protocol.transport.probe import PortState, probe_port
 from paramserver.protocol.transport.shared_memory import SegmentGone
-from paramserver.protocol.transport.transfers import Bucket
-from paramserver.worker.connection import Connection, Departure, Post
+from paramserver.worker.connection import Connection, Mailboxes, Order
 
 log = logging.getLogger("paramserver")
 
@@ -32,8 +32,8 @@ UNKNOWN_NAME_PATIENCE = 5.0
 class Client:
     def __init__(self, locate: Callable[[], Address], keys: Keys, hello: Hello, wait: float, largest: int) -> None:
         """`locate` is asked before each attempt, since a server that restarts may be somewhere else."""
-        self._post = Post()
-        self.inbox = self._post.inbox
+        self._mail = Mailboxes()
+        self.inbox = self._mail.inbox
         self.connection = 0
         """Counts connections. What belongs to an earlier one is void."""
         self._locate, self._keys, self._hello, self._wait, self._largest = locate, keys, hello, wait, largest
@@ -42,15 +42,21 @@ class Client:
         self._thread.start()
 
     def send(self, connection: int, message: Message, bucket: Bucket | None = None) -> None:
-        gone = threading.Event() if bucket else None
-        self._post.outbox.post(Departure(connection, message, bucket, gone))
+        self._order(connection, lambda link: link.channel.send(message, bucket), urgent=bucket is not None)
+
+    def add_to_sum(self, connection: int, summing: Summing, lease: int, place: int, bucket: Bucket) -> None:
+        self._order(connection, lambda link: link.chain.contribute(summing, lease, place, bucket), urgent=True)
+
+    def _order(self, connection: int, carry_out: Callable[[Connection], None], *, urgent: bool) -> None:
+        done = threading.Event() if urgent else None
+        self._mail.outbox.post(Order(connection, carry_out, done))
         # The script goes on to load data, and would keep the interpreter from the I/O thread while the server waits.
-        if gone:
-            gone.wait(_HEAD_START)
+        if done:
+            done.wait(_HEAD_START)
 
     def leave(self, goodbye: Goodbye, *, after: float = 0.0) -> None:
-        self._post.goodbye, self._post.leave_at = goodbye, time.monotonic() + after
-        self._post.outbox.post(None)
+        self._mail.goodbye, self._mail.leave_at = goodbye, time.monotonic() + after
+        self._mail.outbox.post(None)
 
     def close(self, goodbye: Goodbye) -> None:
         self.leave(goodbye)
@@ -63,11 +69,11 @@ class Client:
         except BaseException as error:
             self.inbox.put(error)
         finally:
-            self._post.outbox.close()
+            self._mail.outbox.close()
 
     def _stay_connected(self, context: sockets.Context) -> None:
         absent_since, told = time.monotonic(), False
-        while not self._post.leaving:
+        while not self._mail.leaving:
             before, patience = self.connection, self._wait
             try:
                 address = self._locate()
@@ -98,7 +104,7 @@ class Client:
         """Serve one connection. True if the worker's part in the run is over."""
         dealer, monitor = sockets.dial(context, address, self._keys)
         self._broken_handshakes, broken = 0, self._broken_handshakes
-        connection = Connection(self._post, self.connection, dealer, address, self._largest)
+        connection = Connection(self._mail, self.connection, dealer, address, self._largest)
         try:
             # If the handshake has failed already, the monitor says so.
             with contextlib.suppress(zmq.Again):

@@ -4,43 +4,47 @@ import logging
 import queue
 import threading
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
+from paramserver.protocol import messages
 from paramserver.protocol.errors import Error
-from paramserver.protocol.messages import Chunk, Credit, Expired, Goodbye, Heartbeat, Message, Offer, Refusal, Welcome
+from paramserver.protocol.messages import Expired, Goodbye, Heartbeat, Message, Welcome
 from paramserver.protocol.text import printable
 from paramserver.protocol.transport import sockets
 from paramserver.protocol.transport.addresses import Address
-from paramserver.protocol.transport.transfers import Bucket, Channel
+from paramserver.protocol.transport.mailbox import Mailbox
+from paramserver.protocol.transport.memory import Bucket
+from paramserver.protocol.transport.transfers import Channel, Incoming
+from paramserver.worker.chain import ChainMember
 
 log = logging.getLogger("paramserver")
 
 WELCOME_TIMEOUT = 10.0
 
 
-class Arrival(NamedTuple):
+class Received(NamedTuple):
     connection: int
     message: Message
     bucket: Bucket | None
     time: float
 
 
-class Departure(NamedTuple):
+class Order(NamedTuple):
     connection: int
-    message: Message
-    bucket: Bucket | None
-    gone: threading.Event | None
+    carry_out: Callable[["Connection"], None]
+    done: threading.Event | None
 
 
-class Post:
+class Mailboxes:
     """All that passes between the script's thread and the I/O thread."""
 
     def __init__(self) -> None:
-        self.inbox: queue.SimpleQueue[Arrival | BaseException] = queue.SimpleQueue()
-        self.outbox: sockets.Mailbox[Departure | None] = sockets.Mailbox()
+        self.inbox: queue.SimpleQueue[Received | BaseException] = queue.SimpleQueue()
+        self.outbox: Mailbox[Order | None] = Mailbox()
         self.goodbye = Goodbye()
         self.leave_at = float("inf")
 
@@ -50,28 +54,39 @@ class Post:
 
 
 class Connection:
-    def __init__(self, post: Post, connection: int, dealer: sockets.Socket, address: Address, largest: int) -> None:
+    def __init__(
+        self, mail: Mailboxes, connection: int, dealer: sockets.Socket, address: Address, largest: int
+    ) -> None:
         self.welcome: Welcome | None = None
         self.cut_off_in_handshake = False
-        self._post, self._connection, self._dealer, self._address = post, connection, dealer, address
-        self._channel = Channel(self._emit, largest)
+        self._mail, self._connection, self._dealer, self._address = mail, connection, dealer, address
+        self.channel = Channel(self._emit, largest, admits_all=True, peer_admits_all=False)
+        self._poller = zmq.Poller()
+        self._in_order: dict[Incoming, None] = {}
+        self.chain = ChainMember(dealer.context, self._poller, self.channel, address, largest, self._deliver)
         self._heard = self._spoke = time.monotonic()
 
-    def _emit(self, message: Message, data: memoryview | None) -> None:
+    def _emit(self, message: Message, data: bytes | memoryview | None) -> None:
         self._dealer.send_multipart(sockets.frames(message, data), zmq.DONTWAIT)
         self._spoke = time.monotonic()
 
     def run(self, monitor: sockets.Socket) -> bool:
         """Until the connection ends. True if the worker's part in the run is over."""
-        post = self._post
-        poller = zmq.Poller()
-        for source in (self._dealer, monitor, post.outbox):
+        try:
+            return self._run(monitor)
+        finally:
+            self.chain.close()
+            self.channel.close()
+
+    def _run(self, monitor: sockets.Socket) -> bool:
+        mail, poller = self._mail, self._poller
+        for source in (self._dealer, monitor, mail.outbox):
             poller.register(source, zmq.POLLIN)
         shook_hands = False
         while True:
             readable = dict(poller.poll(int(sockets.HEARTBEAT * 500)))
             # Before the monitor, so that a Goodbye is not mistaken for a lost server.
-            for frames in sockets.waiting(self._dealer):
+            for frames in sockets.waiting(self._dealer) if readable.keys() & {self._dealer, monitor} else ():
                 message, data = sockets.read(frames)
                 if isinstance(message, Expired):
                     return False
@@ -82,43 +97,60 @@ class Connection:
                     self.cut_off_in_handshake = not shook_hands
                     return False
                 shook_hands = True
-            for departure in post.outbox.drain():
-                if departure and departure.connection == self._connection:
-                    self._channel.send(departure.message, departure.bucket)
-                    if departure.gone:
-                        departure.gone.set()
+            for order in mail.outbox.drain():
+                if order and order.connection == self._connection:
+                    order.carry_out(self)
+                    if order.done:
+                        order.done.set()
             now = time.monotonic()
+            self.chain.advance(readable.keys(), now)
             # A push that is on its way is finished work, and worth a moment.
-            if post.leaving and (not self._channel.outgoing or now > post.leave_at + sockets.GOODBYE_TIMEOUT / 2):
+            if mail.leaving and (not self.channel.outgoing or now > mail.leave_at + sockets.GOODBYE_TIMEOUT / 2):
                 self._say_goodbye()
                 return True
             if now - self._heard > (self.welcome.timeout if self.welcome else WELCOME_TIMEOUT):
                 return False
             if self.welcome and now - self._spoke >= sockets.HEARTBEAT:
+                self.channel.send_releases()
                 self._emit(Heartbeat(), None)
 
     def _take(self, message: Message, data: memoryview | None) -> bool:
         self._heard = time.monotonic()
-        bucket = self._channel.receive(message, data)
+        incoming = self.channel.receive(message, data)
         match message:
-            case Heartbeat() | Chunk() | Credit():
-                return False
-            case Offer():
-                self._channel.admit()
-                return False
-            case Refusal(reason):
+            case Heartbeat():
+                pass
+            case messages.Pack(on):
+                self.channel.packs = on
+            case messages.Listen() | messages.Link() | messages.Unlink():
+                self.chain.hear(message, self._heard)
+            case messages.Refusal(reason):
                 raise Error(f"The server at {self._address} refused this worker: {printable(reason)}")
             case Welcome():
-                self.welcome, self._channel.shares_memory = message, message.shares_memory
-                bucket = self._channel.open(message.weights, None) if message.weights else None
+                self.welcome, self.channel.shares_memory = message, message.shares_memory
                 log.info("Joined the run at %s as worker %d.", self._address, message.worker)
-        self._post.inbox.put(Arrival(self._connection, message, bucket, self._heard))
+                self._deliver(Incoming(message, self.channel.open_shared(message.weights) if message.weights else None))
+            case Goodbye():
+                self._deliver(Incoming(message))
+            case _ if incoming and isinstance(incoming.message, messages.Weights):
+                self.chain.pass_on(incoming)
+                if incoming.complete:
+                    self._deliver(incoming)
+            case _ if incoming:
+                # A small message must not overtake one whose bucket is still arriving.
+                self._in_order.setdefault(incoming)
+                while self._in_order and (first := next(iter(self._in_order))).complete:
+                    del self._in_order[first]
+                    self._deliver(first)
         return isinstance(message, Goodbye)
+
+    def _deliver(self, incoming: Incoming) -> None:
+        self._mail.inbox.put(Received(self._connection, incoming.message, incoming.bucket, time.monotonic()))
 
     def _say_goodbye(self) -> None:
         if not self.welcome:
             return
-        self._emit(self._post.goodbye, None)
+        self._emit(self._mail.goodbye, None)
         deadline = time.monotonic() + sockets.GOODBYE_TIMEOUT / 2
         while self._dealer.poll(max(0, int((deadline - time.monotonic()) * 1000))):
             if isinstance(sockets.read(self._dealer.recv_multipart(copy=False))[0], Expired | Goodbye):

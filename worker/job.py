@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from paramserver.protocol.messages import Compute, Hyperparameters
 from paramserver.protocol.tensors.average import Totals
+from paramserver.protocol.transport.memory import Bucket
 from paramserver.worker.loading import Feed, Keys
 
 
@@ -23,25 +24,24 @@ class Piece:
 class Job:
     lease: Compute
     connection: int
-    arrived: float
-    pieces: deque[Piece]
+    weights: list[Bucket] = field(default_factory=list)
+    """Until they are loaded."""
+    arrived: float = 0.0
+    """When the last of them did."""
+    pieces: deque[Piece] = field(default_factory=deque)
     totals: Totals = field(default_factory=Totals)
     weight: float = 0.0
     samples: int = 0
     steps: int = 0
     """Of the worker's own optimizer."""
     loading: float = 0.0
-    cancelled: bool = False
-    unconfirmed: bool = False
 
-    @classmethod
-    def plan(cls, lease: Compute, connection: int, arrived: float, feed: Feed) -> "Job":
-        pieces: deque[Piece] = deque()
+    def plan(self, feed: Feed) -> None:
+        lease, pieces = self.lease, self.pieces
         for keys, rates in zip(lease.turns, lease.rates, strict=True):
             parts = feed.pieces(keys)
             pieces += [Piece(part, [] if at else rates, at == len(parts) - 1) for at, part in enumerate(parts)]
         feed.expect([piece.keys for piece in pieces] + [part for keys in lease.upcoming for part in feed.pieces(keys)])
-        return cls(lease, connection, arrived, pieces, unconfirmed=lease.suspect)
 
     @property
     def busy(self) -> float:

@@ -5,17 +5,18 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from paramserver.protocol.codecs import coding
 from paramserver.protocol.errors import ProtocolError, UsageError
 from paramserver.protocol.tensors import buckets
-from paramserver.protocol.tensors.buckets import MASKED, ROWS, SET, Item
+from paramserver.protocol.tensors.buckets import MASKED, SET, Item
 from paramserver.protocol.tensors.model import ModelTensors
-from paramserver.protocol.transport.transfers import Bucket
+from paramserver.protocol.transport.memory import Bucket
+from paramserver.worker.weights import WeightLoader
 
 
 class Replica:
     def __init__(self, model: ModelTensors) -> None:
         self.model = model
+        self._loader = WeightLoader()
         self.trained: set[int] = set()
         """The parameters whose gradients are wanted."""
         self.frozen: list[int] = []
@@ -33,22 +34,18 @@ class Replica:
         for index in self.model.parameters:
             self.model[index].requires_grad_(index not in frozen_set)
 
-    def load(self, bucket: Bucket) -> None:
+    def load(self, weights: Iterable[Bucket]) -> list[int]:
+        """Returns the tensors that it wrote."""
         self._rewind_buffers()
-        for item in buckets.unpack(bucket):
+        items = [item for bucket in weights for item in buckets.unpack(bucket)]
+        for item in items:
             if item.tensor >= len(self.model):
                 raise ProtocolError("a tensor that the model does not have")
             target = self.model[item.tensor].detach()
-            if item.form == SET:
-                value = buckets.whole(item, target)
-                target.copy_(buckets.to_device(value, target.device))
-            elif item.form == ROWS:
-                indices, values = (buckets.to_device(part, target.device) for part in buckets.rows(item, target))
-                target.index_put_(tuple(indices), values)
-            else:
-                coding.add_to(target, coding.Encoded(item.form, item.parts))
+            self._loader.load(item, target)
             if self.model.manifest[item.tensor].buffer:
                 self._buffers[item.tensor] = target.clone()
+        return [item.tensor for item in items]
 
     def drop_gradients(self) -> None:
         for index in self.model.parameters:

@@ -4,11 +4,12 @@ from collections.abc import Collection
 
 from torch import Tensor
 
+from paramserver.core.modes import MODES, Pushes
 from paramserver.protocol.errors import UsageError
 from paramserver.protocol.tensors import buckets
 from paramserver.protocol.tensors.average import Average
 from paramserver.protocol.tensors.optimizers import Optimizers
-from paramserver.protocol.transport.transfers import Bucket
+from paramserver.protocol.transport.memory import Bucket
 from paramserver.worker.replica import Replica
 
 
@@ -151,3 +152,7 @@ class SharedSteps(OwnSteps):
 
     def result(self) -> dict[int, Tensor]:
         return {}
+
+
+def routine_for(mode: str) -> type[Routine]:
+    return {Pushes.GRADIENTS: Routine, Pushes.MOVES: LocalSteps, Pushes.NOTHING: SharedSteps}[MODES[mode].pushes]

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from paramserver.protocol.errors import UsageError
-from paramserver.protocol.transport.transfers import WINDOW, aligned_bytes
+from paramserver.protocol.transport.memory import allocate
+from paramserver.protocol.transport.transfers import WINDOW
 
 _TYPE = "paramserver type"
 
@@ -62,7 +63,7 @@ def _copy(tensor: Tensor) -> Tensor:
         or not tensor.is_contiguous()
     ):
         return tensor.to("cpu", copy=True)
-    return torch.frombuffer(aligned_bytes(tensor.nbytes), dtype=tensor.dtype).view(tensor.shape).copy_(tensor)
+    return torch.frombuffer(allocate(tensor.nbytes), dtype=tensor.dtype).view(tensor.shape).copy_(tensor)
 
 
 def from_plain(value: Any) -> Any:

@@ -3,10 +3,10 @@
 Its rules:
 - A worker holds at most one lease, and keeps it until it answers or is lost.
 - A push counts only if it names the sender's lease and its task is still open. So each task counts once.
-- Weights go to one remote worker at a time, and a lease takes the version that is current when its turn comes.
+- Every push that is staged is later committed or discarded, and an update waits for those that are incomplete.
+- Outside rounds, a lease takes the version that is current when its turn on the link comes.
 """
 
-from collections import deque
 from itertools import count
 
 from paramserver.core import events as ev
@@ -14,13 +14,16 @@ from paramserver.core.failures import FailureTracker
 from paramserver.core.policies.base import Policy
 from paramserver.core.roster import Member, Roster
 from paramserver.core.speed import Speed
-from paramserver.core.work import Failure, Kind, Lease, Rules, WorkerId
+from paramserver.core.work import Failure, Kind, Lease, Rules
 
 LATENESS_SLACK = 0.3
 """Seconds beyond twice the expected time, to cover a busy machine's scheduling."""
 
 WARM_UP_SLACK = 1.5
 """The same for a worker's first share."""
+
+EVEN_SLACK = 10.0
+"""With even shares the user wants a run that repeats, and moving a share would change its random numbers."""
 
 GATHERING = 0.5
 """Seconds that a loop waits for the rest of the workers once one is at it."""
@@ -49,8 +52,8 @@ class Coordinator:
         self._first_ready_at: float | None = None
         self._weight = 0.0
         self._latest_speed = Speed()
-        self._link_holder: WorkerId | None = None
-        self._link_queue: deque[Lease] = deque()
+        self._incomplete: dict[int, tuple[Lease, ev.Pushed]] = {}
+        """By lease. Their tasks are answered, and their workers free."""
         self._out: list[ev.Instruction] = []
 
     @property
@@ -94,34 +97,45 @@ class Coordinator:
                 member.ready, member.lookahead = True, lookahead
             case ev.Silent():
                 member.silent = True
-                self._pass_link(member)
+                self._take_back(member)
                 self._work_around(member)
             case ev.Heard():
                 member.silent = False
-            case ev.LinkFree():
-                self._pass_link(member)
+            case ev.LinkFree() if lease and lease.version is None and self.policy:
+                self._grant(self.policy, member, lease, now)
             case ev.Uploading() if lease:
                 lease.uploading, lease.due = True, None
             case ev.Delivered() if lease and lease.id == event.lease:
-                self._pass_link(member)
-                lease.delivered_at = now
-                lease.due = self._due(member, lease, now)
+                self._deliver(member, lease, now)
             case ev.Started() if lease and lease.id == event.lease:
                 lease.started = True
+                self._deliver(member, lease, now)
             case ev.Pushed() if lease and lease.id == event.lease and lease.version is not None:
                 self._take_push(member, lease, event, self.version - lease.version, now)
+            case ev.Pushed() if event.lease not in self._incomplete:
+                self._out.append(ev.Discard(event.lease))
+            case ev.Completed() if event.lease in self._incomplete:
+                self._commit(member, *self._incomplete.pop(event.lease))
+            case ev.Rejected() if event.lease in self._incomplete:
+                task = self._incomplete[event.lease][0].task
+                self._instruct(self._failures.rejected(member, task, Failure(member.id, event.reason)))
+                self._reopen(event.lease)
             case ev.Rejected() if lease and lease.id == event.lease:
                 if not lease.task.closed:
                     self._instruct(self._failures.rejected(member, lease.task, Failure(member.id, event.reason)))
                 self._end_lease(member, lease)
             case ev.HandedBack() if lease and lease.id == event.lease:
                 member.exhausted |= event.exhausted and not lease.task.closed
-                if event.offsets:
-                    member.speed.record(min(event.offsets, lease.task.size), event.busy, member.speed.transfer, 0.0)
+                if event.samples:
+                    member.speed.record(min(event.samples, lease.task.size), event.busy, member.speed.transfer, 0.0)
                 self._end_lease(member, lease)
         self.roster.refile(member)
         if self.policy and member.id in self.roster.idle:
             self.policy.freed(member)
+
+    def _deliver(self, member: Member, lease: Lease, now: float) -> None:
+        if lease.delivered_at is None and not lease.uploading:
+            lease.delivered_at, lease.due = now, self._due(member, lease, now)
 
     def _take_push(self, member: Member, lease: Lease, push: ev.Pushed, staleness: int, now: float) -> None:
         if self._kind is Kind.OWN:
@@ -129,15 +143,37 @@ class Coordinator:
         # An answer that comes too late still tells how slow the worker is.
         delay = 0.0 if lease.delivered_at is None else now - lease.delivered_at - push.busy
         member.speed.record(lease.task.size, push.busy, push.transfer, max(0.0, delay))
-        member.rejected_in_a_row = 0
         if self.policy and not lease.task.closed and self.policy.admits(staleness):
             self._latest_speed = member.speed
-            self._weight += push.weight
             self.policy.accept(lease.task)
-            self._out.append(ev.Accept(lease, staleness))
+            if push.complete:
+                self._commit(member, lease, push)
+            else:
+                self._incomplete[lease.id] = lease, push
             for rival in [other for other in lease.task.leases if other is not lease]:
                 self._cancel(rival)
+        else:
+            member.rejected_in_a_row = 0
+            self._out.append(ev.Discard(lease.id))
         self._end_lease(member, lease)
+
+    def _commit(self, member: Member, lease: Lease, push: ev.Pushed) -> None:
+        assert lease.version is not None
+        member.rejected_in_a_row, member.counted = 0, True
+        self._weight += push.weight
+        self._out.append(ev.Commit(lease, self.version - lease.version))
+
+    def _take_back(self, member: Member) -> None:
+        for lease in [lease for lease, _ in self._incomplete.values() if lease.worker == member.id]:
+            self._reopen(lease.id)
+
+    def _reopen(self, lease: int) -> None:
+        """The way back from answered: the rest of the push is not coming."""
+        assert self.policy
+        task = self._incomplete.pop(lease)[0].task
+        self._out.append(ev.Discard(lease))
+        self.policy.reopen(task)
+        self.policy.abandon(task)
 
     def _cancel(self, lease: Lease) -> None:
         if lease.version is not None:
@@ -150,13 +186,13 @@ class Coordinator:
     def _end_lease(self, member: Member, lease: Lease) -> None:
         member.lease = None
         lease.task.leases.remove(lease)
-        self._pass_link(member)
         if self.policy and not lease.task.closed:
             self.policy.abandon(lease.task)
 
     def _lose(self, member: Member, failure: Failure | None) -> None:
         """Return the worker's unanswered work to the others. What it already pushed still counts."""
         self.roster.remove(member)
+        self._take_back(member)
         if lease := member.lease:
             if failure and lease.answerable:
                 self._instruct(self._failures.died(lease.task, failure))
@@ -174,6 +210,7 @@ class Coordinator:
         )
         if not speed.measurements:
             return None
+        slack = EVEN_SLACK if self._rules.even else slack
         return now + 2 * (speed.per_sample * lease.task.size + speed.worst_delay) + slack
 
     def _find_late(self, now: float) -> None:
@@ -191,14 +228,10 @@ class Coordinator:
             if member.lease and not member.lease.task.closed and self.policy.duplicates(member):
                 self.policy.abandon(member.lease.task)
 
-    def _pass_link(self, member: Member) -> None:
-        if self._link_holder == member.id:
-            self._link_holder = None
-
     def _advance(self, policy: Policy, now: float) -> None:
         if any(isinstance(instruction, ev.Halt) for instruction in self._out):
             return
-        if policy.update_due(self.version, now):
+        if not self._incomplete and policy.update_due(self.version, now):
             self._update(policy)
         if policy.ledger.finished or self._all_ran_out(policy):
             self.policy = None
@@ -210,21 +243,17 @@ class Coordinator:
             member.lease = lease = Lease(next(self._lease_ids), member.id, task, bool(task.failures or task.leases))
             task.leases.append(lease)
             self.roster.refile(member)
-            if member.remote:
-                self._link_queue.append(lease)
+            if member.remote and not policy.rounds:
+                self._out.append(ev.AwaitLink(member.id))
             else:
-                self._grant(policy, member, lease)
-        while self._link_holder is None and self._link_queue:
-            lease = self._link_queue.popleft()
-            if (holder := self.roster.members.get(lease.worker)) and holder.lease is lease:
-                self._link_holder = None if holder.silent else holder.id
-                self._grant(policy, holder, lease)
+                self._grant(policy, member, lease, now)
         self._out += policy.notices
         policy.notices.clear()
 
-    def _grant(self, policy: Policy, member: Member, lease: Lease) -> None:
-        lease.version = self.version
-        self._out.append(ev.Grant(lease, policy.upcoming(member)))
+    def _grant(self, policy: Policy, member: Member, lease: Lease, now: float) -> None:
+        lease.version, lease.granted_at = self.version, now
+        self._out.append(ev.Grant(lease, policy.upcoming(member), member.counted))
+        member.counted = False
 
     def _update(self, policy: Policy) -> None:
         if self._weight > 0:

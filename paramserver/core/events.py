@@ -54,14 +54,14 @@ class Heard:
 
 @dataclass(frozen=True)
 class LinkFree:
-    """The next worker's weights may follow this one's."""
+    """It is this worker's turn on the link."""
 
     worker: WorkerId
 
 
 @dataclass(frozen=True)
 class Delivered:
-    """The lease has reached the worker. This frees the link too."""
+    """The lease's weights have reached the worker."""
 
     worker: WorkerId
     lease: int
@@ -80,7 +80,7 @@ class Uploading:
 
 @dataclass(frozen=True)
 class Pushed:
-    """A whole, valid push has arrived."""
+    """A valid push has arrived, and is staged."""
 
     worker: WorkerId
     lease: int
@@ -91,6 +91,16 @@ class Pushed:
     """Seconds that its bytes need on the worker's own link, both ways."""
     turns: int | None = None
     """How many it took, if the worker's own data ran out before the last."""
+    complete: bool = True
+    """False if some of its gradients are still on their way through other workers."""
+
+
+@dataclass(frozen=True)
+class Completed:
+    """The rest of a push has arrived."""
+
+    worker: WorkerId
+    lease: int
 
 
 @dataclass(frozen=True)
@@ -109,7 +119,7 @@ class HandedBack:
     exhausted: bool = False
     """The worker has run out of its own data."""
     busy: float = 0.0
-    offsets: int = 0
+    samples: int = 0
     """How much of a cancelled lease it had computed in `busy` seconds."""
 
 
@@ -126,6 +136,7 @@ Event = (
     | Started
     | Uploading
     | Pushed
+    | Completed
     | Rejected
     | HandedBack
 )
@@ -137,6 +148,15 @@ class Grant:
 
     lease: Lease
     upcoming: tuple[Task, ...]
+    counted: bool
+    """Whether the worker's previous push was committed."""
+
+
+@dataclass(frozen=True)
+class AwaitLink:
+    """Report LinkFree when this worker's weights could start."""
+
+    worker: WorkerId
 
 
 @dataclass(frozen=True)
@@ -147,16 +167,23 @@ class Cancel:
 
 
 @dataclass(frozen=True)
-class Accept:
-    """Add the push that has just arrived to the next update."""
+class Commit:
+    """Add this lease's staged push to the next update."""
 
     lease: Lease
     staleness: int
 
 
 @dataclass(frozen=True)
+class Discard:
+    """Drop this lease's staged push."""
+
+    lease: int
+
+
+@dataclass(frozen=True)
 class Update:
-    """Apply every push accepted since the last update, and advance schedules by `steps`."""
+    """Apply every push committed since the last update, and advance schedules by `steps`."""
 
     steps: int
     look_ahead: bool
@@ -189,4 +216,4 @@ class LeftOut:
     worker: WorkerId
 
 
-Instruction = Grant | Cancel | Accept | Update | Finish | Halt | Dismiss | LeftOut
+Instruction = Grant | AwaitLink | Cancel | Commit | Discard | Update | Finish | Halt | Dismiss | LeftOut

@@ -6,7 +6,7 @@ Each is in exactly one place: the pool, an outstanding task, or the weights.
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 
-from paramserver.core.work import Kind, LedgerState, Task, Work
+from paramserver.core.work import Kind, LedgerState, Task, TaskState, Work
 
 
 def merged(spans: Iterable[range]) -> list[range]:
@@ -20,11 +20,11 @@ def merged(spans: Iterable[range]) -> list[range]:
 
 
 class Ledger:
-    def __init__(self, work: Work, progress: LedgerState | None = None) -> None:
-        progress = progress or LedgerState(0, (range(work.size),))
+    def __init__(self, work: Work, state: LedgerState | None = None) -> None:
+        state = state or LedgerState(0, (range(work.size),))
         self.work = work
-        self.steps = progress.steps
-        self.pool = merged(progress.remaining)
+        self.steps = state.steps
+        self.pool = merged(state.remaining)
         self.outstanding: dict[Task, None] = {}
         self.applied = work.size - self.pooled
 
@@ -67,7 +67,7 @@ class Ledger:
         """Undo `issue`."""
         spans: list[range] = []
         for task in tasks:
-            task.closed = True
+            task.state = TaskState.WITHDRAWN
             del self.outstanding[task]
             spans += task.turns
         if self.work.portable and spans:
@@ -76,6 +76,7 @@ class Ledger:
     def apply(self, tasks: Sequence[Task]) -> int:
         """Record that these tasks are in the weights, and return the steps that this completes."""
         for task in tasks:
+            task.state = TaskState.APPLIED
             del self.outstanding[task]
         if self.work.portable:
             self.applied += sum(task.size for task in tasks)

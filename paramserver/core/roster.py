@@ -21,6 +21,8 @@ class Member:
     on_trial: bool = False
     """It was left out, and one more slow task leaves it out again."""
     rejected_in_a_row: int = 0
+    counted: bool = False
+    """Whether its answer to its latest lease was committed."""
 
     @property
     def available(self) -> bool:

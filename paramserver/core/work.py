@@ -1,7 +1,7 @@
 """The words of the core: the work of one loop, its tasks, and the leases on them."""
 
 from dataclasses import dataclass, field
-from enum import StrEnum
+from enum import Enum, StrEnum, auto
 
 WorkerId = int
 
@@ -54,6 +54,14 @@ class Failure:
     misuse: bool = False
 
 
+class TaskState(Enum):
+    OPEN = auto()
+    ANSWERED = auto()
+    """A push for it is to go into the next update. It opens again if the rest of that push never arrives."""
+    APPLIED = auto()
+    WITHDRAWN = auto()
+
+
 @dataclass(eq=False)
 class Task:
     """A fixed piece of work. However many workers hold a lease on it, one answer counts."""
@@ -64,8 +72,11 @@ class Task:
     """The step whose learning rate each turn uses."""
     leases: list["Lease"] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
-    closed: bool = False
-    """Answered, or given up."""
+    state: TaskState = TaskState.OPEN
+
+    @property
+    def closed(self) -> bool:
+        return self.state is not TaskState.OPEN
 
     @property
     def size(self) -> int:
@@ -81,6 +92,7 @@ class Lease:
     """Another worker has failed on the task, or is late with it."""
     version: int | None = None
     """The version of the weights sent with it; None while it waits for its turn on the link."""
+    granted_at: float = 0.0
     due: float | None = None
     """When it becomes late. The clock does not run while its bytes are moving."""
     delivered_at: float | None = None
@@ -104,3 +116,5 @@ class Rules:
     min_workers: int = 1
     max_staleness: int | None = None
     local_steps: int = 1
+    even: bool = False
+    """Equal shares, whatever the workers' speeds."""

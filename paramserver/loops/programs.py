@@ -18,7 +18,7 @@ from paramserver.protocol.errors import UsageError
 from paramserver.protocol.tensors.optimizers import Optimizers
 from paramserver.worker.loading import Feed
 from paramserver.worker.report import SKIP, Report
-from paramserver.worker.session import RunOver
+from paramserver.worker.state import RunOver
 
 
 class Server:
@@ -112,9 +112,9 @@ class Worker:
         session = self._session
         try:
             while True:
-                while not session.opened:
+                while not session.state.opened:
                     session.listen()
-                epoch = session.opened.position[1]
+                epoch = session.state.opened.position[1]
                 if turn := session.pull(None, self._feed):
                     self._share = Share(turn.batch, epoch, session.version)
                     return self._share

@@ -1,90 +1,65 @@
 """Serves one loop on the script's thread: feeds the core what happens, and carries out what it decides."""
 
 import logging
-import queue
+import math
 import secrets
 import time
-from collections import Counter, deque
-from dataclasses import dataclass, field
+from collections import deque
 from statistics import median
 
 from paramserver.checkpoint.resuming import OpenLoop
 from paramserver.core import events as ev
 from paramserver.core.coordinator import Coordinator
-from paramserver.core.policies.base import Policy
-from paramserver.core.work import Failure, Rules, Task
-from paramserver.monitor.status import Monitor
+from paramserver.core.cost import Links, exchange_seconds
+from paramserver.core.work import Failure, Lease, Rules, Task
+from paramserver.launch.hosting import Host
+from paramserver.loops.publishing import ModelPublisher
 from paramserver.protocol import messages
 from paramserver.protocol.errors import Error, ProtocolError, WorkersMisuse
 from paramserver.protocol.manifest import source_difference
-from paramserver.protocol.tensors.average import Totals
+from paramserver.protocol.tensors.average import LOSS, Totals
 from paramserver.protocol.text import printable
-from paramserver.protocol.transport import shared_memory
-from paramserver.protocol.transport.transfers import INLINE, Bucket
-from paramserver.server import aggregator
-from paramserver.server.admission import Peer
-from paramserver.server.compression import Compression, Conditions, Shapes
-from paramserver.server.listener import Listener, News
-from paramserver.server.publisher import Holding, Publisher
+from paramserver.protocol.transport.memory import Bucket
+from paramserver.protocol.transport.transfers import INLINE
+from paramserver.server.aggregator import Aggregator, Expected
+from paramserver.server.chain import Chain, ChainEnded
+from paramserver.server.compression import Conditions, Shapes
+from paramserver.server.connection import Connection
+from paramserver.server.listener import Received
+from paramserver.server.routes import Routes
 from paramserver.server.state import TrainingState
+from paramserver.server.summing import ChainSum, layout_for
 from paramserver.server.updates import UpdateRule
-from paramserver.worker.threads import ThreadBudget
 
 log = logging.getLogger("paramserver")
 
 TICK = 0.05
 
-_MEASURABLE = 32 << 10
-"""A smaller bucket's time says more about latency than about the link's rate."""
-
-
-@dataclass
-class Seat:
-    """The script's thread's record of one worker."""
-
-    peer: Peer
-    holding: Holding = field(default_factory=Holding)
-    reading: Bucket | None = None
-    """Kept until the worker has copied it, so that its shared memory is not reused before."""
-    granted_at: float = 0.0
-    granted_bytes: int = 0
-    counted: bool = False
-    """Whether its answer to its latest lease was accepted."""
-    suspect: bool = False
-    small_rates: deque[float] = field(default_factory=lambda: deque(maxlen=4))
-
-    @property
-    def rate(self) -> float | None:
-        return self.peer.rate or max(self.small_rates, default=None)
-
 
 class Serving:
-    def __init__(
-        self,
-        store: TrainingState,
-        listener: Listener,
-        step: UpdateRule,
-        policy: type[Policy],
-        rules: Rules,
-        compression: Compression,
-        monitor: Monitor,
-        threads: ThreadBudget,
-    ) -> None:
-        self.core = Coordinator(policy, rules, version=store.version, first_lease=secrets.randbits(30) << 32)
-        self.publisher = Publisher(store, step)
-        self._store, self._listener, self._step = store, listener, step
-        self._compression, self._monitor, self._threads = compression, monitor, threads
-        self._seats: dict[int, Seat] = {}
-        self._machines: Counter[str] = Counter()
-        self._machine = shared_memory.machine()
-        self._pending = aggregator.Pending()
-        self._arrived: aggregator.Contribution | None = None
+    def __init__(self, store: TrainingState, host: Host, rule: UpdateRule, rules: Rules) -> None:
+        self.core = Coordinator(host.mode.policy, rules, version=store.version, first_lease=secrets.randbits(30) << 32)
+        self.publisher = ModelPublisher(store, rule)
+        self.halted: Error | None = None
+        """Why the run cannot go on."""
+        self._store, self._host, self._rule = store, host, rule
+        self._listener, self._monitor, self._compression = host.listener, host.monitor, host.compression
+        self._routes = Routes(host.listener)
+        self._aggregator = Aggregator(mean=True, ordered=rules.even)
+        # A chain rounds otherwise than a mean of direct pushes, and when it forms depends on timing.
+        self._may_chain = host.mode.policy.rounds and not rules.even
+        self._sum: ChainSum | None = None
+        self._sum_members: dict[int, int] = {}
+        """By lease, its worker."""
+        self._dense: set[int] = set()
+        """The tensors that have had a dense gradient, which are what a chain sums."""
+        self._reports: dict[int, messages.Push] = {}
+        """By lease, of the pushes that are staged."""
+        self._totals, self._samples = Totals(), 0
         self._follow_ups: deque[ev.Event] = deque()
         self._ticked = self._stepping = 0.0
         self._busy: deque[float] = deque(maxlen=8)
-        self._remarks: deque[str] = deque(maxlen=8)
-        self.halted: Error | None = None
-        """Why the run cannot go on."""
+        self._warnings: deque[str] = deque(maxlen=8)
 
     @property
     def finished(self) -> bool:
@@ -93,7 +68,12 @@ class Serving:
     def open(self, open_loop: OpenLoop) -> None:
         store, position, source = self._store, open_loop.position, open_loop.source
         self._position, self._source, self._order, self.ledger = position, source, open_loop.order, open_loop.ledger
-        self._trained = self._step.movable()
+        movable = self._rule.movable()
+        self._dense &= movable
+        self._aggregator.expected = {
+            index: Expected(spec.name, store.model[index], spec.buffer, index in movable)
+            for index, spec in enumerate(store.model.manifest)
+        }
         self._monitor.opened(position[1], open_loop.ledger)
         self.publisher.resume()
         self._use_codec()
@@ -104,198 +84,226 @@ class Serving:
 
     def advance(self) -> None:
         """Deal with the next thing that happens, or wait a moment for it."""
-        try:
-            news = self._listener.inbox.get(timeout=TICK)
-        except queue.Empty:
-            pass
-        else:
-            if isinstance(news, BaseException):
-                raise news
-            self._hear(news)
+        if received := self._listener.receive(TICK):
+            self._hear(received)
+            for lease in self._sum.commit() if self._sum else ():
+                self._tell(ev.Completed(self._sum_members[lease], lease))
         # Only with nothing unread, since what is unread may be the answer that looks late.
-        if time.monotonic() - self._ticked >= TICK and self._listener.inbox.empty():
+        if time.monotonic() - self._ticked >= TICK and self._listener.all_read():
             self._ticked = time.monotonic()
+            if self._sum:
+                self._sum.check(self._ticked)
             self._tell(ev.Tick())
 
-    def _hear(self, news: News) -> None:
-        peer = news.peer
-        match news.what:
+    # What workers say
+
+    def _hear(self, received: Received) -> None:
+        peer = received.peer
+        match received.what:
             case ev.Joined() as joined:
-                self._seats[peer.id] = Seat(peer)
-                self._count_neighbours(peer, 1)
-                self._monitor.joined(peer)
+                self._host.joined(peer, server_computes=self._rule.overlaps_workers)
                 self._tell(joined)
             case ev.Lost() as lost:
                 self._tell(lost)
-                del self._seats[peer.id]
-                self._count_neighbours(peer, -1)
-                self._monitor.lost(peer)
+                self.publisher.lacks(peer.id)
+                self._host.lost(peer, server_computes=self._rule.overlaps_workers)
             case messages.Ready() as ready:
-                self._ready(self._seats[peer.id], ready)
-            case messages.Started(lease):
-                self._started(self._seats[peer.id], lease)
-                self._tell(ev.Started(peer.id, lease))
+                self._ready(peer, ready)
             case messages.Push() as push:
-                self._take(self._seats[peer.id], push, news.bucket)
+                self._stage(peer, push, received.bucket)
+            case messages.Gradients() as part:
+                self._stage_part(peer, part, received.bucket)
             case messages.HandBack(lease, exhausted, busy, samples):
-                self._seats[peer.id].reading = None
+                self._discard(lease)
                 self._tell(ev.HandedBack(peer.id, lease, exhausted, busy, samples))
             case messages.ScriptWarning(text):
-                if text not in self._remarks:
+                if text not in self._warnings:
                     log.warning("%s: %s", peer, printable(text))
-                    self._remarks.append(text)
+                    self._warnings.append(text)
+            case ChainEnded(chain):
+                if self._sum and self._sum.chain.id == chain:
+                    self._sum.fall_back()
             case messages.Message():
                 pass
             case event:
                 self._tell(event)
 
-    def _count_neighbours(self, peer: Peer, change: int) -> None:
-        self._machines[peer.machine] += change
-        self._machines = +self._machines
-        self._threads.share_with(self._neighbours(self._machine))
-
-    def _neighbours(self, machine: str) -> int:
-        """The server counts only where it steps while its workers compute."""
-        return self._machines[machine] + (machine == self._machine and self._step.overlaps_workers)
-
-    def _ready(self, seat: Seat, ready: messages.Ready) -> None:
+    def _ready(self, peer: Connection, ready: messages.Ready) -> None:
         if ready.digests is not None:
-            seat.holding = Holding(digests=dict(ready.digests))
+            self.publisher.declared(peer.id, ready.digests)
         if ready.position != self._position:
             return
         if ready.source and (
             problem := source_difference(self._source, ready.source, "on the worker", "on the server")
         ):
-            self._listener.dismiss(seat.peer, f"{problem}. Give both machines the same script and the same data.")
+            self._listener.dismiss(peer, f"{problem}. Give both machines the same script and the same data.")
         else:
-            self._tell(ev.Ready(seat.peer.id, ready.lookahead))
+            self._tell(ev.Ready(peer.id, ready.lookahead))
 
-    def _started(self, seat: Seat, lease: int) -> None:
-        if seat.suspect:
-            self._listener.send(seat.peer, messages.Started(lease))
-        seat.reading = None
-        if _MEASURABLE <= seat.granted_bytes <= INLINE:
-            seat.small_rates.append(seat.granted_bytes / (time.monotonic() - seat.granted_at))
-
-    def _take(self, seat: Seat, push: messages.Push, bucket: Bucket | None) -> None:
-        peer = seat.peer
-        size = len(bucket.data) if bucket else 0
-        if size > INLINE:
-            self._listener.consumed(peer)
+    def _stage(self, peer: Connection, push: messages.Push, bucket: Bucket | None) -> None:
         try:
-            self._arrived = aggregator.read(push, bucket, self._store.model, self._trained)
+            self._dense.update(self._aggregator.stage(push.lease, bucket))
+            if not all(map(math.isfinite, push.metrics.get(LOSS, ()))):
+                raise ProtocolError("NaN or Inf in the loss or its gradient")
         except ProtocolError as error:
-            reason = printable(str(error))
-            log.warning("A push from %s was refused: %s.", str(peer).replace("Worker", "worker", 1), reason)
-            event: ev.Event = ev.Rejected(peer.id, push.lease, reason)
-        else:
-            rate = None if peer.channel.shares_memory else seat.rate
-            transfer = (seat.granted_bytes + size) / rate if rate else 0.0
-            event = ev.Pushed(peer.id, push.lease, push.weight, push.busy, transfer, push.turns)
-        self._tell(event)
-        self._arrived = None
+            self._reject(peer, push.lease, error)
+            return
+        self._reports[push.lease] = push
+        size, complete = len(bucket.data) if bucket else 0, True
+        if self._sum and push.lease in self._sum.pending:
+            size, complete = size + self._sum.size, False
+            self._sum.answered(push.lease, push.absent, time.monotonic())
+        transfer = 0.0
+        if peer.remote and peer.rate:
+            transfer = exchange_seconds(*peer.link_bytes(size, peer.download_bytes), Links(1, peer.rate, peer.rate))
+        self._tell(ev.Pushed(peer.id, push.lease, push.weight, push.busy, transfer, push.turns, complete))
+
+    def _stage_part(self, peer: Connection, part: messages.Gradients, bucket: Bucket | None) -> None:
+        try:
+            if self._sum:
+                self._sum.take(part, bucket)
+        except ProtocolError as error:
+            self._reject(peer, part.lease, error)
+
+    def _reject(self, peer: Connection, lease: int, error: ProtocolError) -> None:
+        reason = printable(str(error))
+        log.warning("A push from %s was refused: %s.", str(peer).replace("Worker", "worker", 1), reason)
+        self._discard(lease)
+        self._tell(ev.Rejected(peer.id, lease, reason))
+
+    # What the core decides
 
     def _tell(self, event: ev.Event) -> None:
         """Tell the core, and carry out all that follows."""
-        waiting = deque(self.core.handle(event, time.monotonic()))
-        while waiting or self._follow_ups:
-            if not waiting:
-                waiting += self.core.handle(self._follow_ups.popleft(), time.monotonic())
-                continue
-            match waiting.popleft():
-                case ev.Grant() as grant:
-                    self._grant(grant)
-                case ev.Accept(lease, staleness):
-                    self._accept(self._seats[lease.worker], staleness)
-                case ev.Update(steps, look_ahead):
-                    self._update(steps, look_ahead)
-                case ev.Cancel(lease):
-                    self._listener.send(self._seats[lease.worker].peer, messages.Cancel(lease.id))
-                case ev.Dismiss(worker, reason):
-                    self._listener.dismiss(
-                        self._seats[worker].peer, reason + ". Check that machine's data and hardware."
-                    )
-                case ev.LeftOut(worker):
-                    log.info("%s is too slow to help, and is left out for a while.", self._seats[worker].peer)
-                case ev.Finish():
-                    self.publisher.pause()
-                    self._listener.announce(
-                        messages.LoopClosed(self._position, self._store.version, self._store.totals.sums)
-                    )
-                case ev.Halt(share, failures):
-                    self.halted = self._explain(share, failures)
+        self._follow_ups.append(event)
+        while self._follow_ups:
+            instructions = self.core.handle(self._follow_ups.popleft(), time.monotonic())
+            grants = [each for each in instructions if isinstance(each, ev.Grant)]
+            for instruction in instructions:
+                # A round's leases go out together, since that is how they can share a chain.
+                self._grant(grants) if grants and instruction is grants[0] else self._carry_out(instruction)
         self.publisher.settle()
 
-    def _grant(self, grant: ev.Grant) -> None:
-        lease, seat = grant.lease, self._seats[grant.lease.worker]
-        peer, scheme = seat.peer, self._compression.scheme
-        self._pending.average.release(peer)
-        bucket = self.publisher.bucket_for(seat.holding, shares_memory=peer.channel.shares_memory)
-        message = messages.Compute(
-            lease.id,
-            self._position,
-            self._store.version,
-            turns=[self._order.at(turn) for turn in lease.task.turns],
-            upcoming=[self._order.at(share.turns[0]) for share in grant.upcoming],
-            rates=self._store.rates_ahead([step - self.ledger.steps for step in lease.task.steps]),
-            neighbours=self._neighbours(peer.machine),
-            suspect=lease.suspect,
-            codec=scheme.up if scheme else None,
-            counted=seat.counted,
-        )
-        self._listener.send(peer, message, bucket)
-        in_place = bool(bucket.segment and peer.channel.shares_memory)
-        seat.reading = bucket if in_place else None
-        seat.granted_at, seat.granted_bytes = time.monotonic(), 0 if in_place else len(bucket.data)
-        seat.counted, seat.suspect = False, lease.suspect
-        if seat.granted_bytes <= INLINE:
-            self._follow_ups.append(ev.Delivered(peer.id, lease.id))
+    def _carry_out(self, instruction: ev.Instruction) -> None:
+        peers = self._host.peers
+        match instruction:
+            case ev.AwaitLink(worker):
+                self._listener.await_link(peers[worker])
+            case ev.Commit(lease, staleness):
+                self._commit(lease, staleness)
+            case ev.Discard(lease_id):
+                self._discard(lease_id)
+            case ev.Update(steps, look_ahead):
+                self._update(steps, look_ahead)
+            case ev.Cancel(lease):
+                self._listener.send(peers[lease.worker], messages.Cancel(lease.id))
+            case ev.Dismiss(worker, reason):
+                self._listener.dismiss(peers[worker], reason + ". Check that machine's data and hardware.")
+            case ev.LeftOut(worker):
+                log.info("%s is too slow to help, and is left out for a while.", peers[worker])
+            case ev.Finish():
+                self.publisher.pause()
+                self._listener.announce(
+                    messages.LoopClosed(self._position, self._store.version, self._store.totals.sums)
+                )
+            case ev.Halt(task, failures):
+                self.halted = self._explain(task, failures)
 
-    def _accept(self, seat: Seat, staleness: int) -> None:
-        assert self._arrived
-        self._pending.add(self._arrived, seat.peer)
-        self._busy.append(self._arrived.push.busy)
-        self._monitor.accepted(seat.peer, self._arrived.push, staleness, seat.granted_at)
-        self._arrived, seat.counted = None, True
+    def _grant(self, grants: list[ev.Grant]) -> None:
+        peers = {self._host.peers[grant.lease.worker]: grant for grant in grants}
+        leases = {peer: grant.lease.id for peer, grant in peers.items()}
+        chain = self._begin_sum(leases, replaces=any(grant.lease.suspect for grant in grants))
+        needed = {
+            peer: self.publisher.weights_for(peer.id, shares_memory=not peer.remote, packs=peer.packs) for peer in peers
+        }
+        delivery, scheme = self._routes.weights(chain, needed), self._compression.scheme
+        for peer, grant in peers.items():
+            lease = grant.lease
+            message = messages.Compute(
+                lease.id,
+                self._position,
+                self._store.version,
+                turns=[self._order.at(turn) for turn in lease.task.turns],
+                upcoming=[self._order.at(task.turns[0]) for task in grant.upcoming],
+                rates=self._store.rates_ahead([step - self.ledger.steps for step in lease.task.steps]),
+                neighbours=self._host.neighbours(peer.machine),
+                suspect=lease.suspect,
+                codec=scheme.up if scheme else None,
+                counted=grant.counted,
+                weights=delivery.listed(peer),
+                summing=self._sum.request if self._sum and lease.id in self._sum.pending else None,
+            )
+            self._listener.send(peer, message)
+            if delivery.link_bytes(peer) <= INLINE:
+                self._follow_ups.append(ev.Delivered(peer.id, lease.id))
+        delivery.send(leases)
+
+    def _begin_sum(self, leases: dict[Connection, int], *, replaces: bool) -> Chain | None:
+        if self._sum:
+            # A sum cannot wait for a worker whose share another is taking over.
+            if replaces:
+                self._sum.fall_back(slow=True)
+            return None
+        if not self._may_chain or self._compression.scheme or len(leases) < 2:
+            return None
+        dense = {index: self._store.model[index] for index in sorted(self._dense)}
+        layout = layout_for(dense)
+        chain = self._routes.chain_for(list(leases), sum(dense[key].nbytes for keys in layout for key in keys))
+        if chain:
+            self._sum_members = {leases[peer]: peer.id for peer in chain.members}
+            self._sum = ChainSum(self._listener, self._aggregator, chain, layout, list(self._sum_members))
+        return chain
+
+    def _commit(self, lease: Lease, staleness: int) -> None:
+        push = self._reports.pop(lease.id)
+        self._aggregator.commit(lease.id, weight=push.weight, place=lease.task.turns[0].start)
+        self._samples += push.samples
+        self._totals.merge(push.metrics if push.weight else {})
+        self._busy.append(push.busy)
+        self._monitor.accepted(lease.worker, push.samples, push.busy, push.loading, staleness, lease.granted_at)
+
+    def _discard(self, lease: int) -> None:
+        self._reports.pop(lease, None)
+        self._aggregator.discard(lease)
+        if self._sum:
+            self._sum.give_up(lease)
 
     def _update(self, steps: int, look_ahead: bool) -> None:
-        store, pending = self._store, self._pending
-        if pending.average.weight:
-            means = pending.average.take()
-            shapes = [(tuple(mean.shape), store.model[i].dtype) for i, mean in means.items() if not mean.is_sparse]
-            # Before the update, so that its own weights already go out compressed.
-            if self._compression.time_to_choose():
-                self._compression.choose(self.conditions(shapes, self._stepping))
-                self._use_codec()
-            began = time.monotonic()
-            self.publisher.prepare(means)
-            changes = dict.fromkeys(pending.apply_buffers(store.model)) | self._step.apply(means, look_ahead)
-            del means
-            self._stepping = time.monotonic() - began
-            self.publisher.publish(changes)
-            store.advance_schedules(steps)
-            store.version = self.core.version
-            store.totals.merge(pending.totals.sums)
-            self._monitor.updated(pending, steps, shapes, began)
-        pending.totals, pending.samples = Totals(), 0
+        store, aggregator = self._store, self._aggregator
+        totals, samples, self._totals, self._samples = self._totals, self._samples, Totals(), 0
+        if self._sum:
+            self._sum.close()
+            self._sum = None
+        weight, means = aggregator.weight, aggregator.take()
+        if not weight:
+            return
+        shapes = [(tuple(mean.shape), store.model[i].dtype) for i, mean in means.items() if not mean.is_sparse]
+        # Before the update, so that its own weights already go out compressed.
+        if self._compression.time_to_choose():
+            self._compression.choose(self.conditions(shapes, self._stepping))
+            self._use_codec()
+        began = time.monotonic()
+        self.publisher.before_update(means)
+        changes = dict.fromkeys(aggregator.buffers.apply(store.model))
+        changes |= self._rule.update(means, totals, steps=steps, version=self.core.version, look_ahead=look_ahead)
+        del means
+        self._stepping = time.monotonic() - began
+        self.publisher.after_update(changes)
+        self._monitor.updated(totals, samples, steps, shapes, began)
 
     def conditions(self, shapes: Shapes, stepping: float) -> Conditions | None:
-        rates = [seat.rate for seat in self._seats.values() if seat.rate and not seat.peer.channel.shares_memory]
-        if not rates or not shapes:
-            return None
-        link = max(self._listener.downloads.capacity or 0.0, *rates)
-        return Conditions(shapes, median(self._busy) + stepping, len(rates), link, min(rates))
+        return self._routes.conditions(self._host.peers.values(), shapes, median(self._busy) + stepping)
 
     def _use_codec(self) -> None:
         scheme = self._compression.scheme
-        self.publisher.compress(scheme.down if scheme else None)
+        self.publisher.use_codec(scheme.down if scheme else None)
 
-    def _explain(self, share: Task | None, failures: tuple[Failure, ...]) -> Error:
+    def _explain(self, task: Task | None, failures: tuple[Failure, ...]) -> Error:
         if all(failure.misuse for failure in failures):
             return WorkersMisuse(failures[0].reason)
         what = "The loop fails wherever it runs"
-        if share and self._order.work.portable:
-            keys = [key for turn in share.turns for key in self._order.at(turn)]
+        if task and self._order.work.portable:
+            keys = [key for turn in task.turns for key in self._order.at(turn)]
             shown = printable(str(keys[:1000]), 10_000) + (f" and {len(keys) - 1000} more" if keys[1000:] else "")
             what = f"The share with the sample indices {shown} fails wherever it runs"
         reasons = "".join(f"\n  worker {failure.worker}: {failure.reason}" for failure in dict.fromkeys(failures))

@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
+from paramserver.core.cost import exchange_seconds
+from paramserver.core.modes import MODES, Pushes
 from paramserver.monitor.console import UNLISTED
 from paramserver.monitor.formatting import duration
 from paramserver.monitor.status import RECENT_SECONDS, RECENT_UPDATES, Monitor, Timing
@@ -62,7 +64,7 @@ def advise(timing: Timing, mode: str, link: Link | None, steps_in_loop: int | No
             f"{parts['server'] / step:.0%} of each step is the server's update. Try fused=True in the optimizer, or "
             f"serve from the fastest machine. A batch {LARGER} times as large {_more(gain)}.",
         )
-    if busy <= MOSTLY_IDLE * step and mode != "hogwild":
+    if busy <= MOSTLY_IDLE * step and MODES[mode].pushes is not Pushes.NOTHING:
         # An unknown part of a small share's time is setting it up. The gain lies between all of it growing and none.
         gain = (gain * LARGER) ** 0.5
         return Advice(
@@ -80,7 +82,7 @@ def _on_network(timing: Timing, mode: str, link: Link, steps_in_loop: int | None
     if link.compressed is not None:
         # What the bytes do not explain is latency, which no codec removes.
         options.append(("`--compress auto`", step - min(network, link.now) + link.compressed))
-    if mode == "local":
+    if MODES[mode].pushes is Pushes.MOVES:
         options.append((f"{LARGER} times the `--local-steps`", step - network + network / LARGER))
     else:
         # The loop's end forces an exchange.
@@ -118,7 +120,7 @@ class Advisor:
         self._looked_at, self._updates = now, monitor.updates
         timing = monitor.recent()
         steps = monitor.loop_progress()[1]
-        advice = advise(timing, monitor.mode, self._link(timing, steps, conditions), steps) if timing else None
+        advice = advise(timing, monitor.mode.name, self._link(timing, steps, conditions), steps) if timing else None
         if advice and advice.limit == self._suspect and advice.limit not in self.given:
             self.given[advice.limit] = advice.text
             log.info("%s", advice.text, extra=UNLISTED)
@@ -132,8 +134,9 @@ class Advisor:
             return None
         steps = min(monitor.steps_per_exchange, steps_in_loop or monitor.steps_per_exchange)
         size = monitor.exchange_bytes()
-        now = max((conditions.remote_workers + 1) * size / conditions.link, 2 * size / conditions.slowest_link)
-        if monitor.compression.name != NONE or monitor.compression.automatic:
+        exact = monitor.compression.name == NONE
+        now = conditions.exact_seconds() if exact else exchange_seconds(size, size, conditions.links)
+        if not exact or monitor.compression.automatic:
             return Link(now / steps, None)
         seconds = monitor.compression.predict(conditions)
         return Link(now / steps, (seconds[Compression.best(seconds)] - conditions.compute) / steps)

@@ -2,8 +2,11 @@
 
 import sys
 from collections.abc import Callable, Mapping
+from statistics import harmonic_mean
 from typing import Any
 
+from paramserver.core.cost import Links, exchange_seconds
+from paramserver.core.modes import MODES, Pushes
 from paramserver.monitor import formatting, progress
 from paramserver.protocol.errors import Error, UsageError
 from paramserver.protocol.release import RELEASE
@@ -97,10 +100,11 @@ def check(server: Address | None, token: str | None, find: Find) -> None:
 
 
 def estimate(status: Mapping[str, Any], latency: float, down: float, up: float) -> list[str]:
-    if status["mode"] == "hogwild":
-        return ["This run is hogwild, which only workers on the server's machine can join."]
+    if MODES[status["mode"]].pushes is Pushes.NOTHING:
+        return [f"This run is {status['mode']}, which only workers on the server's machine can join."]
     size, steps = status["exchange_bytes"], status["steps_per_exchange"]
-    network = (size / down + size / up + 2 * latency) / steps
+    rate = harmonic_mean([down, up])
+    network = (exchange_seconds(size, size, Links(1, rate, rate)) + 2 * latency) / steps
     often = "a step" if steps == 1 else f"every {steps} steps"
     each_way, cost = formatting.size(size), formatting.duration(network)
     lines = [f"A worker exchanges {each_way} each way {often}: {cost} a step on this link."]

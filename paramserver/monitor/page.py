@@ -18,7 +18,7 @@ from urllib.parse import urlsplit
 from paramserver.monitor.formatting import to_json
 from paramserver.protocol.transport import interfaces
 from paramserver.protocol.transport.addresses import Address
-from paramserver.protocol.transport.sockets import Mailbox
+from paramserver.protocol.transport.mailbox import Mailbox
 
 log = logging.getLogger("paramserver")
 

@@ -82,7 +82,7 @@ class Reporter:
         self._metrics.close()
         if self._page:
             self._page.close()
-        if self._monitor.mode == "async":
+        if self._monitor.mode.stale:
             self._report_staleness()
 
     def _report_staleness(self) -> None:

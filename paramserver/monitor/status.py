@@ -6,28 +6,34 @@ The script's thread only notes what happens. Whoever wants a snapshot works it o
 import math
 import time
 from collections import deque
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from paramserver.core.ledger import Ledger
+from paramserver.core.modes import Mode, Pushes
 from paramserver.core.work import Kind
 from paramserver.protocol.codecs import coding
-from paramserver.protocol.messages import Push
 from paramserver.protocol.tensors.average import Totals
-from paramserver.server.admission import Peer
-from paramserver.server.aggregator import Pending
 from paramserver.server.compression import Compression, Shapes
-from paramserver.server.state import TrainingState
+from paramserver.server.connection import Connection
 
 RECENT_SECONDS = 3.0
 RECENT_UPDATES = 3
 """Speeds are measured over the latest updates that cover both of these."""
 
 
+class Figures(Protocol):
+    @property
+    def version(self) -> int: ...
+
+    @property
+    def totals(self) -> Totals: ...
+
+
 @dataclass
 class WorkerRecord:
-    peer: Peer
+    peer: Connection
     answered_at: float
     pushes: int = 0
     samples: int = 0
@@ -38,12 +44,15 @@ class WorkerRecord:
     seconds_busy: float = 0.0
     seconds_loading: float = 0.0
     seconds_waiting: float = 0.0
+    unused: str | None = None
+    """Why it gets no share, under `parallel`."""
 
     def describe(self) -> dict[str, Any]:
         return {
             "id": self.peer.id,
             "name": self.peer.name,
-            "remote": not self.peer.channel.shares_memory,
+            "remote": self.peer.remote,
+            "unused": self.unused,
             "silent": self.peer.silent,
             "share": self.share,
             "pushes": self.pushes,
@@ -89,9 +98,9 @@ class Timing(NamedTuple):
 
 
 class Monitor:
-    def __init__(self, store: TrainingState, mode: str, compression: Compression, local_steps: int) -> None:
+    def __init__(self, figures: Figures, mode: Mode, compression: Compression, local_steps: int) -> None:
         self.mode, self.compression = mode, compression
-        self.steps_per_exchange = local_steps if mode == "local" else 1
+        self.steps_per_exchange = local_steps if mode.pushes is Pushes.MOVES else 1
         self.epoch = 0
         self.epochs: int | None = None
         """How many there are to do, if the script has said."""
@@ -104,11 +113,13 @@ class Monitor:
         self.fresh: list[Update] = []
         """Not yet written to the metrics."""
         self.updates = 0
-        self.shapes: Shapes = [(tuple(store.model[i].shape), store.model[i].dtype) for i in store.trained()]
-        self._store = store
+        self.shapes: Shapes = []
+        self.parallel: Callable[[], dict[str, Any]] | None = None
+        """Gives the figures that only `parallel` has."""
+        self._figures = figures
         self._ledger: Ledger | None = None
         self._samples = 0
-        self._latest = store.totals
+        self._latest = figures.totals
         self._pushes: list[tuple[float, float]] = []
         self._timings: deque[Timing] = deque(maxlen=512)
         self._timed_codec = compression.name
@@ -131,38 +142,40 @@ class Monitor:
     def opened(self, epoch: int, ledger: Ledger) -> None:
         self.epoch, self._ledger, self._began = epoch, ledger, None
 
-    def joined(self, peer: Peer) -> None:
+    def joined(self, peer: Connection) -> None:
         self.workers[peer.id] = WorkerRecord(peer, time.monotonic())
         self._timings.clear()
 
-    def lost(self, peer: Peer) -> None:
+    def lost(self, peer: Connection) -> None:
         self.departed.append(self.workers.pop(peer.id).describe())
         self._timings.clear()
         self._began = None
 
-    def accepted(self, peer: Peer, push: Push, staleness: int, granted_at: float) -> None:
+    def accepted(
+        self, worker: int, samples: int, busy: float, loading: float, staleness: int, granted_at: float
+    ) -> None:
         now = time.monotonic()
         if self._began is None:
             self._began = self._working_since = granted_at
-        record = self.workers[peer.id]
+        record = self.workers[worker]
         record.pushes += 1
-        record.samples += push.samples
-        record.share = push.samples
-        record.speed += (push.samples / max(push.busy, 1e-6) - record.speed) / min(record.pushes, 8)
+        record.samples += samples
+        record.share = samples
+        record.speed += (samples / max(busy, 1e-6) - record.speed) / min(record.pushes, 8)
         record.staleness_sum += staleness
         record.staleness_max = max(record.staleness_max, staleness)
-        record.seconds_busy += push.busy
-        record.seconds_loading += push.loading
-        record.seconds_waiting += max(0.0, now - max(record.answered_at, self._working_since) - push.busy)
+        record.seconds_busy += busy
+        record.seconds_loading += loading
+        record.seconds_waiting += max(0.0, now - max(record.answered_at, self._working_since) - busy)
         record.answered_at = now
-        self._pushes.append((push.busy, push.loading))
+        self._pushes.append((busy, loading))
 
-    def updated(self, pending: Pending, steps: int, shapes: Shapes, stepping_since: float) -> None:
+    def updated(self, totals: Totals, samples: int, steps: int, shapes: Shapes, stepping_since: float) -> None:
         now, pushes, self._pushes = time.monotonic(), self._pushes, []
         self.updates += 1
-        self._samples += pending.samples
-        self._latest, self.shapes = pending.totals, shapes
-        self.fresh.append(Update(self._store.version, self.epoch, pending.samples, pending.totals))
+        self._samples += samples
+        self._latest, self.shapes = totals, shapes
+        self.fresh.append(Update(self._figures.version, self.epoch, samples, totals))
         if self._timed_codec != self.compression.name:
             self._timed_codec = self.compression.name
             self._timings.clear()
@@ -170,8 +183,8 @@ class Monitor:
             work, loading = map(math.fsum, zip(*pushes, strict=True))
             workers = max(1, len(self.workers))
             # A round waits for its slowest worker. Without rounds, the workers' times lie side by side.
-            busy, loading = max(pushes) if self.mode in ("sync", "local") else (work / workers, loading / workers)
-            timing = Timing(now - self._began, steps, pending.samples, busy, loading, now - stepping_since, work)
+            busy, loading = max(pushes) if self.mode.policy.rounds else (work / workers, loading / workers)
+            timing = Timing(now - self._began, steps, samples, busy, loading, now - stepping_since, work)
             self._timings.append(timing)
         self._began = now
 
@@ -212,7 +225,7 @@ class Monitor:
                 left = (steps - step) * pace + later * (self.epoch_seconds or steps * pace)
         return {
             "state": self.state,
-            "version": self._store.version,
+            "version": self._figures.version,
             "epoch": epoch,
             "epochs": epochs,
             "step": step,
@@ -232,14 +245,19 @@ class Monitor:
         return sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.shapes)
 
     def snapshot(self) -> dict[str, Any]:
-        totals = Totals(self._store.totals.sums.copy())
-        return self.progress() | {
-            "mode": self.mode,
-            "compress": self.compression.name,
-            "loss": totals.loss,
-            "metrics": totals.metrics,
-            "exchange_bytes": self.exchange_bytes(),
-            "steps_per_exchange": self.steps_per_exchange,
-            "workers": [record.describe() for record in self.workers.copy().values()],
-            "departed": list(self.departed.copy()),
-        }
+        totals = Totals(self._figures.totals.sums.copy())
+        parallel = {"parallel": self.parallel()} if self.parallel else {}
+        return (
+            self.progress()
+            | parallel
+            | {
+                "mode": self.mode.name,
+                "compress": self.compression.name,
+                "loss": totals.loss,
+                "metrics": totals.metrics,
+                "exchange_bytes": self.exchange_bytes(),
+                "steps_per_exchange": self.steps_per_exchange,
+                "workers": [record.describe() for record in self.workers.copy().values()],
+                "departed": list(self.departed.copy()),
+            }
+        )

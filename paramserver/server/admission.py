@@ -1,48 +1,19 @@
-"""Workers as the server's I/O thread knows them, and the terms on which one is admitted."""
+"""Which workers are admitted, and what each is told."""
 
 import hashlib
-from collections import deque
-from dataclasses import dataclass, field
+import secrets
+import sys
+from dataclasses import dataclass
 from itertools import count
 
+from paramserver.core.modes import Mode, Pushes
 from paramserver.protocol import limits
 from paramserver.protocol.manifest import model_difference
 from paramserver.protocol.messages import Hello, Payload, TensorSpec, Welcome
 from paramserver.protocol.text import printable
 from paramserver.protocol.transport import shared_memory
-from paramserver.protocol.transport.transfers import Channel
 
-
-@dataclass(eq=False)
-class Peer:
-    """One connection of one worker."""
-
-    route: bytes
-    id: int
-    name: str
-    process: bytes
-    machine: str
-    channel: Channel
-    heard: float
-    spoke: float
-    silent: bool = False
-    unreachable: bool = False
-    gone: bool = False
-    lease: int | None = None
-    """The one it may answer."""
-    bytes_up: int = 0
-    bytes_down: int = 0
-    rates: deque[float] = field(default_factory=lambda: deque(maxlen=4))
-    """Bytes a second in its latest downloads."""
-    rate: float | None = None
-
-    def __str__(self) -> str:
-        return f'Worker {self.id} ("{self.name}")'
-
-    def measured(self, rate: float) -> None:
-        self.rates.append(rate)
-        # Sharing the server's link with another download only ever makes a link look slower than it is.
-        self.rate = max(self.rates)
+PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 
 
 def name_of(hello: Hello) -> str:
@@ -51,26 +22,25 @@ def name_of(hello: Hello) -> str:
 
 @dataclass
 class Admission:
-    manifest: list[TensorSpec]
-    mode: str
+    manifest: list[TensorSpec] | None
+    """None under `parallel`, whose workers have no model of their own."""
+    mode: Mode
     seed: int
     timeout: float
-    clip_norm: float | None
-    needs_optimizer: bool
+    clip_norm: float | None = None
     shared_weights: Payload | None = None
 
     def __post_init__(self) -> None:
         self._owners: dict[int, bytes] = {}
         self._new_ids = count()
+        self._run = secrets.token_bytes(16)
 
     def welcome(self, hello: Hello, connected: int) -> Welcome | str:
         """The welcome, or the reason to refuse."""
         if connected >= limits.WORKERS:
             return f"the run already has {limits.WORKERS} workers, which is the limit."
-        if difference := model_difference(self.manifest, hello.manifest, "on the worker", "on the server"):
-            return f"{printable(difference)}. Copy the same script to both machines, and give it the same arguments."
-        if self.needs_optimizer and not hello.has_optimizer:
-            return f"in {self.mode} mode a worker takes steps of its own. Pass its optimizer: Worker(model, optimizer)."
+        if reason := self._mismatch(hello):
+            return reason
         shares_memory = _shares_memory(hello)
         if self.shared_weights and not shares_memory:
             return (
@@ -79,7 +49,36 @@ class Admission:
             )
         worker = self._id_for(hello)
         seed = int.from_bytes(hashlib.sha256(f"{self.seed} {worker}".encode()).digest()[:4]) >> 1
-        return Welcome(worker, seed, self.mode, self.timeout, shares_memory, self.clip_norm, self.shared_weights)
+        return Welcome(
+            worker, seed, self.mode.name, self.timeout, shares_memory, self.clip_norm, self.shared_weights, self._run
+        )
+
+    def _mismatch(self, hello: Hello) -> str | None:
+        if self.manifest is None:
+            if hello.python is None:
+                return (
+                    "this server's script uses parallel(), so its workers need no script. Start this one with the "
+                    "command that the server printed: paramserver worker --server HOST --trust KEY"
+                )
+            if hello.python != PYTHON:
+                return (
+                    f"it has Python {printable(hello.python, 16)} and the server has Python {PYTHON}, and code does "
+                    f"not travel between them. Install paramserver there under Python {PYTHON}."
+                )
+            return None
+        if hello.python:
+            return (
+                "this server's script uses join(), so each worker runs a copy of that script. Start this one with the "
+                "command that the server printed: paramserver worker --server HOST --token TOKEN SCRIPT"
+            )
+        if difference := model_difference(self.manifest, hello.manifest, "on the worker", "on the server"):
+            return f"{printable(difference)}. Copy the same script to both machines, and give it the same arguments."
+        if self.mode.pushes is not Pushes.GRADIENTS and not hello.has_optimizer:
+            return (
+                f"in {self.mode.name} mode a worker takes steps of its own. Pass its optimizer: "
+                "Worker(model, optimizer)."
+            )
+        return None
 
     def _id_for(self, hello: Hello) -> int:
         """A worker that returns keeps its id, across a restart of the server too, unless another has taken it."""
@@ -91,10 +90,10 @@ class Admission:
 
 
 def _shares_memory(hello: Hello) -> bool:
-    if not hello.probe or not hello.network or hello.network != shared_memory.network():
+    if not hello.segment or not hello.network or hello.network != shared_memory.network():
         return False
     try:
-        shared_memory.Segment.attach(hello.probe)
+        shared_memory.Segment.attach(hello.segment)
     except shared_memory.SegmentGone:
         return False
     return True

@@ -1,7 +1,7 @@
-"""Checks each push whole, and only then adds it to the next update."""
+"""The one way from a worker's bytes to an update: staged once all of it is checked, then committed or discarded."""
 
-import math
-from dataclasses import dataclass
+from collections.abc import Collection, Hashable, Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -9,63 +9,109 @@ from torch import Tensor
 
 from paramserver.protocol.codecs import coding
 from paramserver.protocol.errors import ProtocolError
-from paramserver.protocol.messages import Push
 from paramserver.protocol.tensors import buckets
-from paramserver.protocol.tensors.average import LOSS, Average, Product, Totals
+from paramserver.protocol.tensors.average import Average, Product, Sum
 from paramserver.protocol.tensors.buckets import MASKED, ROWS, SET, Item
-from paramserver.protocol.tensors.model import ModelTensors
-from paramserver.protocol.transport.transfers import Bucket
+from paramserver.protocol.transport.memory import Bucket
+from paramserver.server.buffers import BufferChange, BufferMerge, read_change
 
 
-class BufferChange(NamedTuple):
-    value: Tensor
-    """Widened, and zero where it did not change."""
-    changed: Tensor
-    """A mask, which is one element if all changed."""
+class NotFinite(ProtocolError):
+    pass
+
+
+class Expected(NamedTuple):
+    """A tensor that a push may hold."""
+
+    name: str
+    like: Tensor
+    buffer: bool = False
+    wanted: bool = True
 
 
 @dataclass
-class Contribution:
-    push: Push
-    means: dict[int, Tensor | Product]
-    buffers: dict[int, BufferChange]
-    borrowed: bool
-    """Its memory is the worker's, and is written again with the worker's next push."""
+class _Staged:
+    gradients: dict[int, Tensor | Product] = field(default_factory=dict)
+    weighted: dict[int, Tensor | Product] = field(default_factory=dict)
+    """Gradients that the worker has multiplied by its weight, to be summed along a chain."""
+    buffers: dict[int, BufferChange] = field(default_factory=dict)
 
 
-def read(push: Push, bucket: Bucket | None, model: ModelTensors, trained: set[int]) -> Contribution:
-    """Raises ProtocolError, saying what is wrong, unless all of it can be applied."""
-    means: dict[int, Tensor | Product] = {}
-    buffers: dict[int, BufferChange] = {}
-    items = buckets.unpack(bucket) if bucket else []
-    for item in items:
-        if item.tensor >= len(model) or item.tensor in means or item.tensor in buffers:
-            raise ProtocolError("an unknown or repeated tensor")
-        spec, like = model.manifest[item.tensor], model[item.tensor]
-        if spec.buffer and item.form in (SET, MASKED):
-            buffers[item.tensor] = _buffer_change(item, like)
-            value: Tensor | Product = buffers[item.tensor].value
-        elif item.tensor in trained:
-            value = means[item.tensor] = _value(item, like)
+class Aggregator:
+    def __init__(self, *, mean: bool, ordered: bool) -> None:
+        """It takes a weighted `mean`, or a sum. If `ordered`, the result does not depend on who answered first."""
+        self.expected: Mapping[int, Expected] = {}
+        self.buffers = BufferMerge()
+        self.weight = 0.0
+        """Of what has been committed."""
+        self._total = Average() if mean else Sum()
+        self._ordered = ordered
+        self._staged: dict[Hashable, _Staged] = {}
+        self._deferred: list[tuple[int, _Staged, float]] = []
+
+    def stage(
+        self, push: Hashable, bucket: Bucket | None, *, weighted: bool = False, counted: Collection[int] = ()
+    ) -> list[int]:
+        """Add a bucket to a push, and return its dense gradients' keys in their order.
+
+        Raises ProtocolError, saying what is wrong, unless all of it can be applied. The push is then discarded.
+        """
+        staged = self._staged.pop(push, None) or _Staged()
+        into, dense = staged.weighted if weighted else staged.gradients, []
+        for item in buckets.unpack(bucket) if bucket else []:
+            if item.tensor not in self.expected or any(item.tensor in each for each in (into, staged.buffers, counted)):
+                raise ProtocolError("an unknown or repeated tensor")
+            name, like, buffer, wanted = self.expected[item.tensor]
+            value: Tensor | Product
+            if buffer and item.form in (SET, MASKED):
+                staged.buffers[item.tensor] = read_change(item, like)
+                value = staged.buffers[item.tensor].value
+            elif wanted and not buffer:
+                value = into[item.tensor] = _gradient(item, like)
+                dense += [] if item.form == ROWS else [item.tensor]
+            else:
+                raise ProtocolError(f"a gradient for {name}, which is not trained")
+            # The codec bounds finite factors so that their product is finite too.
+            if not all(map(buckets.finite, value[:2] if isinstance(value, Product) else [value])):
+                raise NotFinite(f"NaN or Inf in {'the buffer' if buffer else 'the gradient of'} {name}")
+        self._staged[push] = staged
+        return dense
+
+    def discard(self, push: Hashable) -> None:
+        self._staged.pop(push, None)
+
+    def commit(self, push: Hashable, *, weight: float = 0.0, place: int = 0, absent: Collection[int] = ()) -> set[int]:
+        """Returns the keys of its gradients. `absent` are those for which its weighted zeros stand for no gradient."""
+        staged = self._staged.pop(push, None) or _Staged()
+        for key in absent:
+            staged.weighted.pop(key, None)
+        self.weight += weight
+        if self._ordered:
+            self._deferred.append((place, staged, weight))
         else:
-            raise ProtocolError(f"a gradient for {spec.name}, which is not trained")
-        # The codec bounds finite factors so that their product is finite too.
-        if not all(map(buckets.finite, value[:2] if isinstance(value, Product) else [value])):
-            raise ProtocolError(f"NaN or Inf in {'the buffer' if spec.buffer else 'the gradient of'} {spec.name}")
-    if not all(map(math.isfinite, push.metrics.get(LOSS, ()))):
-        raise ProtocolError("NaN or Inf in the loss or its gradient")
-    return Contribution(push, means, buffers, bool(bucket and bucket.segment))
+            self._add(staged, weight)
+        return staged.gradients.keys() | staged.weighted.keys()
+
+    def _add(self, staged: _Staged, weight: float) -> None:
+        if isinstance(self._total, Sum):
+            self._total.add(staged.weighted)
+            self._total.add(staged.gradients)
+            return
+        self._total.add_weighted(staged.weighted)
+        if weight:
+            self._total.add(staged.gradients, weight)
+            self.buffers.add(staged.buffers, weight)
+
+    def take(self) -> dict[int, Tensor]:
+        """All that was committed, valid until the next commit, and perhaps in a wider dtype."""
+        deferred, self._deferred, self.weight = self._deferred, [], 0.0
+        # From the last place to the first, as a chain sums.
+        for _, staged, weight in sorted(deferred, key=lambda each: -each[0]):
+            self._add(staged, weight)
+        return self._total.take()
 
 
-def _buffer_change(item: Item, like: Tensor) -> BufferChange:
-    if item.form == SET:
-        value = buckets.widened(buckets.whole(item, like).to(like.device, copy=True))
-        return BufferChange(value, value.new_ones((), dtype=torch.bool))
-    value, changed = (part.to(like.device) for part in buckets.masked(item, like))
-    return BufferChange(buckets.widened(value).where(changed, 0), changed)
-
-
-def _value(item: Item, like: Tensor) -> Tensor | Product:
+def _gradient(item: Item, like: Tensor) -> Tensor | Product:
     if item.form == ROWS:
         indices, values = buckets.rows(item, like)
         return torch.sparse_coo_tensor(indices, values, like.shape, check_invariants=False).to(like.device)
@@ -76,47 +122,3 @@ def _value(item: Item, like: Tensor) -> Tensor | Product:
     if factors := coding.factors(encoded, like.shape, like.dtype):
         return Product(*factors, like.shape)
     return coding.decode(encoded, like.shape, like.dtype)
-
-
-class Pending:
-    """The pushes accepted since the last update."""
-
-    def __init__(self) -> None:
-        self.average = Average()
-        self.totals = Totals()
-        self.samples = 0
-        self._buffers: dict[int, tuple[Tensor, Tensor]] = {}
-        """The merged values, and for each element the weight of the pushes that changed it."""
-
-    def add(self, contribution: Contribution, worker: object) -> None:
-        push = contribution.push
-        self.samples += push.samples
-        if not push.weight:
-            return
-        self.average.add(contribution.means, push.weight, owner=worker if contribution.borrowed else None)
-        self.totals.merge(push.metrics)
-        for index, (value, changed) in contribution.buffers.items():
-            weights = own = changed.to(value.real.dtype if _averages(value) else torch.float32) * push.weight
-            if index in self._buffers:
-                merged, earlier = self._buffers[index]
-                weights = earlier + own
-                if _averages(value):
-                    value = merged.lerp_(value, (own / weights).nan_to_num_().to(value.dtype))
-                else:
-                    value = value.where(value.abs() > merged.abs(), merged)
-            self._buffers[index] = value, weights
-
-    def apply_buffers(self, model: ModelTensors) -> list[int]:
-        """Each element takes the weighted mean of the workers that changed it, or for integers the largest change."""
-        buffers, self._buffers = self._buffers, {}
-        for index, (value, weights) in buffers.items():
-            buffer = model[index].detach()
-            if buckets.counts(buffer):
-                buffer.add_(value)
-            else:
-                buffer.copy_(value.where(weights > 0, buckets.widened(buffer)))
-        return list(buffers)
-
-
-def _averages(value: Tensor) -> bool:
-    return value.is_floating_point() or value.is_complex()

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
+from paramserver.core.cost import Links, exchange_seconds
 from paramserver.protocol.codecs import coding, schemes
 from paramserver.protocol.codecs.schemes import Scheme
 
@@ -34,10 +35,15 @@ class Conditions:
     """Of the dense tensors that a push holds."""
     compute: float
     """Seconds for a share and the server's step."""
-    remote_workers: int
-    link: float
-    """Bytes a second through the server's link."""
-    slowest_link: float
+    links: Links
+    chained: bool = False
+    """Whether an exact exchange goes along a chain."""
+    packed: float = 1.0
+    """The fraction of its size that an exact exchange has on the link."""
+
+    def exact_seconds(self) -> float:
+        size = self.packed * sum(torch.Size(shape).numel() * dtype.itemsize for shape, dtype in self.shapes)
+        return exchange_seconds(size, size, self.links, chained=self.chained)
 
 
 class Compression:
@@ -67,7 +73,7 @@ class Compression:
             if self._told and self.name != NONE and seconds[self.name] <= seconds[name] * GOOD_ENOUGH:
                 return
             exact, chosen = (f"{seconds[each] * 1e3:.0f} ms" for each in (NONE, name))
-            why = f"on {conditions.slowest_link * 8e-6:.0f} Mbit/s an exact update takes about {exact}, and "
+            why = f"on {conditions.links.slowest * 8e-6:.0f} Mbit/s an exact update takes about {exact}, and "
             why += "compressing would gain little" if name == NONE else f"a compressed one {chosen}"
         if name != self.name or not self._told:
             log.info("--compress auto chose %s%s: %s.", name, f" in place of {self.name}" if self._told else "", why)
@@ -82,19 +88,14 @@ class Compression:
         return {name: self._seconds(name, conditions) for name in (NONE, *schemes.AUTO_CANDIDATES)}
 
     def _seconds(self, name: str, conditions: Conditions) -> float:
-        elements = sum(torch.Size(shape).numel() for shape, _ in conditions.shapes)
-        coding_seconds = 0.0
         if name == NONE:
-            up = down = sum(torch.Size(shape).numel() * dtype.itemsize for shape, dtype in conditions.shapes)
-        else:
-            scheme = schemes.scheme(name, local=self._local)
-            up, down = (sum(coding.wire_bytes(spec, *each) for each in conditions.shapes) for spec in scheme)
-            # Each direction encodes and decodes once on the way, and the server decodes the other pushes too.
-            coding_seconds = (
-                elements * self._time_codec(scheme.up, conditions.shapes) * (2 + conditions.remote_workers / 3)
-            )
-        in_turn = (conditions.remote_workers * max(up, down) + min(up, down)) / conditions.link
-        return conditions.compute + coding_seconds + max(in_turn, (up + down) / conditions.slowest_link)
+            return conditions.compute + conditions.exact_seconds()
+        shapes, scheme = conditions.shapes, schemes.scheme(name, local=self._local)
+        up, down = (sum(coding.wire_bytes(spec, *each) for each in shapes) for spec in scheme)
+        # Each direction encodes and decodes once on the way, and the server decodes the other pushes too.
+        elements = sum(torch.Size(shape).numel() for shape, _ in shapes) * (2 + conditions.links.workers / 3)
+        coding_seconds = elements * self._time_codec(scheme.up, shapes)
+        return conditions.compute + coding_seconds + exchange_seconds(up, down, conditions.links)
 
     def _time_codec(self, spec: str, shapes: Shapes) -> float:
         """Seconds an element to encode and decode, timed here on (part of) the largest tensor."""

@@ -6,7 +6,7 @@ import queue
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -14,18 +14,23 @@ import zmq
 
 from paramserver.core import events as ev
 from paramserver.core.work import Failure
-from paramserver.protocol import limits, messages, wire
+from paramserver.protocol import messages, wire
 from paramserver.protocol.errors import Error, ProtocolError
 from paramserver.protocol.release import RELEASE
 from paramserver.protocol.text import printable
 from paramserver.protocol.transport import sockets
 from paramserver.protocol.transport.addresses import Address, bind_address
 from paramserver.protocol.transport.keys import Keys
+from paramserver.protocol.transport.mailbox import Mailbox
+from paramserver.protocol.transport.memory import Bucket
 from paramserver.protocol.transport.shared_memory import SegmentGone
-from paramserver.protocol.transport.transfers import Bucket, Channel
-from paramserver.server.admission import Admission, Peer, name_of
+from paramserver.protocol.transport.transfers import Channel, Incoming
+from paramserver.server.admission import Admission, name_of
+from paramserver.server.chain import Chain, ChainEnded, Chains
+from paramserver.server.connection import Connection
 from paramserver.server.inquiries import Inquiries
-from paramserver.server.link import Downloads, Uploads
+from paramserver.server.link import LinkSchedule
+from paramserver.server.publisher import WeightBucket
 
 log = logging.getLogger("paramserver")
 
@@ -35,22 +40,41 @@ SILENCE = 0.6
 _TICK = 0.05
 
 
-class News(NamedTuple):
+_LEASES = messages.Compute | messages.Load | messages.Forward | messages.Backward
+_ANSWERS = messages.Push | messages.HandBack | messages.Answer
+_FROM_WORKERS = (
+    messages.Heartbeat
+    | messages.Chunk
+    | messages.Credit
+    | messages.Abort
+    | messages.Release
+    | messages.Listening
+    | messages.Linked
+    | messages.Unlink
+    | messages.Ready
+    | messages.Started
+    | messages.ScriptWarning
+    | messages.Goodbye
+)
+
+
+class Received(NamedTuple):
     """For the script's thread, in the order it happened."""
 
-    peer: Peer
-    what: ev.Event | messages.Message
+    peer: Connection
+    what: ev.Event | messages.Message | ChainEnded
+    time: float
     bucket: Bucket | None = None
 
 
 class Listener:
-    def __init__(self, bind: Address, keys: Keys, admission: Admission, model_bytes: int) -> None:
-        self.inbox: queue.SimpleQueue[News | BaseException] = queue.SimpleQueue()
-        self.downloads = Downloads()
+    def __init__(self, bind: Address, keys: Keys, admission: Admission, largest_bucket: int) -> None:
+        self.schedule = LinkSchedule(self._tell)
+        self.chains = Chains(self.schedule, self._tell)
         self.inquiries = Inquiries()
-        self._uploads = Uploads(model_bytes)
-        self._keys, self._admission, self._largest = keys, admission, limits.bucket_bytes(model_bytes)
-        self._peers: dict[bytes, Peer] = {}
+        self._inbox: queue.SimpleQueue[tuple[Received, Incoming | None] | BaseException] = queue.SimpleQueue()
+        self._keys, self._admission, self._largest = keys, admission, largest_bucket
+        self._peers: dict[bytes, Connection] = {}
         self._announcement: messages.Message | None = None
         self._goodbye: messages.Message | None = None
         self._stop_at = float("inf")
@@ -64,28 +88,59 @@ class Listener:
             self._context.destroy(0)
             raise Error(_cannot_bind(bind, error)) from None
         self.address = Address(ip.host, bind_address(self._router.get_string(zmq.LAST_ENDPOINT)).port)
-        self._orders: sockets.Mailbox[Callable[[], None]] = sockets.Mailbox()
+        self._orders: Mailbox[Callable[[], None]] = Mailbox()
         self._thread = threading.Thread(target=self._run, name="paramserver-io", daemon=True)
         self._thread.start()
 
     # These are called from the script's thread.
 
-    def send(self, peer: Peer, message: messages.Message, bucket: Bucket | None = None) -> None:
+    def receive(self, timeout: float) -> Received | None:
+        try:
+            item = self._inbox.get(timeout=timeout) if timeout > 0 else self._inbox.get_nowait()
+        except queue.Empty:
+            return None
+        if isinstance(item, BaseException):
+            raise item
+        received, incoming = item
+        if incoming:
+            self._orders.post(partial(self.schedule.consumed, incoming))
+        return received
+
+    def all_read(self) -> bool:
+        return self._inbox.empty()
+
+    def send(self, peer: Connection, message: messages.Message, bucket: Bucket | None = None) -> None:
         self._orders.post(partial(self._send, peer, message, bucket))
+
+    def await_link(self, peer: Connection) -> None:
+        self._orders.post(lambda: None if peer.gone else self.schedule.ask(peer))
+
+    def publish(self, peer: Connection, lease: int, weights: Sequence[WeightBucket]) -> None:
+        self._orders.post(
+            lambda: None if peer.gone else self.schedule.download(peer, lease, weights, None, time.monotonic())
+        )
+
+    def forward(self, chain: Chain, leases: dict[Connection, int], weights: Sequence[WeightBucket]) -> None:
+        self._orders.post(lambda: self.chains.forward(chain, leases, weights, time.monotonic()))
+
+    def form_chain(self, members: tuple[Connection, ...]) -> None:
+        self._orders.post(lambda: self.chains.form(members, time.monotonic()))
+
+    def summing(self, chain: Chain, sum: int | None) -> None:
+        self._orders.post(partial(self.chains.summing, chain, sum))
+
+    def end_chain(self, chain: Chain, *, slow: bool) -> None:
+        self._orders.post(lambda: self.chains.end(time.monotonic(), slow=slow, only=chain.id))
 
     def announce(self, message: messages.Message) -> None:
         """Send this to every worker, and to each that joins before the next announcement."""
         self._orders.post(partial(self._announce, message))
 
-    def dismiss(self, peer: Peer, reason: str) -> None:
+    def dismiss(self, peer: Connection, reason: str) -> None:
         self._orders.post(partial(self._refuse_member, peer, reason))
 
     def connected(self) -> int:
         return len(self._peers)
-
-    def consumed(self, peer: Peer) -> None:
-        """The worker's push no longer needs its staging memory."""
-        self._orders.post(partial(self._uploads.forget, peer))
 
     def close(self, goodbye: messages.Goodbye | None) -> None:
         """Without a goodbye, workers wait for the server to come back."""
@@ -109,15 +164,19 @@ class Listener:
                 for route, *frames in sockets.waiting(self._router):
                     self._receive(route.bytes, frames)
                 now = time.monotonic()
-                self._direct_traffic(now)
+                self.schedule.advance(now)
                 if now - checked >= _TICK:
                     self._check_liveness(now, absent=now - checked > SILENCE / 2)
+                    self.chains.check(now)
                     checked = now
         except BaseException as error:
-            self.inbox.put(error)
+            self._inbox.put(error)
         finally:
             self._context.destroy(0)
             self._orders.close()
+
+    def _tell(self, peer: Connection, what: ev.Event | messages.Message | ChainEnded) -> None:
+        self._inbox.put((Received(peer, what, time.monotonic()), None))
 
     def _stop(self, goodbye: messages.Goodbye | None) -> None:
         self._goodbye = goodbye
@@ -130,16 +189,16 @@ class Listener:
         for peer in list(self._peers.values()):
             self._send(peer, message)
 
-    def _send(self, peer: Peer, message: messages.Message, bucket: Bucket | None = None) -> None:
+    def _send(self, peer: Connection, message: messages.Message, bucket: Bucket | None = None) -> None:
         if peer.gone:
             return
         peer.channel.send(message, bucket)
-        if isinstance(message, messages.Compute):
-            peer.lease = message.lease
-            if bucket and peer.channel.outgoing:
-                self.downloads.begin(peer, len(bucket.data), time.monotonic())
+        if isinstance(message, _LEASES) and message.lease is not None:
+            peer.leased(message.lease)
+        if isinstance(message, messages.Compute) and message.suspect:
+            peer.suspect = message.lease
 
-    def _transmit(self, route: bytes, message: messages.Message, data: memoryview | None = None) -> None:
+    def _transmit(self, route: bytes, message: messages.Message, data: bytes | memoryview | None = None) -> None:
         frames = sockets.frames(message, data)
         peer = self._peers.get(route)
         try:
@@ -162,7 +221,7 @@ class Listener:
                 peer.bytes_up += sum(map(len, frames))
                 self._hear(peer, message, data)
             elif isinstance(message, messages.Hello):
-                self._greet(route, message)
+                self._greet(route, message, str(frames[0].get("Peer-Address")).removeprefix("::ffff:"))
             elif isinstance(message, messages.Inquiry | messages.Probe):
                 self._transmit(route, *self.inquiries.answer(route, message, data))
             elif not isinstance(message, messages.Chunk):
@@ -176,51 +235,55 @@ class Listener:
             reason = f"it sent {printable(str(error))}."
             self._refuse_member(peer, reason) if peer else self._refuse(route, "A peer", reason)
 
-    def _greet(self, route: bytes, hello: messages.Hello) -> None:
+    def _greet(self, route: bytes, hello: messages.Hello, host: str) -> None:
         for earlier in [peer for peer in self._peers.values() if peer.process == hello.process]:
             self._drop(earlier, "lost its connection")
         welcome = self._admission.welcome(hello, len(self._peers))
         if isinstance(welcome, str):
             self._refuse(route, f'Worker "{name_of(hello)}"', welcome)
             return
-        channel = Channel(partial(self._transmit, route), self._largest)
+        channel = Channel(partial(self._transmit, route), self._largest, admits_all=False, peer_admits_all=True)
         channel.shares_memory = welcome.shares_memory
         now = time.monotonic()
-        peer = Peer(route, welcome.worker, name_of(hello), hello.process, hello.machine, channel, now, now)
+        peer = Connection(route, welcome.worker, name_of(hello), hello.process, hello.machine, host, channel, now, now)
         self._peers[route] = peer
         self._send(peer, welcome)
         if self._announcement:
             self._send(peer, self._announcement)
         log.info("%s %s (%d connected).", peer, "joined" if hello.worker is None else "is back", len(self._peers))
-        self.inbox.put(News(peer, ev.Joined(peer.id, remote=not welcome.shares_memory)))
+        self._tell(peer, ev.Joined(peer.id, peer.remote))
 
-    def _hear(self, peer: Peer, message: messages.Message, data: memoryview | None) -> None:
+    def _hear(self, peer: Connection, message: messages.Message, data: memoryview | None) -> None:
         now = peer.heard = time.monotonic()
         if peer.silent:
             peer.silent = False
-            self.inbox.put(News(peer, ev.Heard(peer.id)))
-        if isinstance(message, messages.Offer | messages.Push | messages.HandBack) and peer.lease is None:
-            raise ProtocolError("an answer to no lease")
-        bucket = peer.channel.receive(message, data)
+            self._tell(peer, ev.Heard(peer.id))
+        if isinstance(message, _ANSWERS | messages.Gradients):
+            unanswered = peer.leases.get(message.lease)
+            if unanswered is None or (isinstance(message, _ANSWERS) and not unanswered):
+                raise ProtocolError("an answer to no lease")
+            if isinstance(message, _ANSWERS):
+                peer.leases[message.lease] = False
+        elif not isinstance(message, _FROM_WORKERS):
+            raise ProtocolError(f"a {type(message).__name__} message, which is not a worker's to send")
+        incoming = peer.channel.receive(message, data)
         match message:
-            case messages.Heartbeat():
-                pass
             case messages.Credit():
-                if self.downloads.progress(peer, now) and peer.lease is not None:
-                    self.inbox.put(News(peer, ev.Delivered(peer.id, peer.lease)))
-            case messages.Offer(size=size):
-                self._uploads.offered(peer, size)
-                self.inbox.put(News(peer, ev.Uploading(peer.id)))
-            case messages.Chunk():
-                self._uploads.progress(peer, now)
-            case messages.Push(lease=lease) | messages.HandBack(lease=lease):
-                if lease != peer.lease or peer.channel.incoming or peer.channel.outgoing:
-                    raise ProtocolError("an answer out of turn")
-                peer.lease = None
-                self._uploads.arrived(peer)
-                self.inbox.put(News(peer, message, bucket))
-            case messages.Ready() | messages.Started() | messages.ScriptWarning():
-                self.inbox.put(News(peer, message))
+                self.schedule.credited(peer, now)
+            case messages.Chunk() | messages.Push() | messages.HandBack() | messages.Answer() | messages.Gradients():
+                assert incoming
+                self._take(peer, incoming, now)
+            case messages.Abort() if incoming:
+                self.schedule.uploading(peer, incoming, now)
+                self.schedule.consumed(incoming)
+            case messages.Listening() | messages.Linked() | messages.Unlink():
+                self.chains.hear(peer, message, now)
+            case messages.Ready() | messages.ScriptWarning():
+                self._tell(peer, message)
+            case messages.Started(lease):
+                self._tell(peer, ev.Started(peer.id, lease))
+                if lease == peer.suspect:
+                    self._send(peer, message)
             case messages.Goodbye(error=None):
                 self._drop(peer, "left", level=logging.INFO)
             case messages.Goodbye(error=str(error), misuse=misuse):
@@ -230,14 +293,17 @@ class Listener:
                     how = "in the same way"
                 self._last_failure = reason
                 self._drop(peer, f"failed {how}", Failure(peer.id, reason, misuse=misuse))
-            case _:
-                raise ProtocolError(f"a {type(message).__name__} message, which is not a worker's to send")
 
-    def _direct_traffic(self, now: float) -> None:
-        for peer in self.downloads.turns_over(now):
-            self.inbox.put(News(peer, ev.LinkFree(peer.id)))
-        while admitted := self._uploads.admissible(now):
-            admitted.channel.admit()
+    def _take(self, peer: Connection, incoming: Incoming, now: float) -> None:
+        message, bucket = incoming.message, incoming.bucket
+        self.schedule.uploading(peer, incoming, now)
+        if incoming.offer and isinstance(message, messages.Push):
+            self._tell(peer, ev.Uploading(peer.id))
+        if incoming.complete:
+            peer.answers += isinstance(message, messages.Push | messages.Answer)
+            self._inbox.put(
+                (Received(peer, message, now, bucket), incoming if self.schedule.staged(incoming) else None)
+            )
 
     def _check_liveness(self, now: float, *, absent: bool) -> None:
         """`absent` says that this thread was not running, so the silence was its own."""
@@ -247,33 +313,35 @@ class Listener:
                 peer.heard = now
             if peer.unreachable and now - peer.heard > _TICK:
                 self._drop(peer, "lost its connection", Failure(peer.id, "it crashed, or was killed", crash=True))
-            elif now - peer.heard > timeout or (not absent and self._uploads.stuck(peer, now, timeout)):
+            elif now - peer.heard > timeout or (not absent and self.schedule.stuck(peer, now, timeout)):
                 self._drop(peer, f"was silent for {timeout:g} s, and is given up")
             elif now - peer.heard > SILENCE and not peer.silent:
                 peer.silent = True
-                self.inbox.put(News(peer, ev.Silent(peer.id)))
+                self.chains.trouble(peer, now)
+                self._tell(peer, ev.Silent(peer.id))
             elif now - peer.spoke >= (_TICK if self._goodbye else sockets.HEARTBEAT):
+                peer.channel.send_releases()
                 self._send(peer, messages.Heartbeat())
 
     def _refuse(self, route: bytes, who: str, reason: str) -> None:
         log.warning("%s was refused: %s", who, reason)
         self._transmit(route, messages.Refusal(reason))
 
-    def _refuse_member(self, peer: Peer, reason: str) -> None:
+    def _refuse_member(self, peer: Connection, reason: str) -> None:
         if not peer.gone:
             self._transmit(peer.route, messages.Refusal(reason))
             self._drop(peer, f"was refused: {reason.removesuffix('.')}")
 
-    def _drop(self, peer: Peer, what: str, failure: Failure | None = None, level: int = logging.WARNING) -> None:
+    def _drop(self, peer: Connection, what: str, failure: Failure | None = None, level: int = logging.WARNING) -> None:
         peer.gone = True
         del self._peers[peer.route]
         self._transmit(peer.route, messages.Expired())
-        self.downloads.forget(peer)
-        self._uploads.forget(peer)
+        self.schedule.forget(peer)
+        self.chains.trouble(peer, time.monotonic())
         peer.channel.close()
         if not self._goodbye:
             log.log(level, "%s %s (%d connected).", peer, what, len(self._peers))
-        self.inbox.put(News(peer, ev.Lost(peer.id, failure)))
+        self._tell(peer, ev.Lost(peer.id, failure))
 
 
 def _cannot_bind(address: Address, error: zmq.ZMQError | OSError) -> str:

@@ -1,11 +1,15 @@
 """Brings each worker from the weights it holds to the current ones, in as few bytes as it can.
 
 Every change makes a new revision. For each tensor the publisher keeps a short history of small changes (rows, or
-compressed differences), and sends the tensor whole to a worker whose revision is older than that history.
+compressed differences), and sends the tensor whole to a worker whose revision is older than that history. Where the
+link packs, a whole tensor goes as the exact difference from the value that was last sent.
 """
 
-from collections import deque
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import count
 
 import torch
 from torch import Tensor
@@ -13,161 +17,215 @@ from torch import Tensor
 from paramserver.protocol.codecs import coding
 from paramserver.protocol.codecs.feedback import Mirror
 from paramserver.protocol.tensors import buckets
-from paramserver.protocol.tensors.buckets import ROWS, SET, Item
+from paramserver.protocol.tensors.buckets import BASE, DIFFERENCE, INTEGERS, ROWS, SET, Item
 from paramserver.protocol.transport import shared_memory
-from paramserver.protocol.transport.transfers import Bucket, Spare
-from paramserver.server.state import TrainingState
-from paramserver.server.updates import Changes, UpdateRule
+from paramserver.protocol.transport.memory import Bucket
+
+Changes = dict[int, Tensor | None]
+"""The tensors that changed, each with the rows that did, or None for all."""
 
 LONGEST_HISTORY = 32
 """Applying more changes than this would take a worker longer than most links need for the whole tensor."""
 
-_WHOLE = -1
+_Need = int | str
+"""How many of a tensor's latest changes, or the form in which to send it whole."""
 
 
-@dataclass
-class Holding:
-    """What one worker holds."""
+@dataclass(eq=False)
+class WeightBucket:
+    id: int
+    bucket: Bucket
 
-    revision: int = -1
-    digests: dict[int, bytes] = field(default_factory=dict)
-    """Before its first bucket, of tensors that it may have already."""
+    @cached_property
+    def digest(self) -> bytes:
+        return self.bucket.digest()
 
 
 @dataclass
 class _History:
-    base: int = 0
+    oldest: int
     """A worker older than this revision needs the whole tensor."""
     changes: deque[tuple[int, Tensor | coding.Encoded, int]] = field(default_factory=deque)
     nbytes: int = 0
 
+    @property
+    def revision(self) -> int:
+        return self.changes[-1][0] if self.changes else self.oldest
+
     def add(self, revision: int, change: Tensor | coding.Encoded, nbytes: int, whole_bytes: int) -> None:
         if self.changes and isinstance(self.changes[-1][1], Tensor) != isinstance(change, Tensor):
-            self.base, self.nbytes = revision - 1, 0
+            self.oldest, self.nbytes = self.revision, 0
             self.changes.clear()
         self.changes.append((revision, change, nbytes))
         self.nbytes += nbytes
         while len(self.changes) > LONGEST_HISTORY or self.nbytes > whole_bytes:
-            self.base, _, dropped = self.changes.popleft()
+            self.oldest, _, dropped = self.changes.popleft()
             self.nbytes -= dropped
 
-    def needed_since(self, revision: int) -> int:
-        return _WHOLE if revision < self.base else sum(1 for change in self.changes if change[0] > revision)
+    def needed_since(self, revision: int) -> _Need:
+        return SET if revision < self.oldest else sum(1 for change in self.changes if change[0] > revision)
+
+
+@dataclass
+class _Base:
+    """A tensor's bits as they last went out whole."""
+
+    revision: int
+    bits: Tensor
+    previous: int = -1
+    difference: Tensor | None = None
+    """From the `previous` revision."""
 
 
 class Publisher:
-    def __init__(self, store: TrainingState, step: UpdateRule) -> None:
-        self._store, self._step = store, step
+    def __init__(self, served: Callable[[int], Tensor]) -> None:
+        """`served` gives the value that workers should compute on."""
+        self.mirror: Mirror | None = None
+        self._served = served
         self._revision = 0
-        aliased = store.model.parameters if step.shared_weights else []
-        self._histories = {index: _History() for index in sorted(set(range(len(store.model))) - set(aliased))}
-        self._mirror: Mirror | None = None
-        self._digests: dict[int, bytes] = {}
-        """Of the tensors that no update has changed since they were taken."""
-        self._buckets: dict[tuple[tuple[int, int], ...], Bucket] = {}
-        self._pool, self._spare = shared_memory.Pool(), Spare()
-        if store.version:
-            # A checkpoint's mirror and momentum do not fit weights that the script edits before its first loop.
-            self.pause()
+        self._histories: defaultdict[int, _History] = defaultdict(lambda: _History(0))
+        self._bases: dict[int, _Base] = {}
+        self._held: defaultdict[int, dict[int, int]] = defaultdict(dict)
+        """By worker and tensor, the revision that it holds."""
+        self._held_bases: defaultdict[int, dict[int, int]] = defaultdict(dict)
+        self._buckets: dict[tuple[tuple[int, _Need], ...], WeightBucket] = {}
+        self._ids = count()
+        self._pool = shared_memory.Pool()
 
-    def compress(self, spec: str | None) -> None:
+    def compress(self, spec: str | None, mirrored: dict[int, Tensor]) -> None:
+        """`mirrored` is to hold what workers have of each compressed tensor. It may come from a checkpoint."""
         if spec is None:
-            self._store.extras.pop("mirror", None)
-            mirrored, self._mirror = self._mirror.tensors if self._mirror else {}, None
-            self._resend(list(mirrored))
-        elif self._mirror:
-            self._mirror.spec = spec
+            if self.mirror:
+                self.resend(list(self.mirror.tensors))
+            self.mirror = None
+        elif self.mirror:
+            self.mirror.spec = spec
         else:
-            self._mirror = Mirror(spec)
-            self._mirror.tensors = self._store.extras.setdefault("mirror", {})
+            self.mirror = Mirror(spec)
+            self.mirror.tensors = mirrored
 
-    def prepare(self, means: dict[int, Tensor]) -> None:
-        """Before an update. A mirror has to start from what the workers hold."""
+    def prepare(self, keys: Iterable[int]) -> None:
+        """Compress these tensors' changes from here on. A mirror has to start from what the workers hold."""
         self._buckets.clear()
-        if self._mirror:
-            for index, mean in means.items():
-                if index not in self._mirror.tensors and not mean.is_sparse:
-                    self._mirror.reset(index, self._step.served(index))
+        if self.mirror:
+            for key in keys:
+                if key not in self.mirror.tensors:
+                    self.mirror.reset(key, self._served(key))
 
     def publish(self, changes: Changes) -> None:
         self._revision += 1
         self._buckets.clear()
-        for index, rows in changes.items():
-            self._digests.pop(index, None)
-            served, history = self._step.served(index), self._histories[index]
-            if self._mirror and index in self._mirror.tensors:
-                encoded = self._mirror.advance(index, served)
+        for key, rows in changes.items():
+            served, history = self._served(key), self._histories[key]
+            if self.mirror and key in self.mirror.tensors:
+                encoded = self.mirror.advance(key, served)
                 history.add(self._revision, encoded, sum(part.nbytes for part in encoded.parts), served.nbytes)
             elif rows is not None:
                 history.add(self._revision, rows, len(rows) * (served.nbytes // len(served) + 8), served.nbytes)
             else:
-                self._histories[index] = _History(self._revision)
+                self._histories[key] = _History(self._revision)
+
+    def resend(self, keys: Collection[int]) -> None:
+        """Publish these exactly."""
+        self.settle()
+        mirrored = self.mirror.tensors if self.mirror else {}
+        for key in keys:
+            mirrored.pop(key, None)
+        self.publish(dict.fromkeys(keys))
 
     def settle(self) -> None:
-        """What `publish` left for after the sending. Only then is the store fit for a checkpoint."""
-        if self._mirror:
-            self._mirror.settle()
+        """What `publish` left for after the sending. Only then is the mirror fit for a checkpoint."""
+        if self.mirror:
+            self.mirror.settle()
 
-    def pause(self) -> None:
-        """The script is about to get the model back."""
-        self.settle()
-        self._buckets.clear()
-        for index in self._histories.keys() - self._digests.keys():
-            self._digests[index] = buckets.digest(self._store.model[index])
+    def forget(self, keys: Collection[int]) -> None:
+        self.resend(())
+        mirrored = self.mirror.tensors if self.mirror else {}
+        for key in keys:
+            self._histories.pop(key, None)
+            self._bases.pop(key, None)
+            mirrored.pop(key, None)
+        for worker in list(self._held):
+            self.lacks(worker, keys)
 
-    def resume(self) -> None:
-        """Publish, exactly, whatever the script has edited since `pause`."""
-        self._step.begin_loop()
-        before, self._digests = self._digests, {}
-        self.pause()
-        edited = [index for index, digest in before.items() if self._digests[index] != digest]
-        for index in edited:
-            self._step.edited(index)
-        mirror = self._store.extras.get("mirror", {})
-        # No later update would make up what compression has left out of a tensor that is now frozen.
-        inexact = [*edited, *mirror.keys() - self._step.movable()]
-        for index in inexact:
-            mirror.pop(index, None)
-        self._resend(inexact)
+    def holds(self, worker: int, keys: Iterable[int]) -> None:
+        """The worker has these as they are now, and no others."""
+        self.lacks(worker)
+        if held := {key: self._histories[key].revision for key in keys}:
+            self._held[worker] = held
 
-    def _resend(self, indices: list[int]) -> None:
-        self.publish({})
-        for index in indices:
-            self._histories[index] = _History(self._revision)
+    def lacks(self, worker: int, keys: Collection[int] | None = None) -> None:
+        for table in (self._held, self._held_bases):
+            if keys is None:
+                table.pop(worker, None)
+            for key in keys or ():
+                table[worker].pop(key, None)
 
-    def bucket_for(self, holding: Holding, *, shares_memory: bool) -> Bucket:
-        """Workers that need the same tensors get the same bucket, which is packed once."""
-        needs = tuple(
-            (index, needed)
-            for index, history in self._histories.items()
-            if (needed := history.needed_since(holding.revision)) and not self._already_has(holding, index)
-        )
-        holding.revision, holding.digests = self._revision, {}
-        bucket = self._buckets.get(needs)
-        if bucket is None:
-            items = [item for index, needed in needs for item in self._items(index, needed)]
-            bucket = self._buckets[needs] = buckets.pack(items, self._pool if shares_memory else None, self._spare)
-        return bucket
-
-    def _already_has(self, holding: Holding, index: int) -> bool:
-        return (
-            index in holding.digests
-            and holding.digests[index] == self._digests.get(index)
-            and self.held(index).data_ptr() == self._store.model[index].data_ptr()
-        )
-
-    def held(self, index: int) -> Tensor:
+    def held(self, key: int) -> Tensor:
         """What a worker that is up to date holds."""
-        if self._mirror and index in self._mirror.tensors:
-            self._mirror.settle()
-            return self._mirror.tensors[index]
-        return self._step.served(index)
+        if self.mirror and key in self.mirror.tensors:
+            self.mirror.settle()
+            return self.mirror.tensors[key]
+        return self._served(key)
 
-    def _items(self, index: int, needed: int) -> list[Item]:
-        if needed == _WHOLE:
-            return [Item(index, SET, (self.held(index),))]
-        changes = [change for _, change, _ in self._histories[index].changes][-needed:]
+    def buckets_for(
+        self, worker: int, keys: Iterable[int], *, shares_memory: bool = False, packs: bool = False, least: int = 0
+    ) -> list[WeightBucket]:
+        """In one bucket, or in several of `least` bytes. Workers that need the same tensors get the same buckets."""
+        held, bases = self._held[worker], self._held_bases[worker]
+        needs: dict[int, _Need] = {}
+        for key in keys:
+            history, had = self._histories[key], held.get(key, -1)
+            if had == history.revision:
+                continue
+            need = needs[key] = history.needed_since(had)
+            held[key] = history.revision
+            # Only a tensor that has changed since it was sent is likely to change again, and so worth a base.
+            if need == SET and packs and had >= 0 and self._has_differences(key):
+                needs[key] = DIFFERENCE if self._rebase(key, history.revision, bases.get(key)) else BASE
+                bases[key] = history.revision
+        groups = buckets.grouped({key: self._served(key).nbytes for key in needs}, least) if least else [list(needs)]
+        return [self._bucket(tuple((key, needs[key]) for key in group), shares_memory) for group in groups if group]
+
+    def _has_differences(self, key: int) -> bool:
+        return self._served(key).is_floating_point() and not (self.mirror and key in self.mirror.tensors)
+
+    def _rebase(self, key: int, revision: int, held: int | None) -> bool:
+        """Whether a worker whose base is of revision `held` can take a difference."""
+        base = self._bases.get(key)
+        if base is None or base.revision != revision:
+            served = self._served(key)
+            bits = served.view(INTEGERS[served.itemsize]).cpu()
+            if base is None:
+                base = self._bases[key] = _Base(revision, bits.clone(memory_format=torch.contiguous_format))
+            else:
+                base.previous = base.revision if held == base.revision else -1
+                if base.previous >= 0:
+                    into = torch.empty_like(base.bits) if base.difference is None else base.difference
+                    base.difference = torch.sub(bits, base.bits, out=into)
+                base.revision = revision
+                base.bits.copy_(bits)
+        return held == base.previous
+
+    def _bucket(self, needs: tuple[tuple[int, _Need], ...], shares_memory: bool) -> WeightBucket:
+        if needs not in self._buckets:
+            items = [item for key, need in needs for item in self._items(key, need)]
+            bucket = buckets.pack(items, self._pool if shares_memory else None)
+            bucket.packed = {}
+            self._buckets[needs] = WeightBucket(next(self._ids), bucket)
+        return self._buckets[needs]
+
+    def _items(self, key: int, need: _Need) -> list[Item]:
+        if need == DIFFERENCE:
+            difference = self._bases[key].difference
+            assert difference is not None
+            return [Item(key, DIFFERENCE, (difference,))]
+        if need == BASE:
+            return [Item(key, BASE, (self._bases[key].bits.view(self._served(key).dtype),))]
+        if isinstance(need, str):
+            return [Item(key, SET, (self.held(key),))]
+        changes = [change for _, change, _ in self._histories[key].changes][-need:]
         if row_sets := [change for change in changes if isinstance(change, Tensor)]:
-            rows = torch.cat(row_sets).unique() if needed > 1 else row_sets[0]
-            return [Item(index, ROWS, (rows[None], self.held(index).index_select(0, rows)))]
-        return [Item(index, *change) for change in changes if isinstance(change, coding.Encoded)]
+            rows = torch.cat(row_sets).unique() if need > 1 else row_sets[0]
+            return [Item(key, ROWS, (rows[None], self.held(key).index_select(0, rows)))]
+        return [Item(key, *change) for change in changes if isinstance(change, coding.Encoded)]

@@ -3,16 +3,16 @@
 import torch
 from torch import Tensor
 
+from paramserver.core.modes import Mode, Pushes
 from paramserver.protocol.errors import Error
 from paramserver.protocol.tensors import buckets
+from paramserver.protocol.tensors.average import Totals
 from paramserver.protocol.tensors.buckets import SET, Item
 from paramserver.protocol.tensors.optimizers import is_stock
 from paramserver.protocol.transport import shared_memory
-from paramserver.protocol.transport.transfers import Bucket
+from paramserver.protocol.transport.memory import Bucket
+from paramserver.server.publisher import Changes
 from paramserver.server.state import TrainingState
-
-Changes = dict[int, Tensor | None]
-"""The tensors that changed, each with the rows that did, or None for all."""
 
 OUTER_RATE = 1.0
 OUTER_MOMENTUM = 0.5
@@ -21,7 +21,7 @@ PLAIN_EXCHANGES = 3
 
 
 class UpdateRule:
-    """`sync`: one step of the script's optimizer."""
+    """Training alone: one step of the script's optimizer."""
 
     shared_weights: Bucket | None = None
     overlaps_workers = False
@@ -29,12 +29,9 @@ class UpdateRule:
 
     def __init__(self, store: TrainingState) -> None:
         self.store = store
-        self._digests: dict[int, bytes] = {}
-        """Of the tensors that only a hook could have changed, as the last step left them."""
 
     def begin_loop(self) -> None:
         """The script has had the model."""
-        self._digests = {}
         # A gradient that it left behind would be stepped whenever the workers send none.
         self.store.model.model.zero_grad()
 
@@ -52,13 +49,40 @@ class UpdateRule:
     def close(self) -> None:
         pass
 
+    def update(
+        self, means: dict[int, Tensor], totals: Totals, *, steps: int, version: int, look_ahead: bool = False
+    ) -> Changes:
+        """The one place where the training state moves on."""
+        changes = self.apply(means, look_ahead)
+        self.store.advance_schedules(steps)
+        self.store.version = version
+        self.store.totals.merge(totals.sums)
+        return changes
+
+    def apply(self, means: dict[int, Tensor], look_ahead: bool) -> Changes:
+        self.store.optimizers.step(means, self.store.clip_norm)
+        return {}
+
+
+class PublishedRule(UpdateRule):
+    """`sync`: the same step, which also finds what workers must be sent."""
+
+    def __init__(self, store: TrainingState) -> None:
+        super().__init__(store)
+        self._digests: dict[int, bytes] = {}
+        """Of the tensors that only a hook could have changed, as the last step left them."""
+
+    def begin_loop(self) -> None:
+        super().begin_loop()
+        self._digests = {}
+
     def apply(self, means: dict[int, Tensor], look_ahead: bool) -> Changes:
         model, optimizers = self.store.model, self.store.optimizers
         changes = self._foreseen(means)
         # A hook can change anything, such as a frozen target network, so the only way to know is to look.
         others = [i for i in range(len(model)) if changes.get(i, True) is not None] if optimizers.hooked else []
         before = {index: self._digests.get(index) or buckets.digest(model[index]) for index in others}
-        optimizers.step(means, self.store.clip_norm)
+        super().apply(means, look_ahead)
         self._digests = {index: buckets.digest(model[index]) for index in others}
         return changes | {index: None for index in others if self._digests[index] != before[index]}
 
@@ -80,7 +104,7 @@ class UpdateRule:
         return changes
 
 
-class LookAheadRule(UpdateRule):
+class LookAheadRule(PublishedRule):
     """`async`: the same step, but workers get a guess at the weights that their gradient will meet."""
 
     overlaps_workers = True
@@ -162,3 +186,8 @@ class SharedMemoryRule(UpdateRule):
 
     def close(self) -> None:
         self.store.model.unalias()
+
+
+def rule_for(mode: Mode, store: TrainingState) -> UpdateRule:
+    rules = {Pushes.GRADIENTS: PublishedRule, Pushes.MOVES: OuterRule, Pushes.NOTHING: SharedMemoryRule}
+    return (LookAheadRule if mode.stale else rules[mode.pushes])(store)

@@ -33,20 +33,26 @@ class Average:
         self._sparse: defaultdict[int, list[tuple[Tensor, float]]] = defaultdict(list)
         self._products: defaultdict[int, list[tuple[Product, float]]] = defaultdict(list)
         self._scratch: dict[int, Tensor] = {}
-        self._owners: dict[int, object] = {}
 
-    def add(self, tensors: Mapping[int, Tensor | Product], weight: float, *, owner: object = None) -> None:
-        """Takes over the tensors' memory. An `owner` gets it back with `release`."""
+    def add(self, tensors: Mapping[int, Tensor | Product], weight: float) -> None:
+        """Takes over the tensors' memory."""
         self.weight += weight
+        self._include(tensors, weight)
+
+    def add_weighted(self, tensors: Mapping[int, Tensor | Product]) -> None:
+        """Tensors that are multiplied by their weight already. That weight comes through `add`."""
+        self._include(tensors, 1.0)
+
+    def _include(self, tensors: Mapping[int, Tensor | Product], weight: float) -> None:
         for key, tensor in tensors.items():
             if isinstance(tensor, Product):
                 self._products[key].append((tensor, weight))
                 if sum(len(product.right) for product, _ in self._products[key]) >= _RANK_TO_GATHER:
                     self._multiply_out(key)
             elif tensor.is_sparse:
-                self._sparse[key].append((tensor.clone() if owner else tensor, weight))
+                self._sparse[key].append((tensor, weight))
             elif key not in self._means:
-                self._means[key], self._weights[key], self._owners[key] = tensor, weight, owner
+                self._means[key], self._weights[key] = tensor, weight
             else:
                 self._weights[key] += weight
                 mean = self._means[key] = widened(self._means[key])
@@ -62,13 +68,6 @@ class Average:
         if key not in self._means:
             self._means[key] = self._scratch_for(key, left, gathered[0][0].shape)
         self._means[key].view(len(left), -1).addmm_(left, right, beta=earlier / total)
-
-    def release(self, owner: object) -> None:
-        """Move out of this owner's memory. In `sync` the update usually comes first, and nothing is copied."""
-        for key in [key for key, each in self._owners.items() if each is owner]:
-            mean = self._means[key]
-            self._means[key] = self._scratch_for(key, mean, mean.shape).copy_(mean)
-            del self._owners[key]
 
     def _scratch_for(self, key: int, like: Tensor, shape: torch.Size) -> Tensor:
         if key not in self._scratch or self._scratch[key].dtype != like.dtype:
@@ -88,8 +87,30 @@ class Average:
             total = sum(terms[1:], terms[0]).coalesce()
             means[key] = widened(means[key]).add_(total) if key in means else total
         self.weight, self._means, self._weights, self._sparse = 0.0, {}, {}, defaultdict(list)
-        self._owners = {}
         return means
+
+
+class Sum:
+    """Plain additions in the order given, so that a chain of workers and the server get the same bits."""
+
+    def __init__(self) -> None:
+        self._sums: dict[int, Tensor] = {}
+
+    def add(self, tensors: Mapping[int, Tensor | Product]) -> None:
+        """Takes over the tensors' memory."""
+        for key, term in tensors.items():
+            tensor = (term.left @ term.right).view(term.shape) if isinstance(term, Product) else term
+            if (earlier := self._sums.get(key)) is None:
+                self._sums[key] = tensor
+            elif earlier.is_sparse:
+                self._sums[key] = widened(tensor) + widened(earlier)
+            else:
+                self._sums[key] = widened(earlier).add_(tensor)
+
+    def take(self) -> dict[int, Tensor]:
+        """The sums, perhaps in a wider dtype."""
+        sums, self._sums = self._sums, {}
+        return sums
 
 
 class Totals:

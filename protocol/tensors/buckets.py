@@ -3,17 +3,18 @@
 import cmath
 import math
 import weakref
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, cast
 
 import torch
 import xxhash
 from torch import Tensor
 
 from paramserver.protocol.errors import ProtocolError
-from paramserver.protocol.messages import Entry, Part
+from paramserver.protocol.messages import Elements, Entry, Part
+from paramserver.protocol.transport.memory import ALIGNMENT, Bucket, allocate
 from paramserver.protocol.transport.shared_memory import Pool
-from paramserver.protocol.transport.transfers import ALIGNMENT, Bucket, Spare, aligned_bytes
 
 _DTYPE_NAMES = (
     "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float8_e4m3fn float8_e5m2 "
@@ -28,6 +29,13 @@ ROWS = "rows"
 """The form of indices and the values at them: a sparse gradient, or the rows of a weight that changed."""
 MASKED = "masked"
 """The form of a buffer's new value, with a mask of the elements that changed."""
+BASE = "base"
+"""The form of a new value that the worker also keeps aside, for differences to be added to."""
+DIFFERENCE = "difference"
+"""The form of a new value's bits less those of its base, as integers. It is exact, and packs well."""
+
+INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+"""By size in bytes."""
 
 
 class Item(NamedTuple):
@@ -41,7 +49,7 @@ def _padded(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
 
 
-def pack(items: Sequence[Item], pool: Pool | None = None, spare: Spare | None = None) -> Bucket:
+def pack(items: Sequence[Item], pool: Pool | None = None) -> Bucket:
     """Copy the items into one buffer, which is shared memory if a pool is given and has room."""
     entries = [
         Entry(item.tensor, item.form, tuple(Part(NAMES[part.dtype], tuple(part.shape)) for part in item.parts))
@@ -55,9 +63,33 @@ def pack(items: Sequence[Item], pool: Pool | None = None, spare: Spare | None = 
     elif size and any(part.is_cuda for part in parts):
         bucket = Bucket(entries, torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True).numpy().data)
     else:
-        bucket = spare.bucket(entries, size) if spare else Bucket(entries, aligned_bytes(size))
+        bucket = Bucket(entries, allocate(size))
+    bucket.elements = _elements(items)
     write(items, bucket)
     return bucket
+
+
+def _elements(items: Sequence[Item]) -> Elements:
+    sizes: Counter[str] = Counter(b1=0)
+    for item in items:
+        for part in item.parts:
+            width = part.itemsize // 2 if part.is_complex() else part.itemsize
+            floats = width > 1 and (part.is_floating_point() or part.is_complex())
+            sizes[f"{'d' if item.form == DIFFERENCE else 'f' if floats else 'b'}{width}"] += part.nbytes
+    return cast(Elements, sizes.most_common(1)[0][0])
+
+
+def grouped(sizes: Mapping[int, int], least: int) -> list[list[int]]:
+    """The keys in their order, cut into runs of at least `least` bytes, but for the last."""
+    groups: list[list[int]] = []
+    filled = least
+    for key, size in sizes.items():
+        if filled >= least:
+            groups.append([])
+            filled = 0
+        groups[-1].append(key)
+        filled += size
+    return groups
 
 
 def write(items: Sequence[Item], bucket: Bucket) -> None:

@@ -11,7 +11,7 @@ from paramserver.protocol import limits
 from paramserver.protocol.errors import UsageError
 from paramserver.protocol.messages import TensorSpec
 from paramserver.protocol.tensors import buckets
-from paramserver.protocol.transport.transfers import Bucket
+from paramserver.protocol.transport.memory import Bucket
 
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
 

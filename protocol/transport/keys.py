@@ -58,5 +58,10 @@ class Keys:
             )
         # A captured handshake lets guesses be checked offline, so each guess is made expensive.
         derived = hashlib.scrypt(clean_token(token).encode(), salt=b"paramserver 1", n=2**14, r=8, p=1, dklen=64)
-        server, worker = z85.encode(derived[:32]), z85.encode(derived[32:])
+        return cls.from_secrets(derived[:32], derived[32:])
+
+    @classmethod
+    def from_secrets(cls, server_secret: bytes, worker_secret: bytes) -> "Keys":
+        """Each is 32 bytes."""
+        server, worker = z85.encode(server_secret), z85.encode(worker_secret)
         return cls(server, zmq.curve_public(server), worker, zmq.curve_public(worker))

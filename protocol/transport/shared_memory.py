@@ -24,6 +24,8 @@ DIRECTORY = "/dev/shm"
 _PREAMBLE = 64
 """Holds the secret which proves that a peer named a segment and not some other file, and keeps tensors aligned."""
 
+_SPARE_SEGMENTS = 4
+
 
 def machine() -> str:
     """The same for all processes that share this machine's processors, in containers or not."""
@@ -86,9 +88,12 @@ class Pool:
         """None if the tensors must take the socket."""
         if size < self._smallest:
             return None
-        while self._spare:
-            if len((segment := self._spare.pop()).data) >= size:
-                return segment
+        fitting = [segment for segment in list(self._spare) if size <= len(segment.data) <= 2 * size + _PREAMBLE]
+        if fitting:
+            self._spare.remove(segment := min(fitting, key=lambda segment: len(segment.data)))
+            return segment
+        # Sizes that keep changing must not add up.
+        del self._spare[:-_SPARE_SEGMENTS]
         try:
             return Segment.create(size)
         except OSError:
@@ -103,5 +108,4 @@ class Pool:
             return None
 
     def give_back(self, segment: Segment) -> None:
-        if not self._spare:
-            self._spare.append(segment)
+        self._spare.append(segment)

@@ -1,10 +1,7 @@
-"""The two ends of the encrypted connection, and the mailbox that wakes the thread which owns one."""
+"""The two ends of the encrypted connection."""
 
 import contextlib
-import queue
-import socket
 from collections.abc import Iterator, Sequence
-from typing import Generic, TypeVar
 
 import zmq
 from zmq.utils import z85
@@ -17,7 +14,6 @@ from paramserver.protocol.transport.keys import Keys
 
 Socket = zmq.Socket[bytes]
 Context = zmq.Context[Socket]
-Item = TypeVar("Item")
 
 HEARTBEAT = 0.2
 """Seconds between signs of life. ZeroMQ's own heartbeats stay off: with a full queue they abort the process."""
@@ -85,7 +81,7 @@ def hang_up(dealer: Socket, monitor: Socket) -> None:
     dealer.close()
 
 
-def frames(message: Message, data: memoryview | None = None) -> list[bytes | memoryview]:
+def frames(message: Message, data: bytes | memoryview | None = None) -> list[bytes | memoryview]:
     header = wire.encode(message)
     return [header] if data is None else [header, data]
 
@@ -101,32 +97,3 @@ def waiting(link: Socket, most: int = 256) -> Iterator[list[zmq.Frame]]:
     with contextlib.suppress(zmq.Again):
         for _ in range(most):
             yield link.recv_multipart(zmq.DONTWAIT, copy=False)
-
-
-class Mailbox(Generic[Item]):
-    """A queue that a zmq.Poller can wait on, and that any thread can post to."""
-
-    def __init__(self) -> None:
-        self._items: queue.SimpleQueue[Item] = queue.SimpleQueue()
-        self._bell, self._ear = socket.socketpair()
-        self._bell.setblocking(False)
-        self._ear.setblocking(False)
-
-    def fileno(self) -> int:
-        return self._ear.fileno()
-
-    def post(self, item: Item) -> None:
-        self._items.put(item)
-        # A full bell is already ringing, and a closed one has no listener.
-        with contextlib.suppress(OSError):
-            self._bell.send(b"!")
-
-    def drain(self) -> Iterator[Item]:
-        with contextlib.suppress(BlockingIOError):
-            self._ear.recv(4096)
-        while not self._items.empty():
-            yield self._items.get()
-
-    def close(self) -> None:
-        self._bell.close()
-        self._ear.close()

@@ -1,13 +1,9 @@
-"""Moves a message's tensors across one connection, whichever way suits their size. It does no I/O of its own.
+"""Moves buckets across one connection, several at once and both ways. It does no I/O of its own.
 
-Small buckets ride in the message's second frame. Large ones are offered, sent in chunks against credit, and
-committed by the message itself, so a transfer that is cut off delivers nothing. Between processes on one machine
-the message only names a segment of shared memory.
+A small bucket rides in its message's second frame. A large one follows its message in chunks, against credit, as far
+as it is filled. Between processes on one machine the message only names a segment of shared memory.
 """
 
-import contextlib
-import mmap
-import sys
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -17,196 +13,264 @@ from itertools import count
 import msgspec
 import numpy as np
 
+from paramserver.protocol import limits
 from paramserver.protocol.errors import ProtocolError
-from paramserver.protocol.messages import Chunk, Compute, Credit, Entry, Message, Offer, Payload, Push, SegmentName
+from paramserver.protocol.messages import Abort, Carrier, Chunk, Credit, Message, Payload, Release, SegmentName
+from paramserver.protocol.tensors import packing
+from paramserver.protocol.transport.memory import Bucket, allocate
 from paramserver.protocol.transport.shared_memory import Segment
 
-ALIGNMENT = 64
 CHUNK = 128 << 10
 """Small enough that one arrives every few tenths of a second on a 5 Mbit link, which shows that the sender lives."""
 
 WINDOW = 1 << 20
 """Bytes in flight on one connection. It fills 1 Gbit at 8 ms of round trip."""
 
+CREDIT_EVERY = 2 * CHUNK
+
 INLINE = 256 << 10
-"""Buckets up to this size save the round trip of asking for credit."""
+"""Buckets up to this size need no credit."""
 
-_SEGMENTS_KEPT_OPEN = 2
+_SMALLEST_PACKED = 16 << 10
+_SEGMENTS_KEPT_OPEN = 8
 
-
-def aligned_bytes(size: int) -> memoryview:
-    """Large buffers are mapped on their own, because the heap would keep their memory after they are freed."""
-    if size > WINDOW:
-        return memoryview(_mapped(size))
-    raw = np.empty(size + ALIGNMENT, np.uint8)
-    start = -raw.ctypes.data % ALIGNMENT
-    return raw[start : start + size].data
-
-
-def _mapped(size: int) -> mmap.mmap:
-    if sys.platform != "linux":
-        return mmap.mmap(-1, size)
-    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-    # Touching a model's worth of small pages takes longer than copying it. A kernel may lack huge ones.
-    with contextlib.suppress(OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return memory
+Emit = Callable[[Message, bytes | memoryview | None], None]
 
 
 @dataclass(eq=False)
-class Bucket:
-    """Tensors laid end to end. Nobody writes to it once it is packed."""
-
-    entries: list[Entry]
-    data: memoryview
-    segment: Segment | None = None
-
-    def shared_payload(self) -> Payload:
-        assert self.segment
-        return Payload(self.entries, len(self.data), segment=self.segment.name)
-
-
-class Spare:
-    """Keeps the buffer of the last bucket that was let go, for the next of its size. Fresh pages are slow to touch."""
-
-    def __init__(self) -> None:
-        self._buffers: deque[memoryview] = deque(maxlen=1)
-
-    def bucket(self, entries: list[Entry], size: int) -> Bucket:
-        data = self._buffers.pop() if self._buffers else None
-        bucket = Bucket(entries, data if data is not None and len(data) == size else aligned_bytes(size))
-        weakref.finalize(bucket, self._buffers.append, bucket.data)
-        return bucket
-
-
-@dataclass
 class Outgoing:
     id: int
-    message: Compute | Push
     bucket: Bucket
+    admitted: bool
     sent: int = 0
     received: int = 0
-    committed: bool = False
 
 
-@dataclass
+@dataclass(eq=False)
 class Incoming:
-    id: int
-    size: int
-    data: memoryview | None = None
-    """None until it is admitted."""
-    received: int = 0
+    """A message, and as much of its bucket as has arrived."""
+
+    message: Message
+    bucket: Bucket | None = None
+    offer: Payload | None = None
+    """Set until it is admitted."""
+
+    @property
+    def complete(self) -> bool:
+        return not self.offer and not (self.bucket and self.bucket.missing)
+
+
+class Shrinkage:
+    """The fraction of their size that recent chunks had on the link."""
+
+    def __init__(self) -> None:
+        self._packed = self._raw = 1.0
+
+    def record(self, packed: int, raw: int) -> None:
+        self._packed, self._raw = 0.98 * self._packed + packed, 0.98 * self._raw + raw
+
+    def of(self, size: float) -> float:
+        return size * self._packed / self._raw
 
 
 class Channel:
-    """Both directions of one connection, with at most one transfer under way in each."""
-
-    def __init__(self, emit: Callable[[Message, memoryview | None], None], largest_bucket: int) -> None:
+    def __init__(self, emit: Emit, largest_bucket: int, *, admits_all: bool, peer_admits_all: bool) -> None:
+        """The server rations its memory, so it admits each large bucket with `admit`. A worker admits all."""
         self.shares_memory = False
-        self.outgoing: Outgoing | None = None
-        self.incoming: Incoming | None = None
-        self._emit = emit
-        self._largest_bucket = largest_bucket
+        self.packs = False
+        self.outgoing: dict[int, Outgoing] = {}
+        self.incoming: dict[int, Incoming] = {}
+        self.delivered = 0
+        """Bytes that the peer has confirmed, counted as they crossed the link."""
+        self.packed_out, self.packed_in = Shrinkage(), Shrinkage()
+        self._emit, self._largest_bucket = emit, largest_bucket
+        self._admits_all, self._peer_admits_all = admits_all, peer_admits_all
         self._ids = count()
+        self._unconfirmed: dict[tuple[int, int], int] = {}
         self._segments: dict[SegmentName, Segment] = {}
+        self._lent: dict[int, Bucket] = {}
+        """Shared memory that the peer may still be reading."""
+        self._released: deque[int] = deque()
 
-    def send(self, message: Message, bucket: Bucket | None = None) -> None:
+    def send(self, message: Message, bucket: Bucket | None = None, *, confirmed: bool = False) -> None:
+        """A `confirmed` bucket stays in `outgoing` until it has arrived, even if it is small."""
         if bucket is None:
             self._emit(message, None)
             return
-        assert isinstance(message, Compute | Push)
-        size = len(bucket.data)
+        assert isinstance(message, Carrier)
+        size, frame = len(bucket.data), None
+        payload = Payload(bucket.entries, size, elements=bucket.elements, released=self._take_released())
         if bucket.segment and self.shares_memory:
-            self._emit(msgspec.structs.replace(message, payload=bucket.shared_payload()), None)
-        elif size <= INLINE:
-            self._emit(msgspec.structs.replace(message, payload=Payload(bucket.entries, size)), bucket.data)
+            payload.transfer, payload.segment = next(self._ids), bucket.segment.name
+            self._lent[payload.transfer] = bucket
+        elif size <= INLINE and not bucket.missing:
+            frame, payload.packed = self._piece(bucket, 0, size)
+            if confirmed:
+                payload.transfer = next(self._ids)
+                self.outgoing[payload.transfer] = Outgoing(payload.transfer, bucket, admitted=True, sent=size)
+                self._unconfirmed[payload.transfer, 0] = len(frame)
         else:
-            self.outgoing = Outgoing(next(self._ids), message, bucket)
-            self._emit(Offer(self.outgoing.id, size), None)
+            payload.transfer = next(self._ids)
+            self.outgoing[payload.transfer] = Outgoing(payload.transfer, bucket, self._peer_admits_all)
+        self._emit(msgspec.structs.replace(message, payload=payload), frame)
+        self.pump()
+
+    def pump(self) -> None:
+        """Send what credit allows, oldest bucket first. Call it when more of a bucket has been filled."""
+        room = WINDOW - sum(each.sent - each.received for each in self.outgoing.values())
+        for each in self.outgoing.values():
+            bucket = each.bucket
+            while each.admitted and each.sent < (end := min(len(bucket.data), each.sent + CHUNK)) <= bucket.filled:
+                if room <= 0:
+                    return
+                piece, packed = self._piece(bucket, each.sent, end)
+                self._emit(Chunk(each.id, each.sent, packed), piece)
+                self._unconfirmed[each.id, each.sent] = len(piece)
+                self.packed_out.record(len(piece), end - each.sent)
+                room, each.sent = room - (end - each.sent), end
+
+    def _piece(self, bucket: Bucket, start: int, end: int) -> tuple[bytes | memoryview, bool]:
+        raw = bucket.data[start:end]
+        if not self.packs or len(raw) < _SMALLEST_PACKED:
+            return raw, False
+        # A small bucket that arrived in chunks may leave in one frame, so only whole chunks are remembered.
+        known = bucket.packed if bucket.packed is not None and len(raw) <= CHUNK else {}
+        if start not in known:
+            known[start] = packing.pack(raw, bucket.elements)
+        packed = known[start]
+        return (raw, False) if packed is None else (packed, True)
+
+    def abort_unfilled(self) -> None:
+        """Give up the buckets that nothing will fill any more."""
+        for each in [each for each in self.outgoing.values() if each.bucket.missing]:
+            del self.outgoing[each.id]
+            self._emit(Abort(each.id), None)
+        self._unconfirmed = {key: size for key, size in self._unconfirmed.items() if key[0] in self.outgoing}
+        self.pump()
+
+    def send_releases(self) -> None:
+        if self._released:
+            self._emit(Release(self._take_released()), None)
+
+    def _take_released(self) -> tuple[int, ...]:
+        return tuple(self._released.popleft() for _ in range(min(len(self._released), limits.TRANSFERS)))
 
     def close(self) -> None:
         """Let go of all memory now, without waiting for the garbage collector."""
-        self.outgoing = self.incoming = None
-        self._segments.clear()
+        for table in (self.outgoing, self.incoming, self._segments, self._lent):
+            table.clear()
 
-    def admit(self) -> None:
-        """Set memory aside for the offered transfer, and let it begin."""
-        assert self.incoming
-        self.incoming.data = aligned_bytes(self.incoming.size)
-        self._emit(Credit(self.incoming.id, 0), None)
+    def admit(self, incoming: Incoming) -> None:
+        """Set memory aside for an offered bucket, and let it begin."""
+        offer, incoming.offer = incoming.offer, None
+        assert offer and offer.transfer is not None
+        incoming.bucket = Bucket(offer.entries, allocate(offer.size), elements=offer.elements, missing=offer.size)
+        if not self._admits_all:
+            self._emit(Credit(offer.transfer, 0), None)
 
-    def receive(self, message: Message, frame: memoryview | None) -> Bucket | None:
-        """Take note of any message, and return the bucket that it delivers."""
+    def receive(self, message: Message, frame: memoryview | None) -> Incoming | None:
+        """Take any message. A large bucket's is returned again with each chunk, until it is complete or aborted."""
         match message:
-            case Offer(transfer, size):
-                if self.incoming:
-                    raise ProtocolError("a second transfer before the first was committed")
-                self.incoming = Incoming(transfer, self._checked(size))
             case Chunk():
-                self._take_chunk(message, frame)
+                return self._take_chunk(message, frame)
             case Credit():
                 self._spend(message)
-            case Compute(payload=Payload() as payload) | Push(payload=Payload() as payload):
-                return self.open(payload, frame)
+            case Abort(transfer):
+                return self.incoming.pop(transfer, None)
+            case Release(transfers):
+                self._release(transfers)
+            case Carrier(payload=Payload() as payload):
+                self._release(payload.released)
+                if payload.size > self._largest_bucket:
+                    raise ProtocolError(
+                        f"{payload.size:,} bytes of tensors, over this model's limit of {self._largest_bucket:,}"
+                    )
+                if payload.segment:
+                    return Incoming(message, self.open_shared(payload))
+                if frame is None:
+                    return self._take_offer(message, payload)
+                if payload.transfer is not None:
+                    self._emit(Credit(payload.transfer, payload.size), None)
+                return Incoming(message, _read(payload, frame))
+            case _:
+                return Incoming(message)
         return None
 
-    def open(self, payload: Payload, frame: memoryview | None) -> Bucket:
-        size = self._checked(payload.size)
-        if payload.segment:
-            segment = self._attach(payload.segment)
-            data: memoryview | None = segment.data[:size]
-        elif payload.transfer is not None:
-            incoming, self.incoming = self.incoming, None
-            whole = incoming and incoming.id == payload.transfer and incoming.received == incoming.size
-            segment, data = None, incoming.data if incoming and whole else None
-        elif frame is not None:
-            # ZeroMQ's own buffers may sit at any address.
-            segment, data = None, aligned_bytes(len(frame))
-            data[:] = frame
-        else:
-            segment, data = None, None
-        if data is None or len(data) != size:
-            raise ProtocolError(f"a message that declares {size:,} bytes of tensors and does not deliver them")
-        return Bucket(payload.entries, data, segment)
+    def _release(self, transfers: tuple[int, ...]) -> None:
+        for transfer in transfers:
+            self._lent.pop(transfer, None)
 
-    def _checked(self, size: int) -> int:
-        if size > self._largest_bucket:
-            raise ProtocolError(f"{size:,} bytes of tensors, over this model's limit of {self._largest_bucket:,}")
-        return size
-
-    def _attach(self, name: SegmentName) -> Segment:
-        if not self.shares_memory:
+    def open_shared(self, payload: Payload) -> Bucket:
+        if not self.shares_memory or not (name := payload.segment):
             raise ProtocolError("shared memory from another machine")
-        self._segments[name] = self._segments.pop(name) if name in self._segments else Segment.attach(name)
+        segment = self._segments.pop(name) if name in self._segments else Segment.attach(name)
+        self._segments[name] = segment
         if len(self._segments) > _SEGMENTS_KEPT_OPEN:
             del self._segments[next(iter(self._segments))]
-        return self._segments[name]
+        if payload.size > len(segment.data):
+            raise _undelivered(payload)
+        # Every view and tensor of this memory keeps the array alive, so the sender waits for the last of them.
+        array = np.frombuffer(segment.data, np.uint8, payload.size)
+        if payload.transfer is not None:
+            weakref.finalize(array, self._released.append, payload.transfer).atexit = False
+        return Bucket(payload.entries, array.data, segment)
 
-    def _take_chunk(self, chunk: Chunk, frame: memoryview | None) -> None:
-        incoming = self.incoming
-        if not incoming or incoming.data is None or (chunk.transfer, chunk.offset) != (incoming.id, incoming.received):
+    def _take_offer(self, message: Message, payload: Payload) -> Incoming:
+        if payload.transfer is None or not payload.size:
+            raise _undelivered(payload)
+        if payload.transfer in self.incoming or len(self.incoming) >= limits.TRANSFERS:
+            raise ProtocolError("a repeated transfer, or too many at once")
+        incoming = self.incoming[payload.transfer] = Incoming(message, offer=payload)
+        if self._admits_all:
+            self.admit(incoming)
+        return incoming
+
+    def _take_chunk(self, chunk: Chunk, frame: memoryview | None) -> Incoming:
+        incoming = self.incoming.get(chunk.transfer)
+        if not incoming or not (bucket := incoming.bucket) or chunk.offset != bucket.filled:
             raise ProtocolError("a chunk out of turn")
-        if not frame or chunk.offset + len(frame) > incoming.size:
+        slot = bucket.data[chunk.offset : chunk.offset + CHUNK]
+        if not frame or not (chunk.packed or len(frame) == len(slot)):
             raise ProtocolError("a chunk that does not fit its transfer")
-        incoming.received += len(frame)
-        incoming.data[chunk.offset : incoming.received] = frame
-        self._emit(Credit(incoming.id, incoming.received), None)
+        if chunk.packed:
+            packing.unpack(frame, bucket.elements, slot)
+        else:
+            slot[:] = frame
+        if bucket.packed is not None and chunk.packed:
+            bucket.packed[chunk.offset] = frame
+        self.packed_in.record(len(frame), len(slot))
+        bucket.missing -= len(slot)
+        if not bucket.missing:
+            del self.incoming[chunk.transfer]
+        if not bucket.missing or bucket.filled % CREDIT_EVERY == 0:
+            self._emit(Credit(chunk.transfer, bucket.filled), None)
+        return incoming
 
     def _spend(self, credit: Credit) -> None:
-        outgoing = self.outgoing
-        if not outgoing or credit.transfer != outgoing.id:
+        if not (outgoing := self.outgoing.get(credit.transfer)):
             return
+        size = len(outgoing.bucket.data)
         if not outgoing.received <= credit.received <= outgoing.sent:
             raise ProtocolError("credit for bytes that were not sent")
-        outgoing.received = credit.received
-        data = outgoing.bucket.data
-        while outgoing.sent < min(len(data), outgoing.received + WINDOW):
-            piece = data[outgoing.sent : outgoing.sent + CHUNK]
-            self._emit(Chunk(outgoing.id, outgoing.sent), piece)
-            outgoing.sent += len(piece)
-        if outgoing.sent == len(data) and not outgoing.committed:
-            outgoing.committed = True
-            payload = Payload(outgoing.bucket.entries, len(data), transfer=outgoing.id)
-            self._emit(msgspec.structs.replace(outgoing.message, payload=payload), None)
-        if outgoing.received == len(data):
-            self.outgoing = None
+        for offset in range(outgoing.received, credit.received, CHUNK):
+            self.delivered += self._unconfirmed.pop((outgoing.id, offset), 0)
+        outgoing.admitted, outgoing.received = True, credit.received
+        if outgoing.received == size:
+            del self.outgoing[outgoing.id]
+        self.pump()
+
+
+def _read(payload: Payload, frame: memoryview) -> Bucket:
+    if payload.size > INLINE or not (payload.packed or len(frame) == payload.size):
+        raise _undelivered(payload)
+    # ZeroMQ's own buffers may sit at any address.
+    data = allocate(payload.size)
+    if payload.packed:
+        packing.unpack(frame, payload.elements, data)
+    else:
+        data[:] = frame
+    return Bucket(payload.entries, data, elements=payload.elements)
+
+
+def _undelivered(payload: Payload) -> ProtocolError:
+    return ProtocolError(f"a message that declares {payload.size:,} bytes of tensors and does not deliver them")

@@ -81,7 +81,7 @@ class Simulation:
         self.loop, progress, version, applied, self.steps = self.checkpoint
         self.applied, self.accepted, self.whole_pushes = list(applied), [], set()
         self.core = Coordinator(POLICIES[self.mode], self.rules, version=version, first_lease=next(self.ids) << 20)
-        self.leases = {}
+        self.leases, self.partial_pushes = {}, set()
         for machine in self.machines:
             machine.connection = None
             self.at(self.random.uniform(0.1, 1), self.connect, machine)
@@ -105,8 +105,14 @@ class Simulation:
             match instruction:
                 case ev.Grant(lease):
                     self.grant(lease)
-                case ev.Accept(lease, staleness):
-                    self.accept(event, lease, staleness)
+                case ev.AwaitLink(worker):
+                    self.send(self.machine(worker), self.random.expovariate(200), ev.LinkFree(worker))
+                case ev.Commit(lease, staleness):
+                    self.commit(event, lease, staleness)
+                case ev.Discard(lease):
+                    self.seen["reopened"] += lease in self.partial_pushes and not isinstance(event, ev.Pushed)
+                    self.whole_pushes.discard(lease)
+                    self.partial_pushes.discard(lease)
                 case ev.Update(steps):
                     self.update(steps)
                 case ev.Finish():
@@ -121,8 +127,10 @@ class Simulation:
         if finished:
             self.finish_loop()
 
-    def accept(self, event, lease, staleness):
-        assert isinstance(event, ev.Pushed) and event.lease == lease.id, "only a whole push may count"
+    def commit(self, event, lease, staleness):
+        whole = isinstance(event, ev.Completed) or (isinstance(event, ev.Pushed) and event.complete)
+        assert whole and event.lease == lease.id, "only a whole push may count"
+        self.partial_pushes.discard(lease.id)
         assert lease.id in self.whole_pushes, "this push has counted before, or is from before a restart"
         self.whole_pushes.remove(lease.id)
         loop, version = self.leases[lease.id]
@@ -138,7 +146,7 @@ class Simulation:
         if self.mode == "sync" and self.work.kind is Kind.BATCHES:
             edges = (0, *self.work.batch_ends)
             assert sorted(self.accepted) == list(range(edges[self.steps], edges[self.steps + 1]))
-        assert self.accepted
+        assert self.accepted and not self.partial_pushes
         self.applied = sorted(self.applied + self.accepted) if self.work.portable else []
         self.accepted, self.steps = [], self.steps + steps
 
@@ -150,7 +158,8 @@ class Simulation:
         assert self.steps == self.ledger.steps
         roster = self.core.roster
         if self.core.policy and not self.core.gathering and roster.idle:
-            assert any(member.lease for member in roster), "there is work, a worker for it, and nothing under way"
+            under_way = self.partial_pushes or any(member.lease for member in roster)
+            assert under_way, "there is work, a worker for it, and nothing under way"
 
     def finish_loop(self):
         assert not self.accepted
@@ -202,16 +211,20 @@ class Simulation:
         if isinstance(event, ev.Pushed):
             self.whole_pushes.add(event.lease)
             machine.answers.append(event)
+            if not event.complete:
+                self.partial_pushes.add(event.lease)
         self.tell(event)
+
+    def machine(self, worker):
+        return next(machine for machine in self.machines if machine.id == worker)
 
     def grant(self, lease):
         assert lease.id not in self.leases
         self.leases[lease.id] = (self.loop, self.core.version)
         self.seen["duplicate"] += len(lease.task.leases) > 1
-        machine = next(machine for machine in self.machines if machine.id == lease.worker)
+        machine = self.machine(lease.worker)
         rng, worker = self.random, machine.id
         download = rng.expovariate(100) if machine.remote else 0
-        self.send(machine, download / 2, ev.LinkFree(worker))
         self.send(machine, download, ev.Delivered(worker, lease.id))
         self.send(machine, download, ev.Started(worker, lease.id))
         stormy = self.now < self.calm_at
@@ -226,9 +239,13 @@ class Simulation:
             machine.own_items -= len(lease.task.turns)
             if machine.remote:
                 self.send(machine, download + busy, ev.Uploading(worker))
-            self.send(
-                machine, 2 * download + busy, ev.Pushed(worker, lease.id, rng.choice([0, 1, 1, 1]), busy, download)
-            )
+            chained = POLICIES[self.mode].rounds and rng.random() < 0.4
+            push = ev.Pushed(worker, lease.id, rng.choice([0, 1, 1, 1]), busy, download, complete=not chained)
+            self.send(machine, 2 * download + busy, push)
+            if chained:
+                bad = stormy and rng.random() < 0.02
+                rest = ev.Rejected(worker, lease.id, "NaN") if bad else ev.Completed(worker, lease.id)
+                self.send(machine, 2 * download + busy + rng.expovariate(20), rest)
 
     # The faults
 

@@ -13,7 +13,7 @@ from paramserver.core.policies.asynchronous import AsyncPolicy
 from paramserver.core.policies.local import LocalPolicy
 from paramserver.core.policies.sync import SyncPolicy
 from paramserver.core.speed import whole_parts
-from paramserver.core.work import Failure, Kind, Rules, Work
+from paramserver.core.work import Failure, Kind, Rules, TaskState, Work
 
 
 def batches(size, count):
@@ -82,7 +82,7 @@ class Cluster:
 
     @property
     def counted(self):
-        return sorted(p for accept in self.given(ev.Accept) for turn in accept.lease.task.turns for p in turn)
+        return sorted(p for accept in self.given(ev.Commit) for turn in accept.lease.task.turns for p in turn)
 
 
 def test_training_waits_for_min_workers():
@@ -181,17 +181,47 @@ def test_a_worker_that_would_only_delay_is_left_out_and_tried_again():
     assert len(cluster.given(ev.LeftOut)) == 1
 
 
-def test_weights_go_to_one_remote_worker_at_a_time():
-    cluster = Cluster(batches(8, 1), workers=3, remote=True)
-    assert list(cluster.leases) == [0]
+def test_outside_rounds_a_lease_takes_the_version_of_its_turn_on_the_link():
+    cluster = Cluster(batches(2, 9), workers=2, policy=AsyncPolicy, remote=True)
+    assert not cluster.leases and cluster.given(ev.AwaitLink) == [ev.AwaitLink(0), ev.AwaitLink(1)]
     cluster.tell(ev.LinkFree(0))
-    assert list(cluster.leases) == [0, 1]
+    cluster.answer(0)
+    cluster.tell(ev.LinkFree(1))
+    assert cluster.leases[1].version == cluster.core.version == 1
 
 
-def test_a_stalled_worker_does_not_hold_the_turn():
-    cluster = Cluster(batches(8, 1), workers=2, remote=True)
-    cluster.tell(ev.Silent(0))
-    assert 1 in cluster.leases
+def answer_in_part(cluster, worker):
+    lease = cluster.leases.pop(worker)
+    cluster.tell(ev.Pushed(worker, lease.id, 1.0, complete=False))
+    return lease
+
+
+def test_an_update_waits_for_the_rest_of_a_push():
+    cluster = Cluster(batches(8, 1), workers=2)
+    lease = answer_in_part(cluster, 0)
+    cluster.answer(1)
+    assert lease.task.state is TaskState.ANSWERED and not cluster.given(ev.Update)
+    cluster.tell(ev.Completed(0, lease.id))
+    assert lease.task.state is TaskState.APPLIED and cluster.counted == list(range(8))
+
+
+@pytest.mark.parametrize("mishap", [ev.Lost(0), ev.Silent(0), None])
+def test_an_answered_share_opens_again_if_the_rest_of_its_push_cannot_come(mishap):
+    cluster = Cluster(batches(8, 1), workers=2)
+    lease = answer_in_part(cluster, 0)
+    cluster.answer(1)
+    cluster.tell(mishap or ev.Rejected(0, lease.id, "NaN"))
+    assert cluster.given(ev.Discard) == [ev.Discard(lease.id)]
+    cluster.tell(ev.Completed(0, lease.id))
+    assert cluster.leases[1].task is lease.task and not cluster.given(ev.Update)
+    cluster.answer(1)
+    assert cluster.counted == list(range(8)) and len(cluster.given(ev.Update)) == 1
+
+
+def test_even_shares_ignore_speed():
+    cluster = Cluster(batches(100, 30), workers=2, even=True)
+    cluster.work({0: 0.001, 1: 0.1}, updates=20)
+    assert [cluster.leases[worker].task.size for worker in (0, 1)] == [50, 50]
 
 
 def test_a_share_that_fails_on_two_workers_stops_the_run_before_a_third():
@@ -268,7 +298,7 @@ def test_a_cut_connection_is_not_held_against_the_share():
 def test_bounded_staleness_holds_and_starves_nobody(bound):
     cluster = Cluster(batches(16, 300), workers=8, policy=AsyncPolicy, max_staleness=bound)
     cluster.work([0.001] * 7 + [0.01], updates=10_000)
-    accepts = cluster.given(ev.Accept)
+    accepts = cluster.given(ev.Commit)
     assert cluster.counted == list(range(4800))
     assert max(accept.staleness for accept in accepts) == bound
     slow_leases = [grant for grant in cluster.given(ev.Grant) if grant.lease.worker == 7]
@@ -282,7 +312,7 @@ def test_unbounded_async_never_waits():
         cluster.answer(0)
     assert len(cluster.given(ev.Update)) == 10
     cluster.answer(1)
-    assert cluster.given(ev.Accept)[-1].staleness == 10
+    assert cluster.given(ev.Commit)[-1].staleness == 10
 
 
 def test_in_local_mode_a_faster_worker_takes_more_steps():

@@ -8,7 +8,18 @@ from tests.core.simulation import simulate
 
 def test_every_sample_counts_once_through_any_faults():
     seen = simulate(range(400))
-    for happening in ("duplicate", "Cancel", "LeftOut", "Halt", "kill", "freeze", "cut", "repeat", "restart"):
+    for happening in (
+        "duplicate",
+        "reopened",
+        "Cancel",
+        "LeftOut",
+        "Halt",
+        "kill",
+        "freeze",
+        "cut",
+        "repeat",
+        "restart",
+    ):
         assert seen[happening], f"no schedule had a {happening}"
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.utils.data import TensorDataset
 
+from paramserver.core.cost import Links
 from paramserver.launch import context
 from paramserver.protocol.codecs import coding
 from paramserver.protocol.tensors import buckets
@@ -47,7 +48,7 @@ def test_the_scripts_default_device_does_not_reach_what_stays_in_main_memory():
         rows, empty = buckets.unpack(bucket)
         assert buckets.rows(rows, table)[0].equal(indices) and empty.parts[0].is_cpu
         compression = Compression("auto", local=False)
-        compression.choose(Conditions([((256, 256), torch.float32)], 0.001, 2, 1e5, 1e5))
+        compression.choose(Conditions([((256, 256), torch.float32)], 0.001, Links(2, 1e5, 1e5)))
     assert compression.name == "lowrank"
 
 

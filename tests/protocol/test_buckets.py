@@ -11,7 +11,7 @@ from paramserver.protocol import messages as m
 from paramserver.protocol.errors import ProtocolError
 from paramserver.protocol.tensors import buckets
 from paramserver.protocol.tensors.buckets import SET, Item
-from paramserver.protocol.transport.transfers import Bucket, aligned_bytes
+from paramserver.protocol.transport.memory import Bucket, allocate
 from tests.protocol.properties import seeded
 
 
@@ -29,7 +29,7 @@ from tests.protocol.properties import seeded
 def test_any_layout_gives_tensors_inside_the_bucket_or_a_protocol_error(layout, size):
     entries = [m.Entry(0, SET, (m.Part(dtype, tuple(shape)),)) for dtype, shape in layout]
     with contextlib.suppress(ProtocolError):
-        items = buckets.unpack(Bucket(entries, aligned_bytes(size)))
+        items = buckets.unpack(Bucket(entries, allocate(size)))
         assert [list(item.parts[0].shape) for item in items] == [shape for _, shape in layout]
         assert sum(item.parts[0].nbytes for item in items) <= size
 

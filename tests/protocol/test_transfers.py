@@ -13,72 +13,112 @@ from paramserver.protocol import wire
 from paramserver.protocol.errors import ProtocolError
 from paramserver.protocol.tensors import buckets
 from paramserver.protocol.tensors.buckets import SET, Item
+from paramserver.protocol.transport.shared_memory import Pool
 from paramserver.protocol.transport.transfers import CHUNK, INLINE, WINDOW, Channel
 from tests.protocol.properties import seeded
 
 
-class Wire:
-    """Two channels joined in memory."""
+def channel(emit=lambda *_: None, *, server=False):
+    return Channel(emit, 1 << 30, admits_all=not server, peer_admits_all=server)
 
-    def __init__(self):
-        self.forth, self.back = deque(), deque()
-        self.sender = Channel(lambda message, data: self.forth.append((message, data)), 1 << 30)
-        self.receiver = Channel(lambda message, data: self.back.append((message, data)), 1 << 30)
+
+class Wire:
+    """A worker's channel and the server's, joined in memory."""
+
+    def __init__(self, packs=False):
+        self.up, self.down = deque(), deque()
+        self.worker = channel(lambda *sent: self.up.append(sent))
+        self.server = channel(lambda *sent: self.down.append(sent), server=True)
+        self.worker.packs = self.server.packs = packs
 
     def pump(self):
-        delivered = None
-        while self.forth or self.back:
-            assert sum(len(data or b"") for _, data in self.forth) <= WINDOW + CHUNK
-            while self.forth:
-                message, data = self.forth.popleft()
-                delivered = self.receiver.receive(wire.decode(wire.encode(message)), data) or delivered
-                if isinstance(message, m.Offer):
-                    self.receiver.admit()
-            while self.back:
-                self.sender.receive(*self.back.popleft())
-        return delivered
+        """The messages that arrive whole, with their buckets."""
+        arrived = []
+        while self.up or self.down:
+            for queue, receiver in ((self.up, self.server), (self.down, self.worker)):
+                assert sum(len(data) for message, data in queue if isinstance(message, m.Chunk)) <= WINDOW + CHUNK
+                while queue:
+                    message, data = queue.popleft()
+                    incoming = receiver.receive(
+                        wire.decode(wire.encode(message)), None if data is None else memoryview(data)
+                    )
+                    if incoming and incoming.offer:
+                        receiver.admit(incoming)
+                    if incoming and incoming.complete:
+                        arrived.append(incoming)
+        return arrived
 
 
-PUSH = m.Push(1, 1.0, 1, {}, 0.0, 0.0)
+def bucket_of(tensor, pool=None):
+    return buckets.pack([Item(0, SET, (tensor,))], pool)
 
 
-@pytest.mark.parametrize("size", [0, 64, INLINE, INLINE + 64, WINDOW, 3 * WINDOW + 64])
-def test_a_bucket_of_any_size_arrives_within_its_credit(size):
-    sent, link = torch.randint(0, 256, (size,), dtype=torch.uint8), Wire()
-    link.sender.send(PUSH, buckets.pack([Item(0, SET, (sent,))]))
-    assert torch.equal(buckets.unpack(link.pump())[0].parts[0], sent)
-    assert link.sender.outgoing is link.receiver.incoming is None
+def content(incoming):
+    return buckets.unpack(incoming.bucket)[0].parts[0]
 
 
-def test_a_transfer_with_a_chunk_missing_delivers_nothing():
-    channel = Channel(lambda *_: None, 1 << 20)
-    channel.receive(m.Offer(0, 128), None)
-    channel.admit()
-    channel.receive(m.Chunk(0, 0), memoryview(bytes(64)))
-    with pytest.raises(ProtocolError):
-        channel.receive(m.Push(1, 1.0, 1, {}, 0.0, 0.0, m.Payload([], 128, transfer=0)), None)
+@pytest.mark.parametrize("packs", [False, True])
+def test_buckets_of_any_size_arrive_within_their_credit_several_at_once_and_both_ways(packs):
+    link = Wire(packs)
+    sent = [torch.randn(size // 4) for size in (0, 64, INLINE, INLINE + 64, WINDOW, 3 * WINDOW + 64) * 2]
+    for number, tensor in enumerate(sent):
+        (link.worker if number < 6 else link.server).send(m.Weights(number), bucket_of(tensor))
+    arrived = {incoming.message.bucket: content(incoming) for incoming in link.pump()}
+    assert all(torch.equal(arrived[number], tensor) for number, tensor in enumerate(sent))
+    assert not any((link.worker.outgoing, link.worker.incoming, link.server.outgoing, link.server.incoming))
+    assert (link.server.packed_in.of(1) < 0.9) == packs
+
+
+def test_a_bucket_goes_as_far_as_it_is_filled_and_may_be_aborted():
+    link, sent = Wire(), torch.randn(CHUNK)
+    whole, abandoned = bucket_of(sent), bucket_of(sent)
+    for bucket in (whole, abandoned):
+        bucket.missing = CHUNK
+        link.worker.send(m.Gradients(1), bucket)
+    assert not link.pump()
+    assert [incoming.bucket.filled for incoming in link.server.incoming.values()] == [3 * CHUNK] * 2
+    whole.missing = 0
+    link.worker.abort_unfilled()
+    (arrived,) = link.pump()
+    assert torch.equal(content(arrived), sent) and not link.server.incoming
+
+
+def test_shared_memory_is_not_written_again_while_any_tensor_of_it_lives():
+    link, pool = Wire(), Pool()
+    link.worker.shares_memory = link.server.shares_memory = True
+
+    def push(value):
+        link.server.send_releases()
+        link.pump()
+        link.worker.send(m.Gradients(1), bucket_of(torch.full((1 << 14,), value), pool))
+        (incoming,) = link.pump()
+        return content(incoming), incoming.bucket.segment.name
+
+    kept, first = push(1.0)
+    second = push(2.0)[1]
+    assert push(3.0)[1] == second != first
+    assert kept.eq(1).all()
 
 
 @seeded
 @given(
     st.lists(
         st.tuples(
-            st.builds(m.Offer, st.integers(0, 1), st.sampled_from([0, 64, 128, 2**62]))
-            | st.builds(m.Chunk, st.integers(0, 1), st.sampled_from([0, 64, 128]))
+            st.builds(m.Chunk, st.integers(0, 1), st.sampled_from([0, 64, 128]), st.booleans())
             | st.builds(m.Credit, st.integers(0, 1), st.sampled_from([0, 2**62]))
-            | st.builds(m.Payload, st.just([]), st.sampled_from([0, 64, 128]), st.sampled_from([None, 0, 1])).map(
-                lambda payload: m.Push(1, 1.0, 1, {}, 0.0, 0.0, payload)
-            ),
+            | st.builds(m.Abort, st.integers(0, 1))
+            | st.builds(
+                m.Payload, st.just([]), st.sampled_from([0, 64, 128, 2**62]), st.sampled_from([None, 0, 1])
+            ).map(lambda payload: m.Gradients(1, payload=payload)),
             st.sampled_from([None, b"", b"\1" * 64, b"\1" * 200]),
         ),
         max_size=6,
     )
 )
 def test_any_sequence_of_transfer_messages_delivers_only_bytes_that_were_sent(sequence):
-    channel = Channel(lambda *_: None, 1 << 20)
+    receiver = channel()
     with contextlib.suppress(ProtocolError):
         for message, frame in sequence:
-            if bucket := channel.receive(message, frame if frame is None else memoryview(frame)):
-                assert bytes(bucket.data) == b"\1" * message.payload.size
-            if isinstance(message, m.Offer):
-                channel.admit()
+            incoming = receiver.receive(message, frame if frame is None else memoryview(frame))
+            if incoming and incoming.complete:
+                assert bytes(incoming.bucket.data) == b"\1" * incoming.message.payload.size

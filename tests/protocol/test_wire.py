@@ -33,7 +33,7 @@ SAMPLES = [
         [[{"lr": 0.1, "betas": (0.9, 0.99), "amsgrad": False}]],
         payload=PAYLOAD,
     ),
-    m.Push(5, 2.0, 2, {"loss": (1.0, 2.0)}, 0.1, 0.0, PAYLOAD),
+    m.Push(5, 2.0, 2, {"loss": (1.0, 2.0)}, 0.1, 0.0, payload=PAYLOAD),
     m.Ready((0, 0, 0), m.Source("batches", 10), 1, [(0, b"digest")]),
     m.Chunk(1, 0),
     m.Goodbye("why"),
@@ -134,7 +134,9 @@ def test_fixed_bytes_decode_to_the_same_tensors_on_any_machine():
     ]
     push = wire.decode(header)
     assert (push.lease, push.weight, push.metrics) == (7, 2.0, {"loss": (1.5, 2.0)})
-    items = buckets.unpack(Channel(None, 1000).receive(push, memoryview(data)))
+    items = buckets.unpack(
+        Channel(None, 1000, admits_all=True, peer_admits_all=True).receive(push, memoryview(data)).bucket
+    )
     torch.testing.assert_close([item.parts[0] for item in items], expected, rtol=0, atol=0)
     assert bytes(buckets.pack([Item(index, SET, (value,)) for index, value in enumerate(expected)]).data) == data
 

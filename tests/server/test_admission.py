@@ -160,8 +160,7 @@ def test_bad_messages_are_refused_and_training_goes_on(lab, peers):
         peer.send(header)
         assert reason in peer.expect(m.Refusal).reason
     greedy = peers(server)
-    greedy.lease()
-    greedy.send(m.Offer(0, 1 << 40))
+    greedy.send(m.Push(greedy.lease(), 1.0, 1, {}, 0.0, 0.0, payload=m.Payload([], 1 << 40, transfer=0)))
     assert "over this model's limit" in greedy.expect(m.Refusal).reason
     finish_training(lab, server)
 
@@ -190,7 +189,7 @@ GOOD = Item(0, SET, (torch.ones(16, dtype=torch.float64),))
 def test_a_bad_push_is_refused_whole(lab, peers, payload, reason):
     server = lab.server(*Momentum.argv())
     peer = peers(server)
-    peer.send(m.Push(peer.lease(), 12.0, 12, {}, 0.0, 0.0, payload[0]), payload[1])
+    peer.send(m.Push(peer.lease(), 12.0, 12, {}, 0.0, 0.0, payload=payload[0]), payload[1])
     assert reason in server.wait_for(r'from worker 0 \("peer"\) was refused.*\n')[0]
     peer.send(m.Goodbye())
     finish_training(lab, server)

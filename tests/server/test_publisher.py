@@ -1,5 +1,7 @@
 """Whatever a worker has missed, after its next bucket it holds exactly what the server takes it to hold."""
 
+from itertools import count
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -8,11 +10,14 @@ from torch import nn
 
 from paramserver.checkpoint import snapshot
 from paramserver.loops.checks import checked_state
+from paramserver.loops.publishing import ModelPublisher
 from paramserver.protocol.tensors import buckets
 from paramserver.protocol.tensors.model import ModelTensors
-from paramserver.server.publisher import LONGEST_HISTORY, Holding, Publisher
-from paramserver.server.updates import LookAheadRule, OuterRule, UpdateRule
+from paramserver.server.publisher import LONGEST_HISTORY
+from paramserver.server.updates import LookAheadRule, OuterRule, PublishedRule
 from paramserver.worker.replica import Replica
+
+IDS = count()
 
 
 def make_model():
@@ -28,9 +33,9 @@ class Server:
         if saved:
             snapshot.restore(self.store, saved, arrived=False)
         self.step = step_type(self.store)
-        self.publisher = Publisher(self.store, self.step)
+        self.publisher = ModelPublisher(self.store, self.step)
         self.publisher.resume()
-        self.publisher.compress(codec)
+        self.publisher.use_codec(codec)
 
     def update(self, leave_out=None):
         means = {}
@@ -38,8 +43,8 @@ class Server:
             means[index] = torch.randn_like(self.store.model[index])
             if "table" in self.store.model.manifest[index].name:
                 means[index] = (means[index] * (torch.rand(50, 1) < 0.1)).to_sparse(1)
-        self.publisher.prepare(means)
-        self.publisher.publish(self.step.apply(means, look_ahead=leave_out is None))
+        self.publisher.before_update(means)
+        self.publisher.after_update(self.step.apply(means, look_ahead=leave_out is None))
         self.store.version += 1
 
     def edit(self, index):
@@ -51,24 +56,26 @@ class Server:
 
 class Worker:
     def __init__(self):
-        self.replica, self.holding = Replica(ModelTensors(make_model())), Holding()
+        self.replica, self.id = Replica(ModelTensors(make_model())), next(IDS)
 
-    def pull(self, server):
-        bucket = server.publisher.bucket_for(self.holding, shares_memory=False)
-        self.replica.load(bucket)
+    def pull(self, server, packs=False):
+        self.got = [each.bucket for each in server.publisher.weights_for(self.id, packs=packs)]
+        self.replica.load(self.got)
         for index in range(len(self.replica.model)):
             assert buckets.digest(self.replica.model[index]) == buckets.digest(server.publisher.held(index))
-        return len(bucket.data)
+        return sum(len(bucket.data) for bucket in self.got)
 
 
 CODECS = [None, "bf16", "fp16", "int8", "int4", "lowrank:2"]
 HAPPENINGS = st.tuples(
-    st.sampled_from(["update"] * 4 + ["pull"] * 4 + ["partial", "many", "edit", "replace", "switch", "restart"]),
+    st.sampled_from(
+        ["update"] * 4 + ["pull"] * 4 + ["unpacked", "partial", "many", "edit", "replace", "switch", "restart"]
+    ),
     st.integers(0, 4),
 )
 
 
-@pytest.mark.parametrize("step_type", [UpdateRule, LookAheadRule, OuterRule])
+@pytest.mark.parametrize("step_type", [PublishedRule, LookAheadRule, OuterRule])
 @settings(derandomize=True, deadline=None, database=None, max_examples=40)
 @given(st.sampled_from(CODECS), st.lists(HAPPENINGS, min_size=5, max_size=25))
 def test_the_mirror_equals_each_workers_weights_after_any_faults(step_type, codec, happenings):
@@ -81,27 +88,39 @@ def test_the_mirror_equals_each_workers_weights_after_any_faults(step_type, code
         elif what == "partial":
             server.update(leave_out=which)
         elif what == "pull":
+            workers[which].pull(server, packs=which > 0)
+        elif what == "unpacked":
             workers[which].pull(server)
         elif what == "edit":
             server.edit(which)
         elif what == "replace":
             workers[which] = Worker()
         elif what == "switch":
-            server.publisher.compress(codec := CODECS[which])
+            server.publisher.use_codec(codec := CODECS[which])
         else:
             server.publisher.settle()
             mirror = dict(server.store.extras.get("mirror", {}))
             server = Server(step_type, codec, snapshot.capture(server.store, copy_weights=True))
             assert all(torch.equal(server.publisher.held(index), kept) for index, kept in mirror.items())
             for worker in workers:
-                worker.holding = Holding(digests=worker.replica.digests(server.store.frozen()))
+                server.publisher.declared(worker.id, worker.replica.digests(server.store.frozen()).items())
     for worker in workers:
         worker.pull(server)
 
 
 def test_a_worker_that_keeps_up_gets_only_the_compressed_differences():
-    server, worker = Server(UpdateRule, "lowrank:2"), Worker()
+    server, worker = Server(PublishedRule, "lowrank:2"), Worker()
     whole = worker.pull(server)
     server.update()
     assert worker.pull(server) < whole / 10
     assert worker.pull(server) == 0
+
+
+def test_a_worker_that_keeps_up_gets_exact_differences_whatever_its_script_does_to_its_weights():
+    server, worker = Server(PublishedRule, None), Worker()
+    for _ in range(2):
+        worker.pull(server, packs=True)
+        server.update()
+    worker.replica.model.model["wide"].weight.data.mul_(2)
+    worker.pull(server, packs=True)
+    assert {entry.form for entry in worker.got[0].entries} == {buckets.DIFFERENCE, buckets.ROWS}

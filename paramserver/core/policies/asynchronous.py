@@ -62,6 +62,10 @@ class AsyncPolicy(Policy):
         super().accept(task)
         self._answered_size += task.size
 
+    def reopen(self, task: Task) -> None:
+        super().reopen(task)
+        self._answered_size -= task.size
+
     def apply(self) -> int:
         self._answered_size = 0
         self._fractions = {}
@@ -94,6 +98,6 @@ class AsyncPolicy(Policy):
     def _fraction(self, member: Member, batch: int) -> float:
         if member.id not in self._fractions:
             members = self.roster.available()
-            parts = speed.proportions(batch, [other.speed for other in members])
+            parts = speed.proportions(batch, [speed.Speed() if self.rules.even else other.speed for other in members])
             self._fractions = {other.id: part / batch for other, part in zip(members, parts, strict=True)}
         return self._fractions[member.id]

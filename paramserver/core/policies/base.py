@@ -7,7 +7,7 @@ from paramserver.core.events import Instruction
 from paramserver.core.failures import enough_workers_at_risk
 from paramserver.core.ledger import Ledger
 from paramserver.core.roster import Member, Roster
-from paramserver.core.work import Rules, Task
+from paramserver.core.work import Rules, Task, TaskState
 
 Assignments = Iterator[tuple[Member, Task]]
 """The coordinator leases each task before it asks for the next."""
@@ -15,6 +15,9 @@ Assignments = Iterator[tuple[Member, Task]]
 
 class Policy(ABC):
     """Lives for one loop."""
+
+    rounds = False
+    """Whether all workers start together. If not, each waits for the link, and then gets the newest weights."""
 
     def __init__(self, ledger: Ledger, roster: Roster, rules: Rules) -> None:
         self.ledger = ledger
@@ -43,8 +46,13 @@ class Policy(ABC):
         """The worker has become idle."""
 
     def accept(self, task: Task) -> None:
-        task.closed = True
+        task.state = TaskState.ANSWERED
         self.answered.append(task)
+
+    def reopen(self, task: Task) -> None:
+        """Undo `accept`."""
+        task.state = TaskState.OPEN
+        self.answered.remove(task)
 
     def apply(self) -> int:
         tasks, self.answered = self.answered, []

@@ -15,6 +15,8 @@ class LocalPolicy(SyncPolicy):
     def cut_round(self, members: list[Member], first: int) -> Round:
         ledger = self.ledger
         counts = steps_for(members, int(min(self.rules.local_steps, ledger.steps_left)), self._turn_size(len(members)))
+        if self.rules.even:
+            counts = [max(counts)] * len(counts)
         if not ledger.work.portable:
             turns = [range(first + step, first + step + 1) for count in counts for step in range(count)]
         else:

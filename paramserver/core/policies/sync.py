@@ -17,7 +17,7 @@ REST_PER_SECOND_LOST = 20
 
 
 class SyncPolicy(Policy):
-    plans_ahead = True
+    rounds = plans_ahead = True
 
     def __init__(self, ledger: Ledger, roster: Roster, rules: Rules) -> None:
         super().__init__(ledger, roster, rules)
@@ -54,6 +54,10 @@ class SyncPolicy(Policy):
         super().accept(task)
         self._unanswered.remove(task)
 
+    def reopen(self, task: Task) -> None:
+        super().reopen(task)
+        self._unanswered.add(task)
+
     def abandon(self, task: Task) -> None:
         super().abandon(task)
         if task.closed:
@@ -80,7 +84,7 @@ class SyncPolicy(Policy):
 
     def _choose_members(self, now: float) -> list[Member]:
         present = [member for member in self.roster.available() if not member.late(now)]
-        if self.ledger.work.kind is not Kind.BATCHES or not self.plans_ahead:
+        if self.ledger.work.kind is not Kind.BATCHES or not self.plans_ahead or self.rules.even:
             return present
         for member in present:
             if member.left_out_until is not None and now >= member.left_out_until:
@@ -109,9 +113,11 @@ class SyncPolicy(Policy):
             return {member.id: ledger.issue([ledger.take(1)], [step]) for member in members if ledger.pool}
         _, total = ledger.next_batch()
         needed = max(1, total // speed.SMALLEST_SHARE)
-        if needed < len(members):
+        if self.rules.even:
+            members = sorted(members, key=lambda member: member.id)[:needed]
+        elif needed < len(members):
             members = sorted(members, key=lambda member: member.speed.seconds(speed.SMALLEST_SHARE))[:needed]
-        parts = speed.proportions(total, [member.speed for member in members])
+        parts = [1.0] * len(members) if self.rules.even else speed.proportions(total, [m.speed for m in members])
         if len(members) > 1:
             untried = [member.on_trial and not member.speed.measurements for member in members]
             parts = [speed.JITTER if cautious else part for part, cautious in zip(parts, untried, strict=True)]

@@ -19,6 +19,7 @@ from paramserver.protocol.messages import Position
 from paramserver.protocol.tensors import buckets
 from paramserver.protocol.tensors.average import Average, Totals
 from paramserver.server.state import TrainingState
+from paramserver.server.updates import UpdateRule
 from paramserver.settings import Settings
 from paramserver.worker.loading import Feed, Feeds, Turn
 from paramserver.worker.replica import Replica
@@ -45,6 +46,7 @@ class Alone(Role):
             raise
         self._threads = ThreadBudget(settings.threads)
         self._feeds = Feeds(settings.max_share, alone=True)
+        self._rule = UpdateRule(store)
         self._replica = Replica(store.model)
         self._gradients = GradientWatch(store.model)
         self._groups = self._samples = 0
@@ -125,10 +127,7 @@ class Alone(Role):
         with self._interrupts:
             steps = open_loop.ledger.apply([task])
             if weight:
-                store.optimizers.step(means, store.clip_norm)
-                store.advance_schedules(steps)
-                store.version += 1
-                store.totals.merge(totals.sums)
+                self._rule.update(means, totals, steps=steps, version=store.version + 1)
                 if self._metrics:
                     self._metrics.write(Update(store.version, open_loop.position[1], self._samples, totals))
         self._samples = 0

@@ -2,18 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Generator
-from typing import Any, Protocol
+from typing import Any
 
+from paramserver.monitor.status import Figures
 from paramserver.protocol.messages import Position
-from paramserver.protocol.tensors.average import Totals
 from paramserver.worker.loading import Turn
 from paramserver.worker.report import Report
 from paramserver.worker.sources import Loop
-
-
-class RunFigures(Protocol):
-    version: int
-    totals: Totals
 
 
 class Role(ABC):
@@ -22,7 +17,7 @@ class Role(ABC):
     ended_script = False
     """Whether it raised SystemExit because the run was over, which a handler at exit has no other way to see."""
     seed: int
-    figures: RunFigures
+    figures: Figures
 
     @abstractmethod
     def epochs(self, loop: int, total: int | None) -> Generator[int, None, None]: ...
@@ -40,7 +35,3 @@ class Role(ABC):
 
     def status(self) -> dict[str, Any]:
         raise NotImplementedError
-
-
-def describe(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__

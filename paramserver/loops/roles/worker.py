@@ -9,10 +9,9 @@ import numpy as np
 import torch
 
 from paramserver.launch.discovery import Finder
-from paramserver.loops.modes import MODES
-from paramserver.loops.roles.base import Role, describe
+from paramserver.loops.roles.base import Role
 from paramserver.monitor.progress import ProgressBar
-from paramserver.protocol.errors import Error, UsageError
+from paramserver.protocol.errors import Error, UsageError, describe
 from paramserver.protocol.messages import Goodbye, LoopOpened, Position
 from paramserver.protocol.tensors.model import ModelTensors
 from paramserver.protocol.tensors.optimizers import Optimizers
@@ -22,8 +21,9 @@ from paramserver.protocol.transport.keys import Keys
 from paramserver.settings import Settings
 from paramserver.worker.loading import Feeds, Turn
 from paramserver.worker.report import Report
-from paramserver.worker.session import RunOver, Session
+from paramserver.worker.session import Session
 from paramserver.worker.sources import Loop
+from paramserver.worker.state import RunOver
 
 log = logging.getLogger("paramserver")
 
@@ -38,7 +38,6 @@ def connect(model: ModelTensors, optimizers: Optimizers | None, settings: Settin
     session = Session(
         model,
         optimizers,
-        {name: mode.routine for name, mode in MODES.items()},
         locate=_locator(server, token),
         token=token,
         name=settings.name,
@@ -87,14 +86,14 @@ class WorkerRole(Role):
             raise SystemExit(0) from None
 
     def _next_open(self, loop: int) -> LoopOpened:
-        while not self._session.opened:
+        while not self._session.state.opened:
             self._session.listen()
-        if self._session.opened.position[0] < loop:
+        if self._session.state.opened.position[0] < loop:
             raise Error(
                 "The server is in an earlier loop of the script than this worker, which cannot go back. "
                 "Start this worker again."
             )
-        return self._session.opened
+        return self._session.state.opened
 
     def epochs(self, loop: int, total: int | None) -> Generator[int, None, None]:
         previous = None
@@ -117,8 +116,8 @@ class WorkerRole(Role):
             cleanup.callback(self._progress.hide)
             feed = None
             # Past a loop that stands alone there may be nothing but the script's end, which is for the server only.
-            while session.opened or stands_alone or session.closed is None or session.closed < position:
-                if not session.opened:
+            while (state := session.state).opened or stands_alone or state.closed is None or state.closed < position:
+                if not session.state.opened:
                     session.listen()
                     continue
                 if self._next_open(position[0]).position != position:

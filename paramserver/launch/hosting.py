@@ -1,0 +1,148 @@
+"""What a server has, under `join` and `parallel` alike: a port, a page, an announcement and local workers."""
+
+import logging
+import shlex
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from paramserver.core.modes import MODES, Pushes
+from paramserver.launch.context import Launch, ServerInfo, WorkerGroup
+from paramserver.launch.discovery import Announcement
+from paramserver.launch.interrupts import Terminated
+from paramserver.monitor.console import UNLISTED
+from paramserver.monitor.formatting import to_json
+from paramserver.monitor.reporter import Reporter
+from paramserver.monitor.status import Figures, Monitor
+from paramserver.protocol.errors import Error, UsageError, describe
+from paramserver.protocol.messages import Goodbye
+from paramserver.protocol.text import printable
+from paramserver.protocol.transport import interfaces, shared_memory
+from paramserver.protocol.transport.addresses import Address
+from paramserver.protocol.transport.keys import Keys
+from paramserver.server.admission import Admission
+from paramserver.server.compression import Compression
+from paramserver.server.connection import Connection
+from paramserver.server.listener import Listener
+from paramserver.settings import Settings
+from paramserver.worker.threads import ThreadBudget
+
+log = logging.getLogger("paramserver")
+
+
+def check_workers(settings: Settings, launch: Launch | None) -> None:
+    if settings.workers and not launch:
+        raise UsageError("`workers` starts copies of a script, so it needs `paramserver run` or `paramserver server`.")
+    if launch and launch.command == "run" and (needed := settings.min_workers or 1) > settings.workers:
+        raise UsageError(f"`run` starts {settings.workers} workers and needs {needed}. Raise --workers.")
+
+
+class Host:
+    def __init__(
+        self,
+        settings: Settings,
+        launch: Launch | None,
+        directory: Path,
+        figures: Figures,
+        *,
+        keys: Keys,
+        admission: Admission,
+        largest_bucket: int,
+    ) -> None:
+        """It listens from here on. Others learn of it with `invite`."""
+        self.mode = MODES[settings.mode]
+        self.closed_to_others = launch is not None and launch.command == "run"
+        self.peers: dict[int, Connection] = {}
+        """The workers as far as the script's thread has heard, by id."""
+        self.children: WorkerGroup | None = None
+        self.compression = Compression(settings.compress, local=self.mode.pushes is Pushes.MOVES)
+        self.monitor = Monitor(figures, self.mode, self.compression, settings.local_steps)
+        self._settings, self._launch, self._directory = settings, launch, directory
+        self._announcement: Announcement | None = None
+        self._machine = shared_memory.machine()
+        self._machines: Counter[str] = Counter()
+        self._server_computes = False
+        with ExitStack() as undo:
+            self.reporter = Reporter(self.monitor, directory, figures.version, settings)
+            undo.callback(self.reporter.close)
+            self.listener = Listener(settings.bind, keys, admission, largest_bucket)
+            undo.pop_all()
+        self.listener.inquiries.figures = lambda: to_json(self.reporter.status())
+        self.address = self.listener.address
+        self._threads = ThreadBudget(settings.threads)
+
+    def invite(self, secret: str, worker_arguments: Sequence[str]) -> None:
+        """Print the workers' command, open the page, announce the server and start its own workers with `secret`."""
+        self._print_worker_command(worker_arguments)
+        if self._settings.page:
+            self.reporter.open_page(self._settings.page)
+        if not self.closed_to_others:
+            self._announcement = Announcement(self.address)
+        if self._launch:
+            info = ServerInfo(self._settings, self.address, secret, self.listener.connected)
+            self.children = self._launch.start_workers(info)
+
+    def _print_worker_command(self, arguments: Sequence[str]) -> None:
+        log.info("Run directory: %s", self._directory, extra=UNLISTED)
+        if self.closed_to_others:
+            return
+        found = interfaces.reachable_at(self.address)
+        if self.address.loopback or not found:
+            where = "Only this machine can reach it. Start each worker with"
+            found = found or [Address("127.0.0.1", self.address.port)]
+        elif self.mode.pushes is Pushes.NOTHING:
+            where = f"{self.mode.name} takes workers on this machine only. Start each with"
+        else:
+            where = "On each other machine, run"
+        command = shlex.join(["paramserver", "worker", "--server", str(found[0]), *arguments])
+        others = (
+            f"\nIf that cannot connect, this machine is also {', '.join(map(str, found[1:]))}." if found[1:] else ""
+        )
+        log.info("Listening on port %d. %s:\n\n    %s\n%s", self.address.port, where, command, others, extra=UNLISTED)
+
+    def joined(self, peer: Connection, *, server_computes: bool) -> None:
+        """`server_computes` says that it does so while its workers do, and so needs cores of its own."""
+        self.peers[peer.id] = peer
+        self.monitor.joined(peer)
+        self._count(peer, 1, server_computes)
+
+    def lost(self, peer: Connection, *, server_computes: bool) -> None:
+        del self.peers[peer.id]
+        self.monitor.lost(peer)
+        self._count(peer, -1, server_computes)
+
+    def _count(self, peer: Connection, change: int, server_computes: bool) -> None:
+        self._machines[peer.machine] += change
+        self._machines, self._server_computes = +self._machines, server_computes
+        self.share_cores(with_workers=True)
+
+    def share_cores(self, *, with_workers: bool) -> None:
+        self._threads.share_with(self.neighbours(self._machine) if with_workers else 1)
+
+    def neighbours(self, machine: str) -> int:
+        """How many processes of the run compute on a machine at once."""
+        return self._machines[machine] + (machine == self._machine and self._server_computes)
+
+    def close(self, error: BaseException | None, last_steps: ExitStack | None = None) -> None:
+        """`last_steps` come once the workers have been told, and before they are waited for."""
+        with ExitStack() as steps:
+            steps.callback(self._threads.release)
+            if self.children:
+                steps.callback(self.children.stop, told=error is None)
+            if self._announcement:
+                steps.callback(self._announcement.close)
+            if last_steps:
+                steps.enter_context(last_steps)
+            steps.callback(self.reporter.close)
+            self.listener.close(self._goodbye_for(error))
+
+    def _goodbye_for(self, error: BaseException | None) -> Goodbye | None:
+        if error is None:
+            return Goodbye()
+        # A scheduler's SIGTERM, or a notebook's interrupt, is usually followed by a restart that workers can wait for.
+        if isinstance(error, Terminated) or (isinstance(error, KeyboardInterrupt) and not self._launch):
+            return None
+        if isinstance(error, KeyboardInterrupt):
+            return Goodbye("it was interrupted.")
+        return Goodbye(printable(str(error) if isinstance(error, Error) else describe(error)))

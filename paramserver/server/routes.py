@@ -1,0 +1,85 @@
+"""Which workers of a step go along a chain and which go direct, and the sending of their weights either way."""
+
+import time
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from statistics import mean
+
+from paramserver.core.cost import Links
+from paramserver.protocol.messages import WeightList
+from paramserver.protocol.transport.transfers import INLINE
+from paramserver.server import link
+from paramserver.server.chain import Chain
+from paramserver.server.compression import Conditions, Shapes
+from paramserver.server.connection import Connection
+from paramserver.server.listener import Listener
+from paramserver.server.publisher import WeightBucket
+
+SLOW_LINK = 0.5
+"""A chain is as slow as its slowest link, so a worker below this fraction of the others' rate stays direct."""
+
+
+class Routes:
+    def __init__(self, listener: Listener) -> None:
+        self._listener = listener
+        self._wanted: tuple[Connection, ...] = ()
+
+    def chain_for(self, peers: Sequence[Connection], size: int) -> Chain | None:
+        """The chain for a step that moves `size` bytes to or from each, if it is ready. If not, one starts to form."""
+        if not link.CHAIN or size <= INLINE or len(peers) < 2:
+            return None
+        chains, now = self._listener.chains, time.monotonic()
+        ready = chains.ready
+        members = ready.members if ready else ()
+        # A worker's first answers stay direct, where a fault shows whose it is.
+        known = [peer for peer in peers if peer.remote and peer.rates and peer.answers and peer.direct_until <= now]
+        rates = sorted(peer.rate or 0.0 for peer in known)
+        least = SLOW_LINK * rates[len(rates) // 2] if rates else 0.0
+        wanted = tuple(peer for peer in known if peer in members or (peer.rate or 0.0) >= least)
+        repeated, self._wanted = set(wanted) == set(self._wanted), wanted
+        # One odd step, such as an epoch's last, is no reason to form another.
+        if len(wanted) > 1 and set(wanted) != set(members) and (repeated or not ready) and now >= chains.paused_until:
+            self._listener.form_chain(wanted)
+            return None
+        return ready if set(members) <= set(peers) else None
+
+    def weights(self, chain: Chain | None, needed: Mapping[Connection, Sequence[WeightBucket]]) -> "Delivery":
+        return Delivery(self._listener, chain, needed)
+
+    def conditions(self, peers: Iterable[Connection], shapes: Shapes, compute: float) -> Conditions | None:
+        """None while no weights cross a network."""
+        remote = [peer for peer in peers if peer.remote and peer.rate]
+        if not remote or not shapes:
+            return None
+        packed = mean(sum(peer.link_bytes(0.5, 0.5)) for peer in remote)
+        return Conditions(shapes, compute, self.links(remote), self._listener.chains.ready is not None, packed)
+
+    def links(self, peers: Collection[Connection]) -> Links:
+        rates = [peer.rate or float("inf") for peer in peers]
+        return Links(len(rates), max(self._listener.schedule.capacity or 0.0, *rates), min(rates))
+
+
+class Delivery:
+    """One step's weights. Each lease names its buckets, and `send` follows the leases."""
+
+    def __init__(
+        self, listener: Listener, chain: Chain | None, needed: Mapping[Connection, Sequence[WeightBucket]]
+    ) -> None:
+        self._listener, self._needed = listener, needed
+        head = needed[chain.members[0]] if chain else ()
+        alike = chain and head and all(needed[member] == head for member in chain.members)
+        self._chain = chain if alike else None
+        self._forwarded = set(chain.members[1:]) if chain and alike else set()
+
+    def listed(self, peer: Connection) -> WeightList:
+        return [(each.id, each.digest if peer in self._forwarded else None) for each in self._needed[peer]]
+
+    def link_bytes(self, peer: Connection) -> int:
+        return link.link_bytes(peer, self._needed[peer])
+
+    def send(self, leases: Mapping[Connection, int]) -> None:
+        members = self._chain.members if self._chain else ()
+        if self._chain:
+            self._listener.forward(self._chain, {peer: leases[peer] for peer in members}, self._needed[members[0]])
+        for peer, lease in leases.items():
+            if peer not in members:
+                self._listener.publish(peer, lease, self._needed[peer])

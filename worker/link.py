@@ -1,0 +1,83 @@
+"""A worker's link to the server, as its computing thread sees it under `join` and `parallel` alike."""
+
+import contextlib
+import platform
+import queue
+import secrets
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from paramserver.protocol import limits, messages
+from paramserver.protocol.release import RELEASE
+from paramserver.protocol.tensors import buckets
+from paramserver.protocol.tensors.buckets import SET, Item
+from paramserver.protocol.text import printable
+from paramserver.protocol.transport import shared_memory
+from paramserver.protocol.transport.addresses import Address
+from paramserver.protocol.transport.keys import Keys
+from paramserver.worker.client import Client
+from paramserver.worker.connection import Received
+from paramserver.worker.weights import WeightQueue
+
+
+class ServerLink:
+    def __init__(
+        self, locate: Callable[[], Address], keys: Keys, *, name: str | None, wait: float, largest: int, **hello: Any
+    ) -> None:
+        """`hello` holds the fields of Hello that describe the model, or the lack of one."""
+        self.weights = WeightQueue(self.send)
+        self.connection = -1
+        """That of the latest Welcome to be received."""
+        self._pool: shared_memory.Pool | None = None
+        self._proof: shared_memory.Segment | None = None
+        if shared_memory.network():
+            with contextlib.suppress(OSError):
+                self._proof = shared_memory.Segment.create(0)
+        greeting = messages.Hello(
+            protocol=messages.VERSION,
+            release=RELEASE,
+            torch=str(torch.__version__),
+            name=printable(name or platform.node(), limits.NAME_LENGTH),
+            process=secrets.token_bytes(16),
+            machine=shared_memory.machine(),
+            network=shared_memory.network(),
+            segment=self._proof.name if self._proof else None,
+            **hello,
+        )
+        self._client = Client(locate, keys, greeting, wait, largest)
+
+    def all_read(self) -> bool:
+        return self._client.inbox.empty()
+
+    def receive(self) -> Received | BaseException:
+        """Wait for the next message, or for the error that has ended the link. Weights go to `weights` as well."""
+        received = None
+        while received is None:
+            # In slices, since Ctrl-C cannot interrupt a wait on Windows.
+            with contextlib.suppress(queue.Empty):
+                received = self._client.inbox.get(timeout=0.25)
+        match received:
+            case Received(connection, messages.Welcome() as welcome):
+                self.connection, self.weights = connection, WeightQueue(self.send)
+                self._pool = shared_memory.Pool() if welcome.shares_memory else None
+            case Received(_, messages.Weights() as message, bucket):
+                self.weights.put(message, bucket)
+        return received
+
+    def send(self, message: messages.Message, items: list[Item] | None = None, connection: int | None = None) -> None:
+        """A message for an earlier `connection` is dropped."""
+        bucket = None if items is None else buckets.pack(items, self._pool)
+        self._client.send(self.connection if connection is None else connection, message, bucket)
+
+    def add_to_sum(self, summing: messages.Summing, lease: int, place: int, gradients: Mapping[int, Tensor]) -> None:
+        items = [Item(key, SET, (gradients[key],)) for key in summing.layout[place]]
+        self._client.add_to_sum(self.connection, summing, lease, place, buckets.pack(items))
+
+    def leave(self, *, after: float) -> None:
+        self._client.leave(messages.Goodbye(), after=after)
+
+    def close(self, goodbye: messages.Goodbye) -> None:
+        self._client.close(goodbye)
