@@ -4,20 +4,20 @@ import contextlib
 import platform
 import queue
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from paramserver.protocol import limits, messages
 from paramserver.protocol.release import RELEASE
 from paramserver.protocol.tensors import buckets
-from paramserver.protocol.tensors.buckets import SET, Item
+from paramserver.protocol.tensors.buckets import Item
 from paramserver.protocol.text import printable
 from paramserver.protocol.transport import shared_memory
 from paramserver.protocol.transport.addresses import Address
 from paramserver.protocol.transport.keys import Keys
+from paramserver.protocol.transport.memory import Bucket
 from paramserver.worker.client import Client
 from paramserver.worker.connection import Received
 from paramserver.worker.weights import WeightQueue
@@ -31,7 +31,7 @@ class ServerLink:
         self.weights = WeightQueue(self.send)
         self.connection = -1
         """That of the latest Welcome to be received."""
-        self._pool: shared_memory.Pool | None = None
+        self.pool: shared_memory.Pool | None = None
         self._proof: shared_memory.Segment | None = None
         if shared_memory.network():
             with contextlib.suppress(OSError):
@@ -62,19 +62,21 @@ class ServerLink:
         match received:
             case Received(connection, messages.Welcome() as welcome):
                 self.connection, self.weights = connection, WeightQueue(self.send)
-                self._pool = shared_memory.Pool() if welcome.shares_memory else None
+                self.pool = shared_memory.Pool() if welcome.shares_memory else None
             case Received(_, messages.Weights() as message, bucket):
                 self.weights.put(message, bucket)
         return received
 
     def send(self, message: messages.Message, items: list[Item] | None = None, connection: int | None = None) -> None:
         """A message for an earlier `connection` is dropped."""
-        bucket = None if items is None else buckets.pack(items, self._pool)
+        bucket = None if items is None else buckets.pack(items, self.pool)
         self._client.send(self.connection if connection is None else connection, message, bucket)
 
-    def add_to_sum(self, summing: messages.Summing, lease: int, place: int, gradients: Mapping[int, Tensor]) -> None:
-        items = [Item(key, SET, (gradients[key],)) for key in summing.layout[place]]
-        self._client.add_to_sum(self.connection, summing, lease, place, buckets.pack(items))
+    def send_bucket(self, message: messages.Message, bucket: Bucket) -> None:
+        self._client.send(self.connection, message, bucket)
+
+    def add_to_sum(self, summing: messages.Summing, lease: int, place: int, bucket: Bucket) -> None:
+        self._client.add_to_sum(self.connection, summing, lease, place, bucket)
 
     def leave(self, *, after: float) -> None:
         self._client.leave(messages.Goodbye(), after=after)

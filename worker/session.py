@@ -8,7 +8,9 @@ from collections.abc import Callable
 import torch
 
 from paramserver.protocol import limits, messages
+from paramserver.protocol.tensors import buckets
 from paramserver.protocol.tensors.average import LOSS, Totals
+from paramserver.protocol.tensors.buckets import SET, Item
 from paramserver.protocol.tensors.model import ModelTensors
 from paramserver.protocol.tensors.optimizers import Optimizers
 from paramserver.protocol.transport.addresses import Address
@@ -291,12 +293,12 @@ class Session:
         model, absent = self._replica.model, []
         summable = _SUMMABLE_WEIGHTS[0] <= job.weight <= _SUMMABLE_WEIGHTS[1]
         for place, keys in enumerate(summing.layout):
-            weighted = {}
+            weighted = []
             for key in keys:
                 if summable and key in means and not means[key].is_sparse:
-                    weighted[key] = means.pop(key).mul_(job.weight)
+                    weighted.append(Item(key, SET, (means.pop(key).mul_(job.weight),)))
                 else:
-                    weighted[key] = model[key].new_zeros(()).expand_as(model[key])
+                    weighted.append(Item(key, SET, (model[key].new_zeros(()).expand_as(model[key]),)))
                     absent.append(key)
-            self._link.add_to_sum(summing, job.lease.lease, place, weighted)
+            self._link.add_to_sum(summing, job.lease.lease, place, buckets.pack(weighted))
         return tuple(absent)

@@ -51,6 +51,15 @@ def _padded(size: int) -> int:
 
 def pack(items: Sequence[Item], pool: Pool | None = None) -> Bucket:
     """Copy the items into one buffer, which is shared memory if a pool is given and has room."""
+    bucket = blank(items, pool)
+    for item, slots in zip(items, unpack(bucket), strict=True):
+        for part, slot in zip(item.parts, slots.parts, strict=True):
+            slot.copy_(part.detach())
+    return bucket
+
+
+def blank(items: Sequence[Item], pool: Pool | None = None) -> Bucket:
+    """Room for tensors like these, all of which must be written before it is sent."""
     entries = [
         Entry(item.tensor, item.form, tuple(Part(NAMES[part.dtype], tuple(part.shape)) for part in item.parts))
         for item in items
@@ -65,7 +74,11 @@ def pack(items: Sequence[Item], pool: Pool | None = None) -> Bucket:
     else:
         bucket = Bucket(entries, allocate(size))
     bucket.elements = _elements(items)
-    write(items, bucket)
+    offset = 0
+    for part in parts:
+        end, offset = offset + part.nbytes, offset + _padded(part.nbytes)
+        # Whatever this memory held before must not leave the process.
+        bucket.data[end:offset] = bytes(offset - end)
     return bucket
 
 
@@ -90,16 +103,6 @@ def grouped(sizes: Mapping[int, int], least: int) -> list[list[int]]:
         groups[-1].append(key)
         filled += size
     return groups
-
-
-def write(items: Sequence[Item], bucket: Bucket) -> None:
-    offset = 0
-    for item, slots in zip(items, unpack(bucket), strict=True):
-        for part, slot in zip(item.parts, slots.parts, strict=True):
-            slot.copy_(part.detach())
-            end, offset = offset + part.nbytes, offset + _padded(part.nbytes)
-            # Whatever this memory held before must not leave the process.
-            bucket.data[end:offset] = bytes(offset - end)
 
 
 def unpack(bucket: Bucket) -> list[Item]:
