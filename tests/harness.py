@@ -23,13 +23,12 @@ import pytest
 import testbed.lan
 
 ROOT = Path(__file__).parent.parent
+STARTUP = str(ROOT / "tests" / "startup")
 TOKEN = "a-token-for-tests"
 DEADLINE = 120
 
 _forks = multiprocessing.get_context("forkserver")
-_forks.set_forkserver_preload(
-    ["torch", "torch._dynamo", "paramserver.loops.programs", "paramserver.launch.cli", "tests.harness"]
-)
+_forks.set_forkserver_preload(["tests.preload"])
 
 
 def until(condition, what, timeout=DEADLINE):
@@ -179,6 +178,7 @@ class Lab:
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("PARAMSERVER_")}
         wanted = inherited | {"OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"} | (env or {})
         environment = {name: str(value) for name, value in wanted.items() if value is not None}
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [STARTUP, environment.get("PYTHONPATH")]))
         log = self.folder / f"process-{len(self.processes)}.log"
         process = Process([str(word) for word in argv], self.folder, environment, log, host and host.namespace, exec)
         self.processes.append(process)

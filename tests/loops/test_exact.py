@@ -59,9 +59,10 @@ def test_max_share_accumulates_within_each_batch(lab, workers):
     assert_matches_reference(lab, Accumulating)
 
 
-@pytest.mark.parametrize("name", ["worker.py", "protocol.py"])
-def test_a_script_may_have_the_name_of_one_of_our_folders(lab, name):
-    shutil.copy(cases.SCRIPT, lab.folder / name)
+def test_a_script_may_have_the_name_of_one_of_our_folders(lab):
+    """Its folder comes first on the path, so a file beside it would shadow a package just as it would."""
+    shutil.copy(cases.SCRIPT, lab.folder / "worker.py")
+    lab.script("raise SystemExit('This protocol.py was imported.')", "protocol.py")
     env = {"PYTHONPATH": cases.SCRIPT.parent.parent}
-    lab.start("paramserver", "run", "--workers", 1, name, Momentum.argv()[1], env=env, exec=True).finish()
+    lab.start("paramserver", "run", "--workers", 1, "worker.py", Momentum.argv()[1], env=env, exec=True).finish()
     assert_matches_reference(lab, Momentum)

@@ -1,6 +1,7 @@
 """List the files of a Docker base image made of this interpreter, so that no image has to be pulled."""
 
 import importlib.metadata
+import importlib.util
 import os
 import re
 import shutil
@@ -22,6 +23,8 @@ ENVIRONMENT = f"PATH={Path(sys.executable).parent}:/usr/bin:/bin PIP_NO_INDEX=1 
 def files():
     programs = [sys.executable, "/bin/sh", shutil.which("sleep"), shutil.which("getent")]
     python = [*standard_library(), *installed_files(["pip", "setuptools", *PROJECT["project"]["dependencies"]])]
+    # pip lists no compiled file that it did not write itself, and without them each container would compile torch.
+    python += [importlib.util.cache_from_source(path) for path in python if path.endswith(".py")]
     libraries = shared_libraries(programs + [path for path in python if re.search(r"\.so(\.\d+)*$", path)])
     paths = {*programs, *python, *libraries, os.path.realpath(sys.executable), f"{sys.prefix}/pyvenv.cfg", "/tmp"}
     return sorted(path for path in paths if os.path.exists(path) and not UNUSED.search(path))

@@ -12,20 +12,23 @@ from pathlib import Path
 
 import pytest
 
-from tests.harness import ROOT
+from tests.harness import ROOT, STARTUP
+
+# They share one wheel.
+pytestmark = pytest.mark.xdist_group("packaging")
 
 
 def output_of(*command, cwd):
-    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    environment = os.environ | {"PYTHONPATH": STARTUP}
     result = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=120)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
 
 
-@pytest.fixture
-def source(tmp_path):
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
     """A repository whose only commit is the working tree, so that edits are tested before they are committed."""
-    copy = tmp_path / "source"
+    copy = tmp_path_factory.mktemp("source")
     listing = output_of("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=ROOT)
     for name in listing.split("\0")[:-1]:
         if os.path.lexists(ROOT / name):
@@ -37,8 +40,8 @@ def source(tmp_path):
     return copy
 
 
-def check_install(requirement, folder):
-    """Install into a new environment that borrows this one's dependencies, and use it from an empty folder."""
+def install(requirement, folder):
+    """Install into a new environment that borrows this one's dependencies. Gives each file's contents."""
     venv.create(folder / "venv", symlinks=True)
     programs = folder / "venv" / "bin"
     (packages,) = (folder / "venv").glob("lib/*/site-packages")
@@ -47,7 +50,7 @@ def check_install(requirement, folder):
     (elsewhere := folder / "elsewhere").mkdir()
 
     offline = ["--no-index", "--no-deps", "--no-build-isolation", "--no-cache-dir", "--ignore-installed"]
-    output_of(programs / "python", "-m", "pip", "install", *offline, requirement, cwd=elsewhere)
+    output_of(programs / "python", "-m", "pip", "install", *offline, "--no-compile", requirement, cwd=elsewhere)
 
     (installed,) = importlib.metadata.distributions(path=[str(packages)])
     top_level = {file.parts[0] for file in installed.files if not file.parts[0].endswith((".dist-info", ".."))}
@@ -56,23 +59,32 @@ def check_install(requirement, folder):
     assert (packages / "paramserver/py.typed").is_file()
     where = "import importlib.util; print(importlib.util.find_spec('paramserver').origin)"
     assert Path(output_of(programs / "python", "-c", where, cwd=elsewhere).strip()).is_relative_to(packages)
+    kept = [file for file in installed.files if file.parts[0] == "paramserver" or file.name == "entry_points.txt"]
+    return {str(file): file.read_binary() for file in kept}
 
-    demo = output_of(programs / "paramserver", "demo", cwd=elsewhere)
+
+@pytest.fixture(scope="module")
+def wheel(source, tmp_path_factory):
+    """Where it is installed, and its files. An install with the very same files needs no demo of its own."""
+    folder = tmp_path_factory.mktemp("wheel")
+    output_of("git", "clone", source, "clone", cwd=folder)
+    output_of(sys.executable, "-m", "build", "--no-isolation", "--outdir", "dist", "clone", cwd=folder)
+    (built,) = (folder / "dist").glob("*.whl")
+    return folder, install(built, folder)
+
+
+def test_a_wheel_built_from_the_source_archive(wheel):
+    folder, _ = wheel
+    demo = output_of(folder / "venv/bin/paramserver", "demo", cwd=folder / "elsewhere")
     assert float(re.search(r"Test accuracy: ([\d.]+)%", demo)[1]) > 93
 
 
-def test_a_wheel_built_from_the_source_archive(source, tmp_path):
-    output_of(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path / "dist", source, cwd=tmp_path)
-    (wheel,) = (tmp_path / "dist").glob("*.whl")
-    check_install(wheel, tmp_path)
+def test_a_git_url(source, wheel, tmp_path):
+    assert install(f"git+{source.as_uri()}", tmp_path) == wheel[1]
 
 
-def test_a_git_url(source, tmp_path):
-    check_install(f"git+{source.as_uri()}", tmp_path)
-
-
-def test_a_clone_without_symbolic_links(source, tmp_path):
+def test_a_clone_without_symbolic_links(source, wheel, tmp_path):
     """Git on Windows checks out each link as a text file."""
     output_of("git", "clone", "--config", "core.symlinks=false", source, "clone", cwd=tmp_path)
     assert (tmp_path / "clone/paramserver/worker").is_file()
-    check_install(tmp_path / "clone", tmp_path)
+    assert install(tmp_path / "clone", tmp_path) == wheel[1]
