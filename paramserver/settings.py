@@ -132,6 +132,14 @@ class Settings:
         "the run's secret (a server makes one up)",
         "PARAMSERVER_TOKEN",
     )
+    trust: str | None = _option(
+        None,
+        lambda value: clean_token(str(value)),
+        "check status worker",
+        "KEY",
+        "run the code of the server that has this key, with no script here",
+        "PARAMSERVER_TRUST",
+    )
     mode: str = _option("sync", _choice(*MODES), "run server", "MODE", f"{', '.join(MODES)} (sync)")
     max_staleness: int | None = _option(
         None, _whole(0, 10**9), "run server", "S", "in async, no applied gradient is more than S updates old"
@@ -144,7 +152,7 @@ class Settings:
         "auto", _choice("auto", "even"), "run server", "HOW", "auto: by speed; even: equal, and runs repeat (auto)"
     )
     min_workers: int | None = _option(
-        None, _whole(1, limits.WORKERS), "run server", "N", "start once N are ready (those it starts, else 1)"
+        None, _whole(0, limits.WORKERS), "run server", "N", "start once N are ready (those it starts, else 1)"
     )
     run_dir: Path | None = _option(
         None, _folder, "run server", "DIR", "for checkpoints and the token; resumes what is there (new, under runs/)"

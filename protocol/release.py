@@ -1,1 +1,5 @@
+import sys
+
 RELEASE = "0.1.0"
+
+PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from paramserver import settings
-from paramserver.launch import ray
+from paramserver.launch import ray, standby
 from paramserver.launch.context import Launch
 from paramserver.launch.script import INTERRUPTED, run_script
 from paramserver.monitor import console, terminal
@@ -77,6 +77,8 @@ def _flags(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def _launch(command: str, flags: dict[str, Any], argv: list[str]) -> int:
     argv = argv[1:] if argv[:1] == ["--"] else argv
+    if not argv and command == "worker" and "trust" in flags:
+        return standby.work(settings.combine({}, flags | {"role": "worker"}))
     if not argv:
         raise UsageError(f"Name the script to run: paramserver {command} train.py")
     flags["role"] = "worker" if command == "worker" else "server"

@@ -28,6 +28,8 @@ class ServerInfo:
     server: Address
     token: str
     connected: Callable[[], int]
+    trusted: bool = False
+    """Whether `token` is a KEY, for workers that have no script and run the server's code."""
 
 
 class WorkerGroup(Protocol):
@@ -53,6 +55,8 @@ class Launch:
     """Given where a cluster's engine provides the workers."""
     run: Any = None
     """Set by `join`."""
+    parallel: Any = None
+    """Set by `parallel`: its server."""
 
     def start_workers(self, info: ServerInfo) -> WorkerGroup:
         return (self.worker_group or Children)(self, info)
@@ -64,8 +68,9 @@ current: Launch | None = None
 def worker_command(launch: Launch, info: ServerInfo) -> list[str]:
     """Python's arguments. They leave out the token: other users can read a command line, but not the environment."""
     threads = ["--threads", str(info.settings.threads)] if info.settings.threads else []
+    script = [] if info.trusted else ["--", *launch.argv]
     # -P keeps the working folder, where a script may be called anything, off the module path.
-    return ["-P", "-m", "paramserver", "worker", "--server", str(info.server), *threads, "--", *launch.argv]
+    return ["-P", "-m", "paramserver", "worker", "--server", str(info.server), *threads, *script]
 
 
 def _own_gpu(environment: dict[str, str], worker: int) -> dict[str, str]:
@@ -83,7 +88,11 @@ class Children:
     def __init__(self, launch: Launch, info: ServerInfo) -> None:
         if (server := info.server).wildcard:
             info = replace(info, server=Address("::1" if ":" in server.host else "127.0.0.1", server.port))
-        environment = {**launch.environment, "PARAMSERVER_TOKEN": info.token, CHILD: "1"}
+        environment = {
+            **launch.environment,
+            "PARAMSERVER_TRUST" if info.trusted else "PARAMSERVER_TOKEN": info.token,
+            CHILD: "1",
+        }
         self._processes = [
             subprocess.Popen(
                 [sys.executable, *worker_command(launch, info)],

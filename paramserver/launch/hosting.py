@@ -34,7 +34,11 @@ log = logging.getLogger("paramserver")
 def check_workers(settings: Settings, launch: Launch | None) -> None:
     if settings.workers and not launch:
         raise UsageError("`workers` starts copies of a script, so it needs `paramserver run` or `paramserver server`.")
-    if launch and launch.command == "run" and (needed := settings.min_workers or 1) > settings.workers:
+    if (
+        launch
+        and launch.command == "run"
+        and (needed := 1 if settings.min_workers is None else settings.min_workers) > settings.workers
+    ):
         raise UsageError(f"`run` starts {settings.workers} workers and needs {needed}. Raise --workers.")
 
 
@@ -72,7 +76,7 @@ class Host:
         self.address = self.listener.address
         self._threads = ThreadBudget(settings.threads)
 
-    def invite(self, secret: str, worker_arguments: Sequence[str]) -> None:
+    def invite(self, secret: str, worker_arguments: Sequence[str], *, trusted: bool = False) -> None:
         """Print the workers' command, open the page, announce the server and start its own workers with `secret`."""
         self._print_worker_command(worker_arguments)
         if self._settings.page:
@@ -80,7 +84,7 @@ class Host:
         if not self.closed_to_others:
             self._announcement = Announcement(self.address)
         if self._launch:
-            info = ServerInfo(self._settings, self.address, secret, self.listener.connected)
+            info = ServerInfo(self._settings, self.address, secret, self.listener.connected, trusted)
             self.children = self._launch.start_workers(info)
 
     def _print_worker_command(self, arguments: Sequence[str]) -> None:

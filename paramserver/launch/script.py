@@ -5,6 +5,7 @@ import os
 import runpy
 import sys
 import traceback
+from contextlib import ExitStack
 from pathlib import Path
 
 from paramserver import settings
@@ -39,12 +40,15 @@ def run_script(started: context.Launch) -> int:
     try:
         status = _report(ending, str(script), is_child)
     finally:
-        if started.run:
-            started.run._close(ending)
-    if not status and not started.run and not (ending and _asked_for_help(started.argv)):
+        with ExitStack() as closing:
+            if started.parallel:
+                closing.callback(started.parallel.close, ending)
+            if started.run:
+                started.run._close(ending)
+    if not status and not started.run and not started.parallel and not (ending and _asked_for_help(started.argv)):
         raise UsageError(
-            f"{script} ended without calling paramserver.join(model, optimizer), so nothing was shared. "
-            "The README shows the lines to add."
+            f"{script} ended without calling paramserver.parallel(model) or paramserver.join(model, optimizer), so "
+            "nothing was shared. The README shows the lines to add."
         )
     return status
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import secrets
-import sys
 from dataclasses import dataclass
 from itertools import count
 
@@ -10,10 +9,9 @@ from paramserver.core.modes import Mode, Pushes
 from paramserver.protocol import limits
 from paramserver.protocol.manifest import model_difference
 from paramserver.protocol.messages import Hello, Payload, TensorSpec, Welcome
+from paramserver.protocol.release import PYTHON
 from paramserver.protocol.text import printable
 from paramserver.protocol.transport import shared_memory
-
-PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 
 
 def name_of(hello: Hello) -> str:

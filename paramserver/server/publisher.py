@@ -161,6 +161,10 @@ class Publisher:
             for key in keys or ():
                 table[worker].pop(key, None)
 
+    def lacking(self, worker: int, keys: Iterable[int]) -> list[int]:
+        held = self._held[worker]
+        return [key for key in keys if held.get(key) != self._histories[key].revision]
+
     def held(self, key: int) -> Tensor:
         """What a worker that is up to date holds."""
         if self.mirror and key in self.mirror.tensors:

@@ -1,0 +1,247 @@
+"""The engine of a server: which workers get a share of each call, and why the others do not."""
+
+import logging
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable, Mapping
+from functools import partial
+
+import torch
+
+from paramserver.core.coordinator import EVEN_SLACK
+from paramserver.core.cost import Links, exchange_seconds
+from paramserver.core.sharing import SERVER, Sharing, even_split
+from paramserver.launch.hosting import Host
+from paramserver.monitor.formatting import duration
+from paramserver.parallel.engine import Engine, Plan, Program, RemoteCall, WorkerId
+from paramserver.parallel.remote import NetworkCall, Shared
+from paramserver.parallel.replicas import Replica, Standing
+from paramserver.parallel.tally import Tally
+from paramserver.parallel.workforce import Workforce
+from paramserver.protocol import messages
+from paramserver.protocol.codecs import coding
+from paramserver.protocol.tensors.bundle import Bundle
+from paramserver.server import link
+from paramserver.server.compression import Conditions, Shapes
+from paramserver.server.connection import Connection
+
+log = logging.getLogger("paramserver")
+
+BEST_PACKING = 0.6
+"""A link is judged by what it could do at best, since a worker that is tried is then judged by what it does."""
+
+LOADING = 600.0
+"""Seconds that even shares wait for a worker to import a target's packages and receive its weights."""
+
+KINDS = 64
+"""Of one target, whose timings are kept."""
+
+
+class NetworkEngine(Engine):
+    def __init__(self, host: Host, *, even: bool, before_first_call: Callable[[Workforce], None]) -> None:
+        self.even, self.closed = even, False
+        self.tally = Tally(host.monitor)
+        self._host = host
+        self._force = Workforce(host, even=even)
+        self._shared = Shared(self._force)
+        self._before_first_call: Callable[[Workforce], None] | None = before_first_call
+        self._sharings: defaultdict[int, dict[Hashable, Sharing]] = defaultdict(dict)
+        self._sharing = Sharing()
+        """That of the latest plan."""
+        self._calls_at: defaultdict[int, deque[float]] = defaultdict(lambda: deque(maxlen=5))
+        """By target, when its latest calls with gradients were."""
+        self._told: set[tuple[WorkerId, str]] = set()
+
+    def has_workers(self) -> bool:
+        if self.closed:
+            return False
+        with self._shared.lock:
+            if first := self._before_first_call:
+                self._before_first_call = None
+                first(self._force)
+            self._force.catch_up()
+            return bool(self._host.peers)
+
+    def _with(self, program: Program, standing: Standing) -> list[Connection]:
+        """In an order that does not depend on who joined first."""
+        replicas = self._force.replicas.of[program.target]
+        peers = [peer for peer, replica in replicas.items() if replica.standing is standing and self._force.idle(peer)]
+        return sorted(peers, key=lambda peer: (peer.name, peer.id))
+
+    def untried(self, program: Program) -> list[WorkerId]:
+        with self._shared.lock:
+            force, replicas = self._force, self._force.replicas.of[program.target]
+            force.catch_up()
+            if self.even:
+                force.wait_until(lambda: not self._finishing_unwanted_work(), EVEN_SLACK)
+            if new := [peer for peer in self._host.peers.values() if peer not in replicas and force.idle(peer)]:
+                self._load(program, new)
+            if self.even and new:
+                force.wait_until(
+                    lambda: all(each.standing is not Standing.LOADING for each in replicas.values()), LOADING
+                )
+            return [peer.id for peer in self._with(program, Standing.UNTRIED) if self._link_allows(peer, program)]
+
+    def _finishing_unwanted_work(self) -> bool:
+        """After an exception between the two ends of a call."""
+        now = time.monotonic()
+        leases = [member.lease for member in self._force.calls.roster if member.lease and not member.silent]
+        return any(lease.due is None and now < lease.granted_at + EVEN_SLACK for lease in leases)
+
+    def _load(self, program: Program, peers: list[Connection]) -> None:
+        """In the background: imports and a first copy of the weights may take many steps' time."""
+        force, scheme = self._force, self._host.compression.scheme
+        keys = force.replicas.publish(program, scheme.down if scheme else None)
+        for peer in peers:
+            lease = force.calls.lease(force.calls.roster.members[peer.id], 0, time.monotonic())
+            weights = force.replicas.weights_for(peer, keys)
+            force.replicas.send_code(peer, program, lease.id, weights)
+            force.on_answer[peer] = partial(self._loaded, peer, program, force.replicas.of[program.target][peer])
+            force.listener.publish(peer, lease.id, weights)
+
+    def _loaded(self, peer: Connection, program: Program, replica: Replica, answer: messages.Answer, _: float) -> None:
+        if answer.error is None:
+            replica.standing = Standing.UNTRIED
+        else:
+            self._force.set_aside(peer, program.target, program.name, answer.error)
+
+    def approve(self, worker: WorkerId, program: Program) -> None:
+        with self._shared.lock:
+            peer, replicas = self._host.peers.get(worker), self._force.replicas.of[program.target]
+            if peer in replicas and replicas[peer].standing is Standing.UNTRIED:
+                replicas[peer].standing = Standing.APPROVED
+
+    def set_aside(self, worker: WorkerId, program: Program, reason: str) -> None:
+        with self._shared.lock:
+            if peer := self._host.peers.get(worker):
+                self._force.set_aside(peer, program.target, program.name, reason)
+
+    def plan(self, program: Program, kind: Hashable, samples: int, least: int) -> Plan:
+        with self._shared.lock:
+            self._force.catch_up()
+            now, kinds = time.monotonic(), self._sharings[program.target]
+            sharing = self._sharing = kinds[kind] = kinds.pop(kind) if kind in kinds else Sharing()
+            if len(kinds) > KINDS:
+                del kinds[next(iter(kinds))]
+            if torch.is_grad_enabled() and program.differentiable:
+                self._calls_at[program.target].append(now)
+                self._choose_codec(program)
+            approved = self._with(program, Standing.APPROVED)
+            usable = [peer for peer in approved if self._link_allows(peer, program)]
+            workers = [peer.id for peer in usable]
+            if self.even or not link.TRUE_COST:
+                split = sharing.called(even_split(samples, least, workers), now)
+            else:
+                split = sharing.plan(samples, least, workers, now)
+            for peer in usable:
+                self._explain_share(peer, sharing)
+            self._host.share_cores(with_workers=bool(split.workers))
+            self.tally.planned(sharing)
+            return Plan(split.own, split.workers, None if split.workers else self._why_alone(program, samples, least))
+
+    def _why_alone(self, program: Program, samples: int, least: int) -> str:
+        standings = {replica.standing for replica in self._force.replicas.of[program.target].values()}
+        if samples < 2 * least:
+            return "the batch is too small to share"
+        if standings == {Standing.SET_ASIDE}:
+            return "every worker is set aside"
+        slow = any(self._host.monitor.workers[worker].unused for worker in self._host.peers)
+        return "no worker would shorten the step" if slow or self._sharing.timing_alone else "no worker was ready"
+
+    def _step_seconds(self, program: Program) -> float | None:
+        times = self._calls_at[program.target]
+        if len(times) > 1:
+            return (times[-1] - times[0]) / (len(times) - 1)
+        return time.monotonic() - times[0] if times else None
+
+    def _link_allows(self, peer: Connection, program: Program) -> bool:
+        """Weights come before forward and gradients after it, so no step is shorter than their time on the link."""
+        step = self._step_seconds(program) if torch.is_grad_enabled() and link.TRUE_COST else None
+        if self.even or step is None or not (peer.remote and peer.rates and peer.rate):
+            return True
+        shapes, scheme = _shapes(program), self._host.compression.scheme
+        if scheme:
+            up, down = (float(sum(coding.wire_bytes(spec, *each) for each in shapes)) for spec in scheme)
+        else:
+            up = down = sum(like.nbytes for like in program.differentiable.values()) * (
+                BEST_PACKING if peer.packs else 1
+            )
+        seconds = exchange_seconds(up, down, Links(1, peer.rate, peer.rate))
+        # Among other workers it need not beat the step that they make, only come near it.
+        if seconds <= (1.5 if self._sharing.split.workers else 0.9) * step:
+            return True
+        remedy = "a faster link" if scheme or self._host.compression.automatic else "--compress auto, a faster link"
+        self._unused(
+            peer,
+            "link",
+            f"weights and gradients take {duration(seconds)} on its {peer.rate * 8e-6:.0f} Mbit/s link, and a whole "
+            f"step takes {duration(step)}. It would help with {remedy} or a batch "
+            f"{2 * seconds / step:.0f} times as large.",
+        )
+        return False
+
+    def _explain_share(self, peer: Connection, sharing: Sharing) -> None:
+        cost = sharing.costs[peer.id]
+        alone, spread = sharing.period(spread=False), sharing.period(spread=True)
+        if sharing.alone_is_quicker and alone:
+            with_workers = f"{duration(spread * sharing.samples)}" if spread else "over twice that"
+            self._unused(
+                peer,
+                "alone",
+                f"a step takes {duration(alone * sharing.samples)} on the server alone, and {with_workers} with "
+                "workers. They would help with a larger batch, or with cores or a machine of their own.",
+            )
+        elif cost.rests_until is not None:
+            whole = cost.whole()
+            self._unused(
+                peer,
+                "slow",
+                f"it needs {duration(whole.per_sample)} a sample and {duration(whole.transfer)} for transfers, and the "
+                "others finish sooner without it. It would help with a larger batch or a faster link.",
+            )
+        elif peer.id in sharing.split.workers:
+            self._host.monitor.workers[peer.id].unused = None
+
+    def _unused(self, peer: Connection, cause: str, text: str) -> None:
+        self._host.monitor.workers[peer.id].unused = text
+        if (peer.id, cause) not in self._told:
+            self._told.add((peer.id, cause))
+            log.info("%s would not shorten the step, and gets no share: %s", peer, text)
+
+    def _choose_codec(self, program: Program) -> None:
+        compression, step = self._host.compression, self._step_seconds(program)
+        self._host.monitor.shapes = self._host.monitor.shapes or _shapes(program)
+        if not (
+            compression.automatic and step and any(peer.rate or not peer.remote for peer in self._host.peers.values())
+        ):
+            return
+        if compression.time_to_choose():
+            own = self._sharing.costs[SERVER].whole().per_sample * self._sharing.samples or step
+            compression.choose(self.conditions(_shapes(program), own / (1 + len(self._host.peers))))
+
+    def conditions(self, shapes: Shapes, compute: float) -> Conditions | None:
+        return self._force.routes.conditions(self._host.peers.values(), shapes, compute)
+
+    def start(
+        self, program: Program, requests: Mapping[WorkerId, Bundle], *, backward: bool, trial: bool = False
+    ) -> RemoteCall:
+        with self._shared.lock:
+            call = NetworkCall(self._shared, program, None if trial else self._sharing, backward=backward)
+            call.forward(requests)
+            return call
+
+    def record(self, name: str, samples: int, *, seconds: float, training: bool, whole_because: str | None) -> None:
+        if not self.closed:
+            self.tally.called(name, samples, training=training, whole_because=whole_because)
+
+    def forget(self, target: int) -> None:
+        self._force.later.append(partial(self._forget, target))
+
+    def _forget(self, target: int) -> None:
+        self._force.replicas.forget(target)
+        self._sharings.pop(target, None)
+        self._calls_at.pop(target, None)
+
+
+def _shapes(program: Program) -> Shapes:
+    return [(tuple(like.shape), like.dtype) for like in program.differentiable.values()]

@@ -1,0 +1,220 @@
+"""The workers' shares of one call: sending each half, waiting for it within a deadline, and timing it."""
+
+import threading
+import time
+from collections.abc import Callable, Mapping
+from functools import partial
+
+from paramserver.core.calls import Half
+from paramserver.core.coordinator import EVEN_SLACK, LATENESS_SLACK
+from paramserver.core.cost import exchange_seconds
+from paramserver.core.sharing import SERVER, Cost, Sharing
+from paramserver.core.speed import REMEMBERED, Speed
+from paramserver.core.work import Lease, WorkerId
+from paramserver.parallel.engine import Program, Pushes, RemoteCall, Unanswered
+from paramserver.parallel.exchange import Exchange
+from paramserver.parallel.replicas import bucket_bytes
+from paramserver.parallel.workforce import Workforce
+from paramserver.protocol import messages
+from paramserver.protocol.tensors import buckets, bundle
+from paramserver.protocol.tensors.bundle import Bundle
+from paramserver.protocol.transport.memory import Bucket
+from paramserver.protocol.transport.shared_memory import Pool
+from paramserver.server import link
+from paramserver.server.aggregator import Expected
+from paramserver.server.chain import Chain
+from paramserver.server.connection import Connection
+from paramserver.server.summing import ChainSum, layout_for
+
+FIRST_SHARE = 20.0
+"""Seconds, beyond a multiple of the server's own time, for a share that there is no timing of. It may compile."""
+
+NOT_FINITE_IN_A_ROW = 40
+"""More than a GradScaler needs to find its scale."""
+
+
+class Shared:
+    """What outlives a call."""
+
+    def __init__(self, workforce: Workforce) -> None:
+        self.workforce = workforce
+        self.lock = threading.RLock()
+        self.pool = Pool()
+        self.not_finite: dict[WorkerId, int] = {}
+
+
+class NetworkCall(RemoteCall):
+    def __init__(self, shared: Shared, program: Program, sharing: Sharing | None, *, backward: bool) -> None:
+        """A trial has no `sharing`."""
+        self._shared, self._force, self._host = shared, shared.workforce, shared.workforce.host
+        self._program, self._sharing, self._keeps = program, sharing, backward
+        self._own = sharing.split.own if sharing else 0
+        self._sizes = dict(sharing.split.workers) if sharing else {}
+        self._scheme = self._host.compression.scheme if sharing else None
+        self._peers: dict[WorkerId, Connection] = {}
+        self._forward = Half()
+        self._exchange: Exchange | None = None
+        self._asked: list[WorkerId] = []
+        self._began = self._sent = 0.0
+        self._busy: dict[WorkerId, float] = {}
+
+    # Forward
+
+    def forward(self, requests: Mapping[WorkerId, Bundle]) -> None:
+        force, replicas, program = self._force, self._force.replicas, self._program
+        self._asked = list(requests)
+        self._sizes = {worker: self._sizes.get(worker, 1) for worker in requests}
+        self._exchange = force.begin(self._sizes, {})
+        self._forward = half = self._exchange.half
+        self._peers = {worker: self._host.peers[worker] for worker in half.leases}
+        if not half.leases:
+            return
+        codec = self._host.compression.scheme
+        keys = replicas.publish(program, codec.down if codec else None, exact=not self._sharing)
+        lacking = {peer: replicas.publisher.lacking(peer.id, keys) for peer in self._peers.values()}
+        needed = {peer: replicas.weights_for(peer, keys) for peer in self._peers.values()}
+        size = max(link.link_bytes(peer, weights) for peer, weights in needed.items())
+        delivery = force.routes.weights(self._chain(size), needed)
+        for worker, peer in self._peers.items():
+            replicas.send_code(peer, program)
+            overlaps = link.OVERLAP and peer.remote and len(needed[peer]) > 1 and self._sharing and not self._scheme
+            order = messages.Forward(
+                half.leases[worker].id,
+                program.target,
+                delivery.listed(peer),
+                self._host.neighbours(peer.machine),
+                self._keeps,
+                arriving=tuple(lacking[peer]) if overlaps else (),
+            )
+            self._send(peer, half.leases[worker], order, requests[worker], lambda cost: cost.forward)
+        delivery.send({peer: half.leases[worker].id for worker, peer in self._peers.items()})
+        replicas.publisher.settle()
+        self._began, self._sent = time.monotonic(), size
+
+    def outputs(self) -> dict[WorkerId, Bundle | Unanswered]:
+        with self._shared.lock:
+            exchange = self._wait(lambda cost: cost.forward)
+            if not self._keeps:
+                self._report(exchange)
+            return {worker: exchange.reply(worker) for worker in self._asked}
+
+    # Backward
+
+    def backward(self, seeds: Mapping[WorkerId, Bundle]) -> None:
+        with self._shared.lock:
+            force, program = self._force, self._program
+            force.catch_up()
+            expected = {key: Expected(program.name, like) for key, like in program.differentiable.items()}
+            self._asked = list(seeds)
+            sizes = {worker: size for worker, size in self._sizes.items() if worker in seeds}
+            exchange = self._exchange = force.begin(sizes, expected, after=self._forward)
+            order = force.replicas.gradient_order
+            dense = {} if self._scheme else {key: expected[key].like for key in order if key in expected}
+            self._sent = sum(like.nbytes for like in (dense or program.differentiable).values())
+            layout = layout_for(dense, bucket_bytes(self._sent))
+            if layout and (chain := self._chain(self._sent)):
+                leases = [exchange.half.leases[member.id].id for member in chain.members]
+                exchange.sum = ChainSum(force.listener, exchange.aggregator, chain, layout, leases)
+            for worker, lease in exchange.half.leases.items():
+                peer, member = self._peers[worker], exchange.half.members[worker]
+                message = messages.Backward(lease.id, self._forward.leases[worker].id, overlap=link.OVERLAP)
+                message.codec, message.counted, member.counted = self._scheme and self._scheme.up, member.counted, False
+                if exchange.sum and lease.id in exchange.sum.pending:
+                    message.summing = exchange.sum.request
+                else:
+                    message.layout = layout if peer.remote else layout_for(dense)
+                self._send(peer, lease, message, seeds[worker], lambda cost: cost.backward)
+            self._began = time.monotonic()
+
+    def gradients(self) -> Pushes:
+        with self._shared.lock:
+            exchange, like = self._wait(lambda cost: cost.backward), self._program.differentiable
+            self._force.replicas.gradient_order |= exchange.dense
+            for lease in exchange.half.applied:
+                exchange.half.members[lease.worker].counted = True
+            self._note_not_finite(exchange)
+            self._report(exchange)
+            sums = {key: total.to(like[key].dtype) for key, total in exchange.aggregator.take().items()}
+            replies = {worker: exchange.reply(worker) for worker in self._asked}
+            unanswered = [worker for worker, reply in replies.items() if isinstance(reply, Unanswered)]
+            return Pushes(sums, replies, {worker: exchange.counted[worker] for worker in unanswered})
+
+    def _note_not_finite(self, exchange: Exchange) -> None:
+        counts, program = self._shared.not_finite, self._program
+        for worker in exchange.half.leases:
+            counts[worker] = counts.get(worker, 0) + 1 if worker in exchange.not_finite else 0
+            if counts[worker] >= NOT_FINITE_IN_A_ROW:
+                reason = f"its last {NOT_FINITE_IN_A_ROW} gradients held NaN or Inf."
+                self._force.set_aside(self._peers[worker], program.target, program.name, reason)
+
+    def free(self) -> None:
+        leases, self._forward = self._forward.leases, Half()
+        if self._keeps:
+            for worker, lease in leases.items():
+                self._force.listener.send(self._peers[worker], messages.Free([lease.id]))
+
+    # Both halves
+
+    def _chain(self, size: float) -> Chain | None:
+        assert self._exchange
+        if not self._sharing or self._scheme:
+            return None
+        peers = [self._peers[worker] for worker in self._exchange.half.leases]
+        chain = self._force.routes.chain_for(peers, int(size))
+        # The server sums from the last share to the first, and only a chain of the last shares gives the same bits.
+        return None if chain and self._force.even and list(chain.members) != peers[-len(chain.members) :] else chain
+
+    def _send(
+        self, peer: Connection, lease: Lease, order: messages.Message, sent: Bundle, half: Callable[[Cost], Speed]
+    ) -> None:
+        bucket: Bucket = buckets.pack(bundle.to_items(sent), None if peer.remote else self._shared.pool)
+        if self._sharing:
+            self._force.on_answer[peer] = partial(_time_if_late, lease, half(self._sharing.costs[peer.id]))
+        self._force.listener.send(peer, order, bucket)
+
+    def _wait(self, half: Callable[[Cost], Speed]) -> Exchange:
+        exchange, sharing = self._exchange, self._sharing
+        assert exchange
+        own = time.monotonic() - self._began
+        for lease in exchange.half.awaited:
+            lease.due = self._began + self._allowance(lease, half, own)
+        self._force.wait_until(lambda: not exchange.half.awaited)
+        self._exchange = None
+        if sharing and exchange.half.leases:
+            half(sharing.costs[SERVER]).record(self._own, own, 0.0, 0.0)
+            chained = {member.id for member in exchange.sum.chain.members} if exchange.sum else set()
+            # A sum is whole only after its slowest member's answer, and that wait is no cost of the others.
+            last = max((exchange.answered_at.get(worker, 0.0) for worker in chained), default=0.0)
+            for lease in exchange.half.applied:
+                worker, busy = lease.worker, exchange.busy(lease.worker)
+                waited = last - exchange.answered_at[worker] if worker in chained else 0.0
+                exposed = max(0.0, exchange.whole_at[worker] - waited - self._began - busy) if link.TRUE_COST else 0.0
+                half(sharing.costs[worker]).record(lease.task.size, busy, exposed, exposed)
+                self._busy[worker] = self._busy.get(worker, 0.0) + busy
+        return exchange
+
+    def _allowance(self, lease: Lease, half: Callable[[Cost], Speed], own: float) -> float:
+        remote = [peer for peer in self._peers.values() if peer.remote and peer.rate]
+        transfers = exchange_seconds(self._sent, 0, self._force.routes.links(remote)) if remote else 0.0
+        theirs = self._sharing and half(self._sharing.costs[lease.worker])
+        if not self._sharing or not theirs or not theirs.measurements:
+            return 4 * own * lease.task.size / max(1, self._own) + 2 * transfers + FIRST_SHARE
+        # A batch that took the server longer than usual, as one of long sequences does, takes the workers longer too.
+        harder = max(1.0, own / max(1e-9, half(self._sharing.costs[SERVER]).seconds(self._own)))
+        expected = harder * theirs.per_sample * lease.task.size + max(theirs.worst_delay, transfers)
+        return max(own, 2 * expected) + (EVEN_SLACK if self._force.even else LATENESS_SLACK)
+
+    def _report(self, exchange: Exchange) -> None:
+        busy, self._busy = self._busy, {}
+        for lease in exchange.half.applied if self._sharing else ():
+            if not self._peers[lease.worker].gone:
+                self._host.monitor.accepted(lease.worker, lease.task.size, busy[lease.worker], 0.0, 0, lease.granted_at)
+
+
+def _time_if_late(lease: Lease, speed: Speed, answer: messages.Answer, now: float) -> None:
+    """An answer that comes too late still tells how slow the worker is."""
+    if lease.due is not None and now > lease.due and answer.error is None:
+        exposed = max(0.0, now - lease.granted_at - answer.busy)
+        # The median of its recent timings must follow at once, or the next steps would wait for it too.
+        for _ in range(REMEMBERED // 2 + 1):
+            speed.record(lease.task.size, answer.busy, exposed, 0.0)

@@ -1,0 +1,73 @@
+"""Pushes one backward pass's gradients bucket by bucket, as they come."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from paramserver.protocol import messages
+from paramserver.protocol.tensors import buckets
+from paramserver.protocol.tensors.buckets import SET, Item
+from paramserver.protocol.transport.memory import Bucket
+from paramserver.worker.link import ServerLink
+from paramserver.worker.pushing import Pusher
+
+
+class GradientPush:
+    def __init__(self, link: ServerLink, order: messages.Backward, like: Mapping[int, Tensor], pusher: Pusher) -> None:
+        self.buckets = 0
+        """Sent straight to the server."""
+        self.absent: list[int] = []
+        self._link, self._order, self._like, self._pusher = link, order, like, pusher
+        self._layout = order.summing.layout if order.summing else order.layout
+        self._places = {key: place for place, keys in enumerate(self._layout) for key in keys}
+        self._open: dict[int, tuple[Bucket, dict[int, Tensor]]] = {}
+        """By place, a bucket and its slots that are still empty."""
+        self._sent: set[int] = set()
+        self._rest: dict[int, Tensor] = {}
+
+    def emit(self, key: int, gradient: Tensor) -> None:
+        gradient, place = gradient.detach(), self._places.get(key)
+        if place is None or gradient.is_sparse:
+            self._rest[key] = gradient.to(self._like[key].dtype, copy=True)
+            return
+        empty = self._bucket(place)[1]
+        empty.pop(key).copy_(gradient)
+        if not empty and self._order.overlap:
+            self._send(place)
+
+    def _bucket(self, place: int) -> tuple[Bucket, dict[int, Tensor]]:
+        if place not in self._open:
+            items = [Item(key, SET, (self._like[key],)) for key in self._layout[place]]
+            bucket = buckets.blank(items, self._link.pool)
+            self._open[place] = bucket, {item.tensor: item.parts[0] for item in buckets.unpack(bucket)}
+        return self._open[place]
+
+    def _send(self, place: int) -> None:
+        bucket, _ = self._open.pop(place)
+        self._sent.add(place)
+        if self._order.summing:
+            self._link.add_to_sum(self._order.summing, self._order.lease, place, bucket)
+        else:
+            self._link.send_bucket(messages.Gradients(self._order.lease), bucket)
+            self.buckets += 1
+
+    def finish(self) -> None:
+        for place in [place for place in range(len(self._layout)) if place not in self._sent]:
+            bucket, empty = self._bucket(place)
+            if empty and not self._order.summing:
+                self._rest |= {
+                    item.tensor: item.parts[0] for item in buckets.unpack(bucket) if item.tensor not in empty
+                }
+                continue
+            self.absent += empty
+            for slot in empty.values():
+                slot.zero_()
+            self._send(place)
+        # NaN or Inf must reach the server as it is, and must not stay behind in a codec's residual.
+        codec = self._order.codec if self._order.codec and all(map(buckets.finite, self._rest.values())) else None
+        with torch.no_grad():
+            items = self._pusher.items(self._rest, 1.0, codec)
+        if items:
+            self._link.send(messages.Gradients(self._order.lease), items)
+            self.buckets += 1
