@@ -5,6 +5,8 @@ import contextlib
 import ctypes
 import os
 import signal
+import socket
+import stat
 import sys
 import threading
 from pathlib import Path
@@ -66,3 +68,35 @@ def fail_at_exit() -> None:
     # C's exit handlers run after Python has run its own and closed the script's files.
     libc = ctypes.CDLL(None)
     libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
+
+
+ports_kept_from_forks: set[int] = set()
+"""A forked child, such as a loader's process, would hold a server's port and connections past the server's death."""
+
+
+def _drop_inherited_sockets() -> None:
+    if not ports_kept_from_forks:
+        return
+    # With a default timeout, looking at a socket would make it non-blocking in the parent too.
+    timeout = socket.getdefaulttimeout()
+    socket.setdefaulttimeout(None)
+    with contextlib.suppress(OSError), open(os.devnull, "rb") as nothing:
+        for descriptor in map(int, os.listdir("/dev/fd")):
+            if _port_of(descriptor) in ports_kept_from_forks:
+                # The number stays taken, in case its owner closes it.
+                os.dup2(nothing.fileno(), descriptor, inheritable=False)
+    socket.setdefaulttimeout(timeout)
+    ports_kept_from_forks.clear()
+
+
+def _port_of(descriptor: int) -> int | None:
+    with contextlib.suppress(OSError):
+        if stat.S_ISSOCK(os.fstat(descriptor).st_mode):
+            with socket.socket(fileno=os.dup(descriptor)) as copy:
+                if copy.family in (socket.AF_INET, socket.AF_INET6):
+                    return int(copy.getsockname()[1])
+    return None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_drop_inherited_sockets)

@@ -3,16 +3,19 @@
 import contextlib
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import islice, pairwise
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain, islice, pairwise
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 from torch.utils.data._utils.pin_memory import pin_memory
 
 from paramserver.protocol import limits
+from paramserver.worker import randomness
 from paramserver.worker.sources import Loop
 
 Keys = list[Any]
@@ -44,6 +47,9 @@ class Feed:
 
     def expect(self, pieces: Sequence[Keys]) -> None:
         """These will probably be loaded next, in this order."""
+
+    def follow(self, pieces: Iterable[Keys]) -> None:
+        """Exactly these will be loaded, in this order."""
 
     def prepare(self) -> None:
         """There is time to spare."""
@@ -139,27 +145,14 @@ class ProcessFeed(LoaderFeed):
     it is given an empty list, whose result is thrown away.
     """
 
-    def __init__(self, loader: DataLoader[Any], max_share: int | None, seeds: torch.Generator | None) -> None:
+    def __init__(self, loader: DataLoader[Any], max_share: int | None) -> None:
         super().__init__(loader, max_share)
         self.lookahead = min(loader.num_workers + 1, limits.LOOKAHEAD)
         self._persistent = loader.persistent_workers
         self._asked: deque[Keys] = deque()
         self._to_ask: deque[Keys] = deque()
-        self._batches: Iterator[Any] = iter(
-            DataLoader(
-                self._reader,
-                batch_size=None,
-                sampler=_requests(self._to_ask, self._asked),
-                collate_fn=_unchanged,
-                num_workers=loader.num_workers,
-                prefetch_factor=1,
-                pin_memory=self._pin,
-                timeout=loader.timeout,
-                worker_init_fn=loader.worker_init_fn,
-                multiprocessing_context=loader.multiprocessing_context,
-                generator=seeds,
-            )
-        )
+        requests = _requests(self._to_ask, self._asked)
+        self._batches: Iterator[Any] = iter(_rebuilt(loader, self._reader, requests, self._pin, prefetch_factor=1))
 
     def expect(self, pieces: Sequence[Keys]) -> None:
         asked = list(self._asked)
@@ -202,38 +195,119 @@ def _unchanged(batch: Any) -> Any:
     return batch
 
 
+@dataclass
+class ProcessStates:
+    """Where the random numbers in a loader's processes have got to, when training alone."""
+
+    seeds: Tensor
+    """The state of the generator that the loader drew their seed from."""
+    states: dict[int, dict[str, Any]] = field(default_factory=dict)
+    """Each process's, after the last batch that the script took from it."""
+    turns: int = 0
+    """Taken in this loop, which says whose batch is next."""
+
+
+class OrderedFeed(LoaderFeed):
+    """The loader's processes when the whole order is known. Each loads the batches that it would in plain PyTorch."""
+
+    def __init__(self, loader: DataLoader[Any], states: ProcessStates, *, recording: bool) -> None:
+        super().__init__(loader, None)
+        self._requests = _Requests()
+        self._states, self._count, self._recording = states, loader.num_workers, recording
+        options = {"prefetch_factor": loader.prefetch_factor, "persistent_workers": loader.persistent_workers}
+        seeds = torch.Generator().set_state(states.seeds)
+        self._loader = _rebuilt(loader, self._reader, self._requests, self._pin, generator=seeds, **options)
+        self._batches: Iterator[Any] = iter(())
+
+    def follow(self, pieces: Iterable[Keys]) -> None:
+        # Batches are dealt to the processes in turn, so a resumed loop passes over those that have had theirs.
+        passed = self._states.turns % self._count
+        requests = chain([[]] * passed, self._with_states(pieces) if self._recording else pieces)
+        self._requests.waiting = requests
+        self._batches = islice(self._loader, passed, None)
+
+    def _with_states(self, pieces: Iterable[Keys]) -> Iterator["_Recorded"]:
+        first, states = self._states.turns, dict(self._states.states)
+        return (_Recorded(keys, states.pop(turn % self._count, None)) for turn, keys in enumerate(pieces, first))
+
+    def load(self, keys: Keys) -> Turn:
+        batch = next(self._batches)
+        if self._recording:
+            batch, recorded = batch
+            self._states.states[self._states.turns % self._count] = recorded.state
+        self._states.turns += 1
+        return Turn(batch, len(keys) if self._batched else 1)
+
+    def close(self) -> None:
+        self._batches = self._requests.waiting = iter(())
+
+
+class _Requests:
+    waiting: Iterator[Any] = iter(())
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.waiting
+
+
+@dataclass
+class _Recorded:
+    """Indices, with the random state to load them in. It comes back with the state after them."""
+
+    keys: Keys
+    state: Any
+
+
+def _rebuilt(loader: DataLoader[Any], reader: "_Reader", requests: Any, pin: bool, **options: Any) -> DataLoader[Any]:
+    return DataLoader(
+        reader,
+        batch_size=None,
+        sampler=requests,
+        collate_fn=_unchanged,
+        num_workers=loader.num_workers,
+        pin_memory=pin,
+        timeout=loader.timeout,
+        worker_init_fn=partial(_start_process, loader.worker_init_fn),
+        multiprocessing_context=loader.multiprocessing_context,
+        **options,
+    )
+
+
+def _start_process(own_function: Callable[[int], None] | None, number: int) -> None:
+    """The script's code must find its own dataset in get_worker_info()."""
+    info: Any = get_worker_info()
+    object.__setattr__(info, "dataset", info.dataset.dataset)
+    if own_function:
+        own_function(number)
+
+
 class _Reader(Dataset[Any]):
-    """Maps a list of indices to a collated batch. A `worker_init_fn` sees the dataset's attributes through it."""
+    """Maps a list of indices to a collated batch."""
 
     def __init__(self, dataset: Any, collate: Callable[[Any], Any], batched: bool) -> None:
-        vars(self)["_reads"] = dataset, collate, batched
+        self.dataset, self._collate, self._batched = dataset, collate, batched
 
-    def __getitem__(self, keys: Keys) -> Any:
-        dataset, collate, batched = self._reads
+    def __getitem__(self, keys: Keys | _Recorded) -> Any:
+        if isinstance(keys, _Recorded):
+            if keys.state:
+                randomness.restore(keys.state)
+            return self[keys.keys], _Recorded([], randomness.capture(devices=False))
         if not keys:
             return None
-        if not batched:
-            return collate(dataset[keys[0]])
-        fetch_all = getattr(dataset, "__getitems__", None)
-        return collate(fetch_all(keys) if fetch_all else [dataset[key] for key in keys])
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or name == "_reads":
-            raise AttributeError(name)
-        return getattr(self._reads[0], name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._reads[0], name, value)
+        if not self._batched:
+            return self._collate(self.dataset[keys[0]])
+        fetch_all = getattr(self.dataset, "__getitems__", None)
+        return self._collate(fetch_all(keys) if fetch_all else [self.dataset[key] for key in keys])
 
 
 class Feeds:
     """Makes the feed for each loop, and keeps those whose loader has `persistent_workers`."""
 
-    def __init__(self, max_share: int | None, *, alone: bool = False) -> None:
-        self._max_share, self._alone = max_share, alone
-        self._kept: weakref.WeakKeyDictionary[DataLoader[Any], ProcessFeed] = weakref.WeakKeyDictionary()
+    def __init__(self, max_share: int | None, *, recording: bool = False) -> None:
+        self._max_share, self._recording = max_share, recording
+        self._kept: weakref.WeakKeyDictionary[DataLoader[Any], Feed] = weakref.WeakKeyDictionary()
 
-    def open(self, loop: Loop) -> Feed:
+    def open(self, loop: Loop, states: ProcessStates | None = None) -> Feed:
+        """`states` are given when training alone. A worker's processes are seeded from its own generator."""
         if loop.source.kind == "own":
             return OwnFeed(loop.data)
         if not isinstance(loader := loop.data, DataLoader):
@@ -241,18 +315,13 @@ class Feeds:
         max_share = self._max_share or loop.max_share
         if not loader.num_workers:
             return LoaderFeed(loader, max_share)
-        feed = self._kept.get(loader) or ProcessFeed(loader, max_share, self._seeds(loader))
+        feed = self._kept.get(loader) or (
+            OrderedFeed(loader, states, recording=self._recording) if states else ProcessFeed(loader, max_share)
+        )
         feed.max_share = max_share
         if loader.persistent_workers:
             self._kept[loader] = feed
         return feed
-
-    def _seeds(self, loader: DataLoader[Any]) -> torch.Generator | None:
-        """What the loader's processes are seeded from. None is torch's own generator, which differs by worker."""
-        if not self._alone:
-            return None
-        # A copy, since drawing the order takes the same seed from the original, as iter(loader) does.
-        return torch.Generator().set_state((loader.generator or torch.default_generator).get_state())
 
     def close(self) -> None:
         self._kept.clear()

@@ -36,9 +36,12 @@ def to_plain(value: Any, where: str, *, copy_tensors: bool = True) -> Any:
         case Mapping():
             return {each(key, key): each(item, key) for key, item in value.items()}
         case list() | tuple():
-            items = [each(item, at) for at, item in enumerate(value)]
+            items = [item if type(item) is int else each(item, at) for at, item in enumerate(value)]
             return items if isinstance(value, list) else tuple(items)
-        case np.ndarray() if value.dtype.kind in "biufc":
+        case np.ndarray() if value.dtype.kind == "u":
+            # torch before 2.6 cannot save unsigned integers wider than a byte, and NumPy's random state has them.
+            return {_TYPE: "unsigned", "value": torch.from_numpy(value.astype(f"i{value.itemsize}"))}
+        case np.ndarray() if value.dtype.kind in "bifc":
             return {_TYPE: "ndarray", "value": torch.from_numpy(value.copy())}
         case deque():
             return {_TYPE: "deque", "value": each(list(value), ...), "maxlen": value.maxlen}
@@ -81,6 +84,8 @@ def from_plain(value: Any) -> Any:
             inner = from_plain(value["value"])
             if value[_TYPE] == "deque":
                 return deque(inner, value["maxlen"])
+            if value[_TYPE] == "unsigned":
+                return inner.numpy().view(f"u{inner.itemsize}")
             makers: dict[str, Any] = {"ndarray": Tensor.numpy, "set": set, "bytes": bytes.fromhex, "path": Path}
             return makers[value[_TYPE]](inner)
     return value

@@ -1,11 +1,9 @@
 """The training state as a checkpoint holds it, and back again. Tensors go by name, never by position."""
 
-import random
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -17,20 +15,38 @@ from paramserver.protocol.tensors import buckets
 from paramserver.protocol.tensors.average import Totals
 from paramserver.protocol.tensors.model import plain_names
 from paramserver.server.state import TrainingState
+from paramserver.worker import randomness
 
 
-def capture(store: TrainingState, *, copy_weights: bool) -> dict[str, Any]:
+class BeforeUpdate:
+    """What a turn in this process changes before it steps, as it was before the update's first turn."""
+
+    def __init__(self, store: TrainingState) -> None:
+        self._store = store
+        self.buffers = {index: store.model[index].detach().clone() for index in store.model.buffers}
+        self.refresh()
+
+    def refresh(self) -> None:
+        self.random = randomness.capture()
+        self.state = dict(self._store.state)
+        for index, kept in self.buffers.items():
+            buffer = self._store.model[index].detach()
+            self.buffers[index] = kept.copy_(buffer) if kept.shape == buffer.shape else buffer.clone()
+
+
+def capture(store: TrainingState, *, copy_weights: bool, before: BeforeUpdate | None = None) -> dict[str, Any]:
     """Without `copy_weights`, the weights and the optimizer's tensors are the live ones."""
+    earlier = {id(store.model[index]): kept for index, kept in before.buffers.items()} if before else {}
     names = [spec.name for spec in store.model.manifest]
     extras = {kind: {names[index]: tensor for index, tensor in kept.items()} for kind, kept in store.extras.items()}
     return {
-        "model": _weights(store, copy_weights),
+        "model": _weights(store, copy_weights, earlier),
         "frozen": [names[index] for index in store.frozen()],
         "optimizers": [_optimizer(store, optimizer, copy_weights) for optimizer in store.optimizers.all],
         "schedulers": to_plain([scheduler.state_dict() for scheduler in store.schedulers], "step_scheduler"),
-        "state": capture_state(store.state),
+        "state": capture_state(before.state if before else store.state),
         "extras": to_plain(extras, "extras", copy_tensors=copy_weights),
-        "random": to_plain(_random_state(), "the random state"),
+        "random": to_plain(before.random if before else randomness.capture(), "the random state"),
         "version": store.version,
         "totals": dict(store.totals.sums),
     }
@@ -42,13 +58,13 @@ def capture_state(state: dict[str, Any]) -> dict[str, Any]:
     return plain
 
 
-def _weights(store: TrainingState, copy: bool) -> dict[str, Any]:
+def _weights(store: TrainingState, copy: bool, replaced: Mapping[int, Tensor]) -> dict[str, Any]:
     weights = store.model.model.state_dict(keep_vars=True)
     copies: dict[int, Any] = {}
     for name, value in weights.items():
         # Tied weights stay one tensor.
         if id(value) not in copies:
-            copies[id(value)] = to_plain(value, name, copy_tensors=copy)
+            copies[id(value)] = to_plain(replaced.get(id(value), value), name, copy_tensors=copy)
     return {plain: copies[id(weights[name])] for name, plain in plain_names(weights).items()}
 
 
@@ -67,18 +83,9 @@ def _group_names(store: TrainingState, optimizer: Optimizer) -> list[list[str]]:
     return [[names[id(parameter)] for parameter in group["params"]] for group in optimizer.param_groups]
 
 
-def _random_state() -> dict[str, Any]:
-    return {
-        "torch": torch.get_rng_state(),
-        "cuda": torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else [],
-        "numpy": np.random.get_state(),
-        "python": random.getstate(),
-    }
-
-
 def check_fits(store: TrainingState, saved: dict[str, Any], path: Path) -> None:
     """Raise unless the checkpoint is of this model and these optimizers."""
-    difference = model_difference(_specs(_weights(store, False)), _specs(saved["model"]), "there", "in this script")
+    difference = model_difference(_specs(_weights(store, False, {})), _specs(saved["model"]), "there", "in this script")
     ours = [type(optimizer).__name__ for optimizer in store.optimizers.all]
     theirs = [optimizer["class"] for optimizer in saved["optimizers"]]
     if not difference and ours != theirs:
@@ -120,8 +127,8 @@ def restore(store: TrainingState, saved: dict[str, Any], *, arrived: bool) -> No
     for scheduler, kept in zip(store.schedulers, saved["schedulers"], strict=True):
         scheduler.load_state_dict(from_plain(kept))
     for optimizer, kept in zip(store.optimizers.all, saved["optimizers"], strict=True):
-        for group in kept["names"][len(optimizer.param_groups) :] if arrived else []:
-            optimizer.add_param_group({"params": [model[indices[name]] for name in group]})
+        if arrived:
+            _add_groups(store, optimizer, kept["names"])
         _restore_optimizer(optimizer, _group_names(store, optimizer), kept)
     for key, kept in saved["state"].items():
         if hasattr(store.state.get(key), "load_state_dict"):
@@ -135,26 +142,42 @@ def restore(store: TrainingState, saved: dict[str, Any], *, arrived: bool) -> No
         }
     store.version, store.totals = saved["version"], Totals(saved["totals"])
     if arrived:
-        _restore_random(from_plain(saved["random"]))
+        randomness.restore(from_plain(saved["random"]))
+
+
+def _add_groups(store: TrainingState, optimizer: Optimizer, saved: list[list[str]]) -> None:
+    """Add those that skipped code would have added, each in its place among those that the script has added."""
+    indices = {spec.name: index for index, spec in enumerate(store.model.manifest)}
+    held = {name for group in _group_names(store, optimizer) for name in group}
+    for place, group in enumerate(saved):
+        if group and held.isdisjoint(group):
+            store.optimizers.add_group(optimizer, [indices[name] for name in group])
+            optimizer.param_groups.insert(place, optimizer.param_groups.pop())
+    if list(map(set, _group_names(store, optimizer)))[: len(saved)] != list(map(set, saved)):
+        raise Error(
+            f"The {type(optimizer).__name__} has other parameter groups here than it had when the checkpoint was "
+            "written. Use the script that wrote it, or another --run-dir."
+        )
 
 
 def _restore_optimizer(optimizer: Optimizer, groups: list[list[str]], kept: dict[str, Any]) -> None:
-    if len(groups) != len(kept["names"]):
-        return
+    """Groups that the checkpoint lacks stay as they are, and those that the script has yet to add are left out."""
+    state, live = from_plain(kept["state_dict"]), optimizer.state_dict()
+    saved = {
+        frozenset(names): (names, group) for names, group in zip(kept["names"], state["param_groups"], strict=True)
+    }
+    by_position = {}
+    for here, group in zip(groups, live["param_groups"], strict=True):
+        if frozenset(here) not in saved:
+            continue
+        there, values = saved[frozenset(here)]
+        ids = dict(zip(there, values["params"], strict=True))
+        by_position |= {at: ids[name] for at, name in zip(group["params"], here, strict=True)}
+        own = {key: group[key] for key in ("params", "param_names", "fused", "foreach", "capturable") if key in group}
+        group.clear()
+        group.update({key: value for key, value in values.items() if key != "param_names"} | own)
+    # An optimizer may keep state under keys of its own, beside each parameter's.
+    others = {key: value for key, value in state["state"].items() if not isinstance(key, int)}
+    moments = {at: state["state"][then] for at, then in by_position.items() if then in state["state"]}
     optimizer.state.clear()
-    state = from_plain(kept["state_dict"])
-    for group, here, there, live in zip(
-        state["param_groups"], groups, kept["names"], optimizer.param_groups, strict=True
-    ):
-        ids = dict(zip(there, group["params"], strict=True))
-        group["params"] = [ids[name] for name in here]
-        group.update({choice: live[choice] for choice in ("fused", "foreach", "capturable") if choice in live})
-    optimizer.load_state_dict(state)
-
-
-def _restore_random(state: dict[str, Any]) -> None:
-    torch.set_rng_state(state["torch"])
-    if torch.cuda.is_available():
-        torch.cuda.set_rng_state_all(state["cuda"][: torch.cuda.device_count()])
-    np.random.set_state(state["numpy"])
-    random.setstate(state["python"])
+    optimizer.load_state_dict(state | {"state": others | moments, "param_groups": live["param_groups"]})

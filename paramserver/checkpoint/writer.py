@@ -9,6 +9,8 @@ from typing import Any
 
 from paramserver.checkpoint import snapshot
 from paramserver.checkpoint.files import CheckpointFiles
+from paramserver.checkpoint.run_directory import remedy
+from paramserver.protocol.errors import Error
 from paramserver.protocol.tensors import buckets
 from paramserver.server.state import TrainingState
 
@@ -21,7 +23,10 @@ Place = Callable[[], dict[str, Any]]
 class CheckpointWriter:
     def __init__(self, store: TrainingState, directory: Path, every: float) -> None:
         self.files = CheckpointFiles(directory)
-        self.failing = False
+        self.version: int | None = None
+        """Of the newest checkpoint on the disk."""
+        self._trouble: tuple[str, str] | None = None
+        """Why the latest attempt failed, and the remedy."""
         self._store, self._every = store, every
         self._last = time.monotonic()
         self._writer: threading.Thread | None = None
@@ -31,9 +36,9 @@ class CheckpointWriter:
     def _busy(self) -> bool:
         return self._writer is not None and self._writer.is_alive()
 
-    def save_if_due(self, place: Place) -> None:
-        if time.monotonic() - self._last >= self._every:
-            self.save_unless_busy(place)
+    @property
+    def due(self) -> bool:
+        return time.monotonic() - self._last >= self._every and not self._busy
 
     def save_unless_busy(self, place: Place) -> None:
         """One that is still being written is recent enough, and a second copy in memory is not worth it."""
@@ -43,13 +48,14 @@ class CheckpointWriter:
             self._writer = threading.Thread(target=self._write, args=[contents], name="paramserver-checkpoint")
             self._writer.start()
 
-    def save_now(self, place: Place) -> None:
-        self.write_now(snapshot.capture(self._store, copy_weights=False) | place())
+    def save_now(self, place: Place, before: snapshot.BeforeUpdate | None = None) -> None:
+        self._write_now(snapshot.capture(self._store, copy_weights=False, before=before) | place())
 
-    def write_now(self, contents: dict[str, Any]) -> None:
+    def _write_now(self, contents: dict[str, Any]) -> None:
         self.wait()
-        self._last, self._fallback = time.monotonic(), None
-        self._write(contents)
+        self._write(dict(contents))
+        # Room may have been made by the time that the script ends.
+        self._last, self._fallback = time.monotonic(), (contents, self._digests()) if self._trouble else None
 
     def mark(self, place: dict[str, Any]) -> None:
         """Remember this point, without copying weights, in case the script is stopped before the next checkpoint.
@@ -65,7 +71,7 @@ class CheckpointWriter:
         if self._fallback:
             contents, digests = self._fallback
             if digests == self._digests():
-                self.write_now(contents)
+                self._write_now(contents)
 
     def _digests(self) -> list[bytes]:
         return [buckets.digest(self._store.model[index]) for index in range(len(self._store.model))]
@@ -75,17 +81,40 @@ class CheckpointWriter:
             self._writer.join()
 
     def _write(self, contents: dict[str, Any]) -> None:
+        version = contents["version"]
         try:
             self.files.write(contents)
-        except OSError as error:
-            if not self.failing:
+        except Exception as error:
+            if isinstance(error, OSError):
+                trouble = error.strerror or str(error), remedy(error)
+            else:
+                trouble = f"{type(error).__name__}: {error}", "Check that torch.save takes the model's state_dict."
+            if trouble != self._trouble:
                 log.warning(
-                    "Cannot write a checkpoint to %s (%s). The last good one is kept, and training goes on. Make room.",
-                    self.files.latest.parent,
-                    error.strerror,
+                    "Cannot write a checkpoint to %s (%s). The last good one is kept, and training goes on. %s",
+                    self.files.directory,
+                    *trouble,
                 )
-            self.failing = True
+            self._trouble = trouble
         else:
-            if self.failing:
+            if self._trouble:
                 log.info("Checkpoints are being written again.")
-            self.failing = False
+            self._trouble, self.version = None, version
+
+    def close(self) -> Error | None:
+        """What to end the run with, if its last checkpoint is not on the disk."""
+        self.wait()
+        if self._trouble:
+            cause, advice = self._trouble
+            kept = "There is none" if self.version is None else f"The last good one is of version {self.version}"
+            return Error(
+                f"The run's last checkpoint could not be written to {self.files.directory} ({cause}). {kept}, and "
+                f"the run got to version {self._store.version}. {advice} Then start it again with this run directory."
+            )
+        if not self.files.settle():
+            log.warning(
+                "Another program has %s open, so the last checkpoint is %s. Resuming finds it there.",
+                self.files.latest,
+                self.files.next.name,
+            )
+        return None

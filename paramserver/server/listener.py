@@ -14,7 +14,7 @@ import zmq
 
 from paramserver.core import events as ev
 from paramserver.core.work import Failure
-from paramserver.protocol import messages, wire
+from paramserver.protocol import messages, system, wire
 from paramserver.protocol.errors import Error, ProtocolError
 from paramserver.protocol.release import RELEASE
 from paramserver.protocol.text import printable
@@ -88,6 +88,7 @@ class Listener:
             self._context.destroy(0)
             raise Error(_cannot_bind(bind, error)) from None
         self.address = Address(ip.host, bind_address(self._router.get_string(zmq.LAST_ENDPOINT)).port)
+        system.ports_kept_from_forks.add(self.address.port)
         self._orders: Mailbox[Callable[[], None]] = Mailbox()
         self._thread = threading.Thread(target=self._run, name="paramserver-io", daemon=True)
         self._thread.start()
@@ -172,6 +173,7 @@ class Listener:
         except BaseException as error:
             self._inbox.put(error)
         finally:
+            system.ports_kept_from_forks.discard(self.address.port)
             self._context.destroy(0)
             self._orders.close()
 

@@ -1,6 +1,8 @@
 """Checkpoints of every format, and damaged, foreign and unwritable ones."""
 
+import errno
 import os
+import re
 import shutil
 import subprocess
 import threading
@@ -162,9 +164,12 @@ def test_a_full_disk_keeps_the_last_good_checkpoint(tmp_path, caplog):
         before = contents(tmp_path)
         with pytest.raises(OSError, match="No space"):
             (tmp_path / "filler").write_bytes(bytes(1 << 20))
-        assert_resumes_exactly(AdamW, tmp_path)
+        with pytest.raises(paramserver.Error, match=r"No space left.*of version 8.*got to version 15\. Make room"):
+            train(AdamW(), tmp_path)
         assert caplog.text.count("Cannot write a checkpoint") == 1 and "No space left" in caplog.text
         assert contents(tmp_path) == before
+        (tmp_path / "filler").unlink()
+        assert_resumes_exactly(AdamW, tmp_path)
     finally:
         subprocess.run(["umount", "--lazy", tmp_path], check=True)
 
@@ -175,3 +180,62 @@ def test_two_servers_cannot_share_a_run_directory(lab):
     assert "Another process is using" in lab.server(*AdamW.argv(), options=["--run-dir", "run"]).fail()
     lab.worker(first, *AdamW.argv()).finish()
     first.finish()
+
+
+@pytest.mark.parametrize("put_back", [False, True])
+def test_a_moved_run_directory_is_named_and_the_last_checkpoint_is_tried_again(tmp_path, caplog, put_back):
+    case, folder = AdamW(), tmp_path / "run"
+    run = paramserver.join(case.model, case.optimizers, step_scheduler=case.scheduler, run_dir=folder)
+    folder.rename(tmp_path / "moved")
+    for batch in run.batches(case.loader):
+        run.step(**case.backward(batch))
+    assert re.search("Cannot write a checkpoint.*was moved or removed", caplog.text)
+    if put_back:
+        (tmp_path / "moved").rename(folder)
+        run.close()
+        assert torch.load(folder / "checkpoint.pt")["version"] == 5
+    else:
+        with pytest.raises(paramserver.Error, match=r"last checkpoint could not be written.*There is none.*moved"):
+            run.close()
+
+
+LOSES_ITS_LAST_CHECKPOINT = """
+    import os, resource, torch, paramserver
+    model, notes = torch.nn.Linear(2, 1), open("notes", "w")
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    run = paramserver.join(model, torch.optim.SGD(model.parameters(), 0.1), run_dir="run")
+    for step in run.steps(2):
+        (loss := model.weight.sum()).backward()
+        run.step(loss)
+        if step:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+    notes.write("the script's own end")
+    resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    os.mkdir("run/checkpoint.partial")
+"""
+
+
+def test_a_script_whose_last_checkpoint_is_lost_ends_with_a_failing_status(lab):
+    process = lab.start("python", lab.script(LOSES_ITS_LAST_CHECKPOINT), exec=True)
+    assert re.search("(?s)ulimit -n.*error: The run's last checkpoint could not be written", process.fail())
+    assert (lab.folder / "notes").read_text() == "the script's own end"
+
+
+def test_so_does_a_server(lab):
+    server = lab.server(*AdamW.argv(), options=["--run-dir", "run"])
+    assert server.address
+    (lab.folder / "run" / "checkpoint.partial").mkdir()
+    lab.worker(server, *AdamW.argv()).finish()
+    assert "error: The run's last checkpoint could not be written" in server.fail()
+    cases.assert_matches_reference(lab, AdamW)
+
+
+def test_too_many_open_files_does_not_count_against_a_checkpoint(tmp_path, monkeypatch):
+    stopped(AdamW(), tmp_path, stop_at=8)
+
+    def refuse(*_, **__):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    monkeypatch.setattr(Path, "open", refuse)
+    with pytest.raises(paramserver.Error, match=r"Cannot read .*checkpoint\.pt.*ulimit -n"):
+        files.CheckpointFiles(tmp_path).read()

@@ -2,9 +2,10 @@
 
 import logging
 import math
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 
 import torch
+from torch.utils.data import DataLoader
 
 from paramserver.checkpoint.resuming import LoopTracker, OpenLoop
 from paramserver.checkpoint.run_directory import RunDir
@@ -38,14 +39,14 @@ class Alone(Role):
         self._interrupts = interrupts
         self._directory = RunDir(settings.run_dir) if settings.run_dir else None
         try:
-            self._tracker = LoopTracker(store, settings.run_dir, settings.checkpoint_every)
+            self._tracker = LoopTracker(store, settings.run_dir, settings.checkpoint_every, interrupts)
             self._metrics = settings.run_dir and Metrics(settings.run_dir, store.version, settings.tensorboard)
         except BaseException:
             if self._directory:
                 self._directory.close(unused=True)
             raise
         self._threads = ThreadBudget(settings.threads)
-        self._feeds = Feeds(settings.max_share, alone=True)
+        self._feeds = Feeds(settings.max_share, recording=bool(settings.run_dir))
         self._rule = UpdateRule(store)
         self._replica = Replica(store.model)
         self._gradients = GradientWatch(store.model)
@@ -59,16 +60,18 @@ class Alone(Role):
         return self._tracker.epochs(loop, total)
 
     def turns(self, position: Position, loop: Loop, *, stands_alone: bool) -> Generator[Turn, None, None]:
-        # Before the order is drawn, so that a loader's processes get the seed that they would without us.
-        feed = self._feeds.open(loop)
+        tracker = self._tracker
+        if not (open_loop := tracker.begin(position, loop)):
+            return
+        from_loader = open_loop.order.work.portable and isinstance(loop.data, DataLoader)
+        feed = self._feeds.open(loop, tracker.variables.processes_of(loop.data) if from_loader else None)
         try:
-            if open_loop := self._tracker.begin(position, loop):
-                self._groups, self._schedules = 0, self._schedule_places()
-                yield from self._turns(open_loop, feed)
-                self._tracker.end(stands_alone=stands_alone)
-        except GeneratorExit:
-            if self._interrupts.whole:
-                self._tracker.end(stands_alone=stands_alone)
+            self._groups, self._schedules = 0, self._schedule_places()
+            yield from self._turns(open_loop, feed)
+            tracker.end(stands_alone=stands_alone)
+        except BaseException:
+            self._interrupts.script_is_back()
+            tracker.leave(stands_alone=stands_alone, whole=self._interrupts.whole)
             raise
         finally:
             self._gradients.unhook()
@@ -78,11 +81,12 @@ class Alone(Role):
         ledger = open_loop.ledger
         self._replica.drop_gradients()
         self._average, self._totals = Average(), Totals()
-        if feed.lookahead > 1:
-            feed.expect([piece for span in _remaining(ledger) for piece in feed.pieces(open_loop.order.at(span))])
+        spans = _remaining(Ledger(ledger.work, ledger.state()))
+        feed.follow(piece for span in spans for piece in feed.pieces(open_loop.order.at(span)))
         while not ledger.finished:
             with self._interrupts:
                 task = _next_task(ledger)
+                self._tracker.before_update()
             pieces = feed.pieces(open_loop.order.at(task.turns[0]))
             for keys in pieces:
                 if (turn := feed.load(keys)) is None:
@@ -93,6 +97,7 @@ class Alone(Role):
                     self._gradients.begin_turn()
                 self._samples += turn.samples
                 yield turn
+            self._interrupts.script_is_back()
             self._tracker.between_updates()
 
     def answer(self, report: Report) -> None:
@@ -126,6 +131,9 @@ class Alone(Role):
             raise UsageError("The loop steps the step_scheduler, and so does run.step(). Drop scheduler.step().")
         with self._interrupts:
             steps = open_loop.ledger.apply([task])
+            self._tracker.updated()
+            # The rest of the turn, such as a moving average, belongs to this update.
+            self._interrupts.hold_for_script()
             if weight:
                 self._rule.update(means, totals, steps=steps, version=store.version + 1)
                 if self._metrics:
@@ -156,10 +164,9 @@ def _next_task(ledger: Ledger) -> Task:
     )
 
 
-def _remaining(ledger: Ledger) -> list[range]:
+def _remaining(rehearsal: Ledger) -> Iterator[range]:
     """The spans that `_next_task` will give."""
-    rehearsal = Ledger(ledger.work, ledger.state())
-    spans: list[range] = []
-    while rehearsal.pool:
-        spans += _next_task(rehearsal).turns
-    return spans
+    while not rehearsal.finished:
+        task = _next_task(rehearsal)
+        rehearsal.apply([task])
+        yield from task.turns

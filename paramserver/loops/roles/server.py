@@ -51,7 +51,7 @@ class ServerRole(Role):
         with ExitStack() as undo:
             self._directory = RunDir(settings.run_dir)
             undo.callback(self._directory.close, unused=True)
-            self._tracker = LoopTracker(store, self._directory.path, settings.checkpoint_every)
+            self._tracker = LoopTracker(store, self._directory.path, settings.checkpoint_every, interrupts)
             self._rule = rule_for(mode, store)
             undo.callback(self._rule.close)
             earlier = None if (self._directory.path / "token").exists() else _earlier_tokens.get(settings.bind)
@@ -148,7 +148,7 @@ class ServerRole(Role):
             self._host.close(error, last_steps)
         finally:
             self._directory.close()
-        if error and self.figures.version and self._tracker.writer and self._tracker.writer.files.latest.exists():
+        if error and self.figures.version and self._tracker.writer and self._tracker.writer.version is not None:
             path = str(self._directory.path)
             how = f"the same options and --run-dir {shlex.quote(path)}" if self._launch else f"run_dir={path!r}"
             log.info("To resume, start again with %s", how)
