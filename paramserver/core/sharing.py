@@ -124,6 +124,7 @@ class Sharing:
             self._trial, self._switched_at = None, now
         if self._hopeless() or (alone and spread):
             self.alone_is_quicker = self._hopeless() or (alone or 0) < WORTH_SPREADING * (spread or 0)
+        self.alone_is_quicker &= bool(self._periods[True])
         if not (spread or self.alone_is_quicker):
             return True
         spread = spread or min(self._periods[True])

@@ -47,7 +47,7 @@ def run_script(started: context.Launch) -> int:
                 started.run._close(ending)
     if not status and not started.run and not started.parallel and not (ending and _asked_for_help(started.argv)):
         raise UsageError(
-            f"{script} ended without calling paramserver.parallel(model) or paramserver.join(model, optimizer), so "
+            f"{script} ended without calling paramserver.join(model, optimizer) or paramserver.parallel(model), so "
             "nothing was shared. The README shows the lines to add."
         )
     return status

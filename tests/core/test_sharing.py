@@ -1,0 +1,71 @@
+"""Shares of parallel calls follow their true cost, with a fake clock."""
+
+import pytest
+
+from paramserver.core.sharing import SERVER, Sharing, Split, even_split
+
+
+class Machines:
+    def __init__(self, workers, server=0.01, samples=100, fixed=0.0, unseen=0.0):
+        """`workers` gives each one's seconds a sample and for transfers. `unseen` is added to a step that spreads."""
+        self.costs, self.samples = {SERVER: (server, 0.0), **dict(enumerate(workers))}, samples
+        self.fixed, self.unseen = fixed, unseen
+        self.sharing, self.now = Sharing(), 0.0
+
+    def train(self, steps, *, ready=True):
+        """The mean seconds a step."""
+        began = self.now
+        for _ in range(steps):
+            split = self.sharing.plan(self.samples, 1, list(self.costs)[1:] if ready else [], self.now)
+            times = []
+            for machine, size in {SERVER: split.own, **split.workers}.items():
+                busy, transfer = self.fixed + self.costs[machine][0] * size, self.costs[machine][1]
+                times.append(busy + transfer)
+                if split.workers:
+                    self.sharing.costs[machine].forward.record(size, busy, transfer, transfer)
+            self.now += max(times) + self.unseen * bool(split.workers)
+        return (self.now - began) / steps
+
+
+def test_even_shares_differ_by_one_at_most_and_are_never_too_small():
+    assert even_split(11, 1, [4, 7]) == Split(4, {4: 4, 7: 3})
+    assert even_split(5, 2, [4, 7]) == Split(3, {4: 2})
+    assert even_split(1, 1, [4]) == Split(1, {})
+
+
+def test_the_server_needs_no_transfer_so_it_takes_more():
+    machines = Machines([(0.01, 0.1)] * 2)
+    machines.train(10)
+    assert machines.sharing.split == Split(40, {0: 30, 1: 30})
+    assert machines.sharing.speedup() == pytest.approx(2.5)
+
+
+def test_a_slow_worker_gets_what_it_can_finish_with_the_others():
+    machines = Machines([(0.01, 0), (0.04, 0)], samples=90)
+    machines.train(10)
+    assert machines.sharing.split == Split(40, {0: 40, 1: 10})
+
+
+def test_a_worker_that_would_not_shorten_the_step_gets_no_share_and_costs_little_to_try_again():
+    machines = Machines([(0.01, 0), (0.01, 3.0)])
+    machines.train(5)
+    assert list(machines.sharing.split.workers) == [0]
+    assert machines.train(3000) < 1.05 * 0.5
+    machines.costs[1] = 0.01, 0
+    machines.train(1000)
+    assert list(machines.sharing.split.workers) == [0, 1]
+
+
+@pytest.mark.parametrize("cost", [{"fixed": 0.005, "unseen": 0.003}, {"unseen": 0.5}])
+def test_where_spreading_only_looks_quicker_the_server_ends_up_alone(cost):
+    machines = Machines([(1e-5, 0)] * 3, server=1e-5, **cost)
+    alone = machines.train(10, ready=False)
+    machines.train(30)
+    assert machines.sharing.alone_is_quicker
+    assert machines.train(30_000) < 1.05 * alone
+
+
+def test_a_long_step_is_seldom_spent_on_timing_the_server_alone():
+    machines = Machines([(0.1, 0)] * 4, server=0.1)
+    assert machines.train(100) == pytest.approx(2.0)
+    assert machines.train(20_000) < 1.03 * 2.0
