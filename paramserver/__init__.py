@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from paramserver.parallel import parallel
 from paramserver.protocol.errors import Error
 from paramserver.protocol.release import RELEASE
 
@@ -10,7 +11,7 @@ if TYPE_CHECKING:
     from paramserver.loops.programs import Server, Share, Worker
     from paramserver.loops.run import Run, join
 
-__all__ = ["Error", "Run", "Server", "Share", "Worker", "join"]
+__all__ = ["Error", "Run", "Server", "Share", "Worker", "join", "parallel"]
 __version__ = RELEASE
 
 _MODULES = {

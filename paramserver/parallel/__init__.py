@@ -1,1 +1,70 @@
 """`parallel`: the script runs once, on the server, and workers compute shares of its calls."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, overload
+
+T = TypeVar("T", bound=Callable[..., Any])
+_OMITTED: Any = object()
+
+
+@overload
+def parallel(
+    target: T,
+    *,
+    dim: Any = 0,
+    keep: Any = None,
+    count: Any = None,
+    max_share: int | None = None,
+    strict: bool = False,
+    **settings: Any,
+) -> T: ...
+
+
+@overload
+def parallel(
+    *,
+    dim: Any = 0,
+    keep: Any = None,
+    count: Any = None,
+    max_share: int | None = None,
+    strict: bool = False,
+    **settings: Any,
+) -> Callable[[T], T]: ...
+
+
+def parallel(
+    target: Any = _OMITTED,
+    *,
+    dim: Any = 0,
+    keep: Any = None,
+    count: Any = None,
+    max_share: int | None = None,
+    strict: bool = False,
+    **settings: Any,
+) -> Any:
+    """Make each call of `target` cut its batch into shares, which the server and the workers compute.
+
+    Outputs and gradients are those of the whole batch. Where that is in doubt, the server computes the call whole, and
+    says why.
+
+    Args:
+        target: A module, which is changed in place and returned, or a function. Without it, this returns a decorator.
+        dim: The batch's dimension. Or a tree of dimensions shaped like the arguments, with None for what goes whole.
+        keep: The key or position of the output to bring back while gradients are on, or a list of them.
+        count: A function of a share's arguments that gives a scalar output's denominator, or a mapping of them by
+            output.
+        max_share: The most samples that a machine holds activations for at once. It costs a second forward.
+        strict: Raise where a call would fall back to the server.
+        settings: As for `join`, where they apply.
+    """
+    given = {"dim": dim, "keep": keep, "count": count, "max_share": max_share, "strict": strict}
+    if target is _OMITTED:
+        return functools.partial(parallel, **given, **settings)
+    # Imported here, so that the commands which need no torch start at once.
+    from paramserver.parallel import hosting, options
+    from paramserver.parallel import target as targets
+
+    checked = options.Options.checked(target, **given)
+    engine = hosting.engine_for(settings)
+    return targets.wrap(target, checked, engine, hosting.at_end)

@@ -1,0 +1,373 @@
+"""One call, computed in shares: forward now, and backward when autograd asks for it.
+
+The server's share is an ordinary part of the script's graph. The other shares enter it through two nodes. `_Send` is
+made after the server's share and so runs before it, starting backward on the workers. `_Receive` is ordered to run
+after it, and hands their gradients to autograd.
+"""
+
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import msgspec
+import torch
+from torch import Tensor
+
+from paramserver.parallel import counting, joining, merging, pickling, replies
+from paramserver.parallel.batch import Batch
+from paramserver.parallel.check import Verdict
+from paramserver.parallel.engine import Engine, Plan, Program, RemoteCall, Unanswered, WorkerId
+from paramserver.parallel.held import Held
+from paramserver.parallel.joining import Share
+from paramserver.parallel.options import Options
+from paramserver.parallel.tolerance import Tolerance, close, is_finite
+from paramserver.protocol.errors import Error, ProtocolError
+from paramserver.protocol.tensors.bundle import Bundle
+from paramserver.worker.shares import compute, graphs, randomness
+from paramserver.worker.shares.answers import Answer, Seeds
+from paramserver.worker.shares.compute import Computed, Conditions, Piece
+from paramserver.worker.shares.doubt import Doubt
+
+_GLANCE = 64
+"""Elements of each output that a replay is compared with."""
+
+
+class Workers(NamedTuple):
+    engine: Engine
+    program: Program
+
+
+@dataclass(eq=False)
+class _Part:
+    piece: Piece
+    size: int
+    worker: WorkerId | None
+    """Who holds its activations. With None, backward replays it on the server."""
+    glances: dict[int, Tensor] = field(default_factory=dict)
+    """By the index of each output that needs a gradient."""
+    repeats: bool = True
+    """A replay must give the same outputs. Another kind of device draws other random numbers."""
+
+
+def _sizes(total: int, most: int | None) -> list[int]:
+    pieces = -(-total // most) if most else 1
+    return [total // pieces + (number < total % pieces) for number in range(pieces)]
+
+
+def _glance(tensor: Tensor) -> Tensor:
+    return tensor.detach().flatten()[:: max(1, tensor.numel() // _GLANCE)].clone()
+
+
+class Call:
+    def __init__(
+        self, held: Held, batch: Batch, conditions: Conditions, verdict: Verdict, plan: Plan, options: Options
+    ) -> None:
+        self._held, self._conditions, self._verdict, self._options = held, conditions, verdict, options
+        self._tolerance = Tolerance.of(verdict.dtypes, [held.device.type])
+        self._batch = batch
+        self._parts: list[_Part] = []
+        start = 0
+        for worker, total in [(None, plan.own), *plan.workers.items()]:
+            for size in _sizes(total, options.max_share):
+                self._parts.append(_Part(batch.piece(range(start, start + size), held.state.names), size, worker))
+                start += size
+        self._remote: RemoteCall | None = None
+        self._workers: Workers | None = None
+        self._shares = {worker: [part for part in self._parts if part.worker == worker] for worker in plan.workers}
+        self._seeds: dict[_Part, dict[int, Tensor]] = {}
+        self._asked: list[WorkerId] = []
+        self.by_workers = 0
+        """The samples whose outputs workers computed."""
+
+    @property
+    def sizes(self) -> list[int]:
+        return [part.size for part in self._parts]
+
+    @property
+    def holds_activations(self) -> bool:
+        return self._remote is not None
+
+    def without_workers(self) -> "Call":
+        plan = Plan(self._batch.size, {})
+        return Call(self._held, self._batch, self._conditions, self._verdict, plan, self._options)
+
+    def free(self) -> None:
+        if self._remote is not None:
+            self._remote.free()
+            self._remote = None
+
+    def forward(self, workers: Workers | None, *, finite: bool) -> Any:
+        """If it raises a Doubt, nothing has changed."""
+        try:
+            if self._shares:
+                assert workers is not None
+                self._start(workers)
+            return self._finish(finite)
+        except BaseException:
+            self.free()
+            raise
+
+    def _start(self, workers: Workers) -> None:
+        held, conditions = self._held, self._conditions
+        requests = {
+            worker: pickling.request(
+                [p.piece for p in parts], conditions, held.references, held.device, once=len(parts) > 1
+            )
+            for worker, parts in self._shares.items()
+        }
+        self._workers = workers
+        self._remote = workers.engine.start(workers.program, requests, backward=conditions.modes.gradients)
+        weakref.finalize(self, self._remote.free).atexit = False
+
+    def _finish(self, finite: bool) -> Any:
+        held, machine, parts = self._held, self._held.machine, self._parts
+        gradients = self._conditions.modes.gradients
+        if gradients:
+            self._moment = machine.moment(held.snapshot)
+            self._versions = [compute.version(each) for each in held.tensors if isinstance(each, torch.nn.Parameter)]
+        order = torch.autograd._get_sequence_nr()
+        own_parts = [part for part in parts if part.worker is None]
+        live = len(own_parts) == 1
+        own = machine.forward(parts[0].piece, self._conditions) if live else self._on_the_server(parts[0])
+        results = {parts[0]: (own.answer, own.tensors)}
+        for part in own_parts[1:]:
+            computed = self._on_the_server(part)
+            results[part] = computed.answer, computed.tensors
+        if self._remote is not None:
+            results |= self._collect(self._remote.outputs())
+        shares = [Share(p.size, *results[p], counting.counts(self._options.count, p.piece, own.output)) for p in parts]
+        merging.refuse_unequal_changes(shares, self._verdict.harmless, self._tolerance.values)
+        merged = {}
+        if any(share.answer.buffers for share in shares):
+            merged = merging.merge(machine.buffers(), shares, self._verdict.buffers, self._tolerance)
+        if finite and not all(map(is_finite, merged.values())) and all(map(is_finite, machine.buffers().values())):
+            raise joining.NotFinite("a buffer was not finite")
+        if not (gradients and self._connect(parts[live:], shares[live:], order)):
+            self.free()
+        output = joining.join(own.output, shares, self._verdict.outputs, self._tolerance, finite=finite)
+        merging.commit(machine, own, merged)
+        randomness.advance(machine.generators, {index for share in shares for index in share.answer.drawn})
+        return output
+
+    def _on_the_server(self, part: _Part) -> Computed:
+        """Without keeping its activations."""
+        machine, part.worker = self._held.machine, None
+        computed = machine.forward(part.piece, self._conditions)
+        if self._conditions.modes.gradients:
+            computed.answer.reached = graphs.reach(computed.tensors, self._leaves(part)).indices
+        computed.tensors = [each.detach() for each in computed.tensors]
+        computed.output = joining.detached(computed.output)
+        return computed
+
+    def _leaves(self, part: _Part) -> list[Tensor]:
+        return [*self._held.tensors, *part.piece.inputs]
+
+    def _collect(self, answered: Mapping[WorkerId, Bundle | Unanswered]) -> dict[_Part, tuple[Answer, list[Tensor]]]:
+        results = {}
+        for worker, parts in self._shares.items():
+            bundle = answered.get(worker, Unanswered())
+            if isinstance(bundle, Bundle):
+                try:
+                    reply, tensors = replies.forward(bundle, [part.piece for part in parts], self._held.machine)
+                except ProtocolError as error:
+                    bundle = Unanswered(str(error))
+            if isinstance(bundle, Unanswered):
+                for part in parts:
+                    computed = self._on_the_server(part)
+                    results[part] = computed.answer, computed.tensors
+                self._set_aside(worker, bundle.error)
+                continue
+            if reply.doubt:
+                raise Doubt(*reply.doubt)
+            devices = [self._held.device.type, reply.device_type]
+            self._tolerance = max(self._tolerance, Tolerance.of(self._verdict.dtypes, devices))
+            for part, answer, of_part in zip(parts, reply.answers, tensors, strict=True):
+                results[part] = answer, of_part
+                part.repeats = not answer.drawn
+                self.by_workers += part.size
+        return results
+
+    def _set_aside(self, worker: WorkerId, reason: str | None) -> None:
+        """Only after the server has computed the same share, since otherwise the fault is the script's."""
+        if reason and self._workers:
+            self._workers.engine.set_aside(worker, self._workers.program, reason)
+
+    def _connect(self, parts: Sequence[_Part], shares: Sequence[Share], order: int) -> bool:
+        """Put these shares' outputs into the graph. False if none of them needs a gradient."""
+        self._outputs: list[tuple[_Part, int]] = []
+        reached: dict[int, Tensor] = {}
+        for part, share in zip(parts, shares, strict=True):
+            part.glances = {
+                index: _glance(share.tensors[index]) for index in replies.differentiable(share.answer.output)
+            }
+            self._outputs += [(part, index) for index in part.glances]
+            leaves = self._leaves(part)
+            reached |= {
+                id(leaves[index]): leaves[index] for index in share.answer.reached if leaves[index].requires_grad
+            }
+        if not self._outputs:
+            return False
+        self._reached = list(reached.values())
+        anchor = torch.empty(0, device=self._held.device, requires_grad=True)
+        token = _Receive.apply(self, anchor, *self._reached)
+        token.grad_fn._set_sequence_nr(max(order - 1, 0))
+        tensors = {part: share.tensors for part, share in zip(parts, shares, strict=True)}
+        connected = _Send.apply(self, token, [tensors[part][index] for part, index in self._outputs])
+        for (part, index), tensor in zip(self._outputs, connected, strict=True):
+            tensors[part][index] = tensor  # type: ignore[index]
+        return True
+
+    def send(self, seeds: Sequence[Tensor | None]) -> None:
+        self._seeds, self._asked = {}, []
+        for (part, index), seed in zip(self._outputs, seeds, strict=True):
+            if seed is not None:
+                self._seeds.setdefault(part, {})[index] = seed
+        self._retain = torch._C._autograd._get_current_graph_task_keep_graph()
+        given = [seed for seed in seeds if seed is not None]
+        # Gradients that must themselves be differentiable, or that vmap has batched, need the server's own graph.
+        if (
+            self._remote is None
+            or torch.is_grad_enabled()
+            or any(map(torch._C._functorch.is_legacy_batchedtensor, given))
+        ):
+            return
+        bundles = {}
+        for worker, parts in self._shares.items():
+            mine = {
+                (n, i): seed
+                for n, p in enumerate(parts)
+                if p.worker == worker
+                for i, seed in self._seeds.get(p, {}).items()
+            }
+            if mine:
+                tensors = [seed.to_dense().resolve_conj() for seed in mine.values()]
+                bundles[worker] = Bundle(msgspec.msgpack.encode(Seeds(list(mine), self._retain)), tensors)
+        self._asked = list(bundles)
+        if bundles:
+            self._remote.backward(bundles)
+
+    def receive(self) -> list[Tensor | None]:
+        seeds, self._seeds = self._seeds, {}
+        total = _Sum()
+        try:
+            for part in seeds:
+                if part.worker not in self._asked:
+                    total.add_all(self._replay(part, seeds[part]))
+            if self._asked:
+                self._add_pushes(total, seeds)
+        finally:
+            if not self._retain:
+                self.free()
+        gradients = [total.take(tensor) for tensor in self._reached]
+        # The graph did not show these, so they come from a backward inside backward, and arrive in the same way.
+        if hidden := [(tensor, gradient) for tensor, gradient in total.rest() if tensor.requires_grad]:
+            torch.autograd.backward(*zip(*hidden, strict=True), retain_graph=True)
+        return gradients
+
+    def _add_pushes(self, total: "_Sum", seeds: Mapping[_Part, Mapping[int, Tensor]]) -> None:
+        assert self._remote is not None and self._workers is not None
+        pushes, by_key = self._remote.gradients(), self._workers.program.differentiable
+        found = [(by_key[key], gradient) for key, gradient in pushes.sums.items()]
+        missing: dict[WorkerId, set[int]] = {}
+        faults: dict[WorkerId, str | None] = {}
+        sound = True
+        for worker in self._asked:
+            reply, leaves = pushes.replies.get(worker, Unanswered()), [self._leaves(p) for p in self._shares[worker]]
+            if isinstance(reply, Unanswered):
+                missing[worker] = {id(by_key[key]) for key in pushes.counted.get(worker, ())}
+                faults[worker] = reply.error
+                continue
+            try:
+                found += [
+                    (leaves[piece][index], each) for (piece, index), each in replies.backward(reply, leaves).items()
+                ]
+            except ProtocolError as error:
+                faults[worker], sound = str(error), False
+        if not (sound and all(is_finite(gradient) for _, gradient in found)):
+            found, missing = [], {worker: set() for worker in self._asked}
+        total.add_all(found)
+        for worker, counted in missing.items():
+            for part in self._shares[worker]:
+                if part in seeds:
+                    total.add_all([each for each in self._replay(part, seeds[part]) if id(each[0]) not in counted])
+        for worker, reason in faults.items():
+            for part in self._shares[worker]:
+                part.worker = None
+            self._set_aside(worker, reason)
+
+    def _replay(self, part: _Part, seeds: Mapping[int, Tensor]) -> list[tuple[Tensor, Tensor]]:
+        """Forward and backward on the server, with the target as the call found it."""
+        held, machine, piece = self._held, self._held.machine, part.piece
+        again = torch.is_grad_enabled()
+        with self._moment.revisited(), held.isolated(piece.arguments, piece.inputs, connected=again) as leaves:
+            computed = machine.forward(piece._replace(inputs=leaves[len(held.tensors) :]), self._conditions)
+            self._refuse_another_result(part, computed)
+            pairs = [(real, leaf) for real, leaf in zip(self._leaves(part), leaves, strict=True) if leaf is not real]
+            wanted = [leaf for _, leaf in pairs]
+            if again or any(map(torch._C._functorch.is_legacy_batchedtensor, seeds.values())):
+                outputs = [computed.tensors[index] for index in seeds]
+                given = [seed.to(output.device) for seed, output in zip(seeds.values(), outputs, strict=True)]
+                with computed.after.revisited():
+                    found = torch.autograd.grad(outputs, wanted, given, create_graph=again, allow_unused=True)
+            else:
+                machine.backward(computed, seeds, self._conditions)
+                found = tuple(leaf.grad for leaf in wanted)  # type: ignore[misc]
+        return [(real, gradient) for (real, _), gradient in zip(pairs, found, strict=True) if gradient is not None]
+
+    def _refuse_another_result(self, part: _Part, computed: Computed) -> None:
+        versions = [compute.version(each) for each in self._held.tensors if isinstance(each, torch.nn.Parameter)]
+        same = versions == self._versions and replies.differentiable(computed.answer.output) == list(part.glances)
+        if same and part.repeats:
+            slack = 10 * self._tolerance.values
+            pairs = ((_glance(computed.tensors[index]), glance) for index, glance in part.glances.items())
+            same = all(close(now, then, slack, slack) for now, then in pairs if is_finite(then))
+        if not same:
+            raise Error(
+                "Backward had to compute a share of a parallel call again, and a tensor that the call used has been "
+                "changed in place since. Call backward before changing the model or the arguments, or pass copies."
+            )
+
+
+class _Sum:
+    """Gradients by tensor, added in the order in which they are given."""
+
+    def __init__(self) -> None:
+        self._sums: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def add_all(self, gradients: Sequence[tuple[Tensor, Tensor]]) -> None:
+        for tensor, gradient in gradients:
+            gradient = gradient.to(tensor.device)
+            if (earlier := self.take(tensor)) is not None:
+                gradient = gradient + earlier if earlier.is_sparse else earlier + gradient
+            self._sums[id(tensor)] = tensor, gradient
+
+    def take(self, tensor: Tensor) -> Tensor | None:
+        return self._sums.pop(id(tensor), (None, None))[1]
+
+    def rest(self) -> list[tuple[Tensor, Tensor]]:
+        return list(self._sums.values())
+
+
+class _Receive(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: Call, anchor: Tensor, *reached: Tensor) -> Tensor:
+        ctx.call = call
+        return anchor.new_empty(0)
+
+    @staticmethod
+    def backward(ctx: Any, *_: Any) -> tuple[Tensor | None, ...]:
+        return None, None, *ctx.call.receive()
+
+
+class _Send(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: Call, token: Tensor, outputs: list[Tensor]) -> tuple[Tensor, ...]:
+        ctx.call, ctx.device = call, token.device
+        ctx.set_materialize_grads(False)
+        return tuple(output.to(token.device).detach() for output in outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
+        ctx.call.send(seeds)
+        return None, torch.empty(0, device=ctx.device), None

@@ -1,0 +1,144 @@
+"""What a call of a parallel module or function goes through first: spread it, or compute it whole and say why."""
+
+import collections
+import functools
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from paramserver.parallel.batch import Batch
+from paramserver.parallel.engine import Engine
+from paramserver.parallel.held import Unready
+from paramserver.parallel.joining import NotFinite
+from paramserver.parallel.options import Options
+from paramserver.parallel.report import Report
+from paramserver.parallel.spreading import Spreader
+from paramserver.protocol.errors import UsageError
+from paramserver.worker.shares import keeping, state
+from paramserver.worker.shares.compute import running
+from paramserver.worker.shares.doubt import Doubt, Raised
+
+_NO_WORKER = "there was no worker"
+_names: collections.Counter[str] = collections.Counter()
+
+
+class Target:
+    def __init__(self, target: Any, inner: Callable[..., Any], options: Options, engine: Engine | None) -> None:
+        """`inner` computes a call as plain PyTorch would."""
+        self.inner, self._options, self._engine = inner, options, engine
+        self._signature_of = target.forward if isinstance(target, nn.Module) else target
+        self.compiled = isinstance(target, nn.Module) and inner != target._call_impl
+        self.report = Report(_name(target))
+        self._spreader = Spreader(target, options, engine, self.report)
+        self._untraced: Callable[..., Any] | None = None
+        self._plain = engine is None and options.max_share is None and options.keep is None
+
+    def __reduce__(self) -> Any:
+        """A copy of a parallel module is a plain one, also where its class copies every attribute."""
+        return type(None), ()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._plain:
+            return self.inner(*args, **kwargs)
+        if running.inside:
+            self.report.nested = True
+            return self.inner(*args, **kwargs)
+        if self._untraced is None:
+            if "torch._dynamo" not in sys.modules:
+                return self._call(args, kwargs)
+            # `torch.compile` around a parallel call must not trace our own code.
+            self._untraced = torch.compiler.disable(self._call)
+        return self._untraced(args, kwargs)
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if torch._C._current_graph_task_id() != -1:
+            self.report.nested = True
+            return self._whole(args, kwargs)
+        options, engine, began = self._options, self._engine, time.perf_counter()
+        if engine is None and options.max_share is None:
+            return self._whole(args, kwargs)
+        with_workers = engine is not None and engine.has_workers()
+        size, doubt = 0, None
+        try:
+            batch = Batch(args, kwargs, options.dim, self._signature_of)
+            size = batch.size
+            if not with_workers and size <= (options.max_share or size):
+                raise Unready(_NO_WORKER)
+            output, by_workers = self._spreader.spread(batch, with_workers=with_workers)
+        except Doubt as found:
+            # Without its traceback, which holds the shares' activations.
+            doubt = type(found)(*found.args) if with_workers or options.max_share else Unready(_NO_WORKER)
+        if doubt:
+            output = self._fall_back(args, kwargs, doubt, size)
+        cause = doubt.cause if doubt else None if by_workers else self._spreader.why_alone
+        if cause:
+            self.report.stayed(cause)
+        else:
+            self.report.spread += 1
+            self.report.samples += size
+            self.report.by_workers += by_workers
+        if engine:
+            seconds, training = time.perf_counter() - began, torch.is_grad_enabled()
+            engine.record(self.report.name, size, seconds=seconds, training=training, whole_because=cause)
+        return output
+
+    def _fall_back(self, args: tuple[Any, ...], kwargs: dict[str, Any], doubt: Doubt, size: int) -> Any:
+        name, most = self.report.name, self._options.max_share
+        if most is not None and size > most:
+            raise UsageError(f"{name} got {size} samples, over max_share={most}, and cannot be cut, because {doubt}")
+        if self._options.strict and not isinstance(doubt, Unready | NotFinite) and not isinstance(doubt, Raised):
+            raise UsageError(f"{name} is strict, and would be computed on the server alone, because {doubt}")
+        output = self._whole(args, kwargs)
+        # Only now, since if the whole batch raises too, the script's own traceback is all that there is to say.
+        if self._options.strict and not isinstance(doubt, Unready | NotFinite):
+            raise UsageError(f"{name} is strict, and would be computed on the server alone, because {doubt}")
+        if not isinstance(doubt, Unready):
+            self.report.warn(doubt)
+        return output
+
+    def _whole(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        running.inside = True
+        try:
+            output = self.inner(*args, **kwargs)
+        finally:
+            running.inside = False
+        keep = self._options.keep
+        return keeping.kept(output, keep) if keep is not None and torch.is_grad_enabled() else output
+
+
+def _name(target: Any) -> str:
+    while isinstance(target, functools.partial):
+        target = target.func
+    if state.is_compiled(target):
+        target = target._orig_mod
+    name = (
+        type(target).__name__ if isinstance(target, nn.Module) else getattr(target, "__name__", type(target).__name__)
+    )
+    name = name.strip("<>")
+    _names[name] += 1
+    return name if _names[name] == 1 else f"{name}#{_names[name]}"
+
+
+def wrap(target: Any, options: Options, engine: Engine | None, at_end: Callable[[Callable[[], None]], None]) -> Any:
+    if isinstance(target, nn.Module):
+        # The hook that `Module.compile` uses. It changes neither the class nor `forward`, and copies leave it out.
+        inner = vars(target).get("_compiled_call_impl") or target._call_impl
+        call = Target(target, inner.inner if isinstance(inner, Target) else inner, options, engine)
+        vars(target)["_compiled_call_impl"] = call
+        wrapped = target
+    else:
+        function = target.__wrapped__ if target in state.WRAPPERS else target
+        call = Target(function, function, options, engine)
+
+        @functools.wraps(function, updated=())
+        def wrapped(*args: Any, **kwargs: Any) -> Any:
+            return call(*args, **kwargs)
+
+        state.WRAPPERS.add(wrapped)
+    if engine:
+        at_end(call.report.close)
+    return wrapped

@@ -1,0 +1,1 @@
+"""Computes one share of a parallel call. The server and the workers run the same code."""
