@@ -144,7 +144,7 @@ class CallWorker:
         self, lease: int, weights: messages.WeightList, work: Callable[[messages.Answer], Bundle | None]
     ) -> None:
         self._link.weights.expect(weights)
-        answer, began, self._waited = messages.Answer(lease, 0.0), time.monotonic(), 0.0
+        answer, began, self._waited = messages.Answer(lease, 0.0), time.perf_counter(), 0.0
         try:
             result = work(answer)
         except ProtocolError:
@@ -154,7 +154,7 @@ class CallWorker:
             answer.error, result = printable(describe(error)), None
         # The server counts them as delivered, whatever became of the share.
         self._load_all()
-        answer.busy = max(0.0, time.monotonic() - began - self._waited)
+        answer.busy = max(0.0, time.perf_counter() - began - self._waited)
         self._link.send(answer, result and bundle.to_items(result))
 
     def _hold(self, load: messages.Load, code: bytes) -> None:
@@ -180,7 +180,7 @@ class CallWorker:
         return target.executor
 
     def _load_next(self) -> list[int]:
-        began = time.monotonic()
+        began = time.perf_counter()
         while (bucket := self._link.weights.pop()) is None:
             if not self._link.weights:
                 raise ProtocolError("fewer weights than it announced")
@@ -188,7 +188,7 @@ class CallWorker:
         items = buckets.unpack(bucket)
         for item in items:
             self._held.loader.load(item, self._held.tensors[item.tensor].data)
-        self._waited += time.monotonic() - began
+        self._waited += time.perf_counter() - began
         return [item.tensor for item in items]
 
     def _load_all(self) -> None:

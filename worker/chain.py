@@ -35,7 +35,7 @@ class _Neighbour:
         self._link = link
 
     def _emit(self, message: messages.Message, data: bytes | memoryview | None) -> None:
-        self.spoke = time.monotonic()
+        self.spoke = time.perf_counter()
         self._link.send_multipart([*self.route, *sockets.frames(message, data)], zmq.DONTWAIT)
 
 

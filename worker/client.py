@@ -55,7 +55,7 @@ class Client:
             done.wait(_HEAD_START)
 
     def leave(self, goodbye: Goodbye, *, after: float = 0.0) -> None:
-        self._mail.goodbye, self._mail.leave_at = goodbye, time.monotonic() + after
+        self._mail.goodbye, self._mail.leave_at = goodbye, time.perf_counter() + after
         self._mail.outbox.post(None)
 
     def close(self, goodbye: Goodbye) -> None:
@@ -72,7 +72,7 @@ class Client:
             self._mail.outbox.close()
 
     def _stay_connected(self, context: sockets.Context) -> None:
-        absent_since, told = time.monotonic(), False
+        absent_since, told = time.perf_counter(), False
         while not self._mail.leaving:
             before, patience = self.connection, self._wait
             try:
@@ -90,10 +90,10 @@ class Client:
                     raise WrongToken.at(address)
             if self.connection != before:
                 log.warning("Lost the server. Trying again for up to %g s.", self._wait)
-                absent_since, told = time.monotonic(), True
+                absent_since, told = time.perf_counter(), True
                 continue
             if not self._broken_handshakes:
-                if time.monotonic() - absent_since >= patience:
+                if time.perf_counter() - absent_since >= patience:
                     raise Error(f"Gave up on the server after {patience:g} s: {trouble}.")
                 if not told:
                     log.info("Waiting up to %g s for the server: %s.", patience, trouble)

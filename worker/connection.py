@@ -50,7 +50,7 @@ class Mailboxes:
 
     @property
     def leaving(self) -> bool:
-        return time.monotonic() >= self.leave_at
+        return time.perf_counter() >= self.leave_at
 
 
 class Connection:
@@ -64,11 +64,11 @@ class Connection:
         self._poller = zmq.Poller()
         self._in_order: dict[Incoming, None] = {}
         self.chain = ChainMember(dealer.context, self._poller, self.channel, address, largest, self._deliver)
-        self._heard = self._spoke = time.monotonic()
+        self._heard = self._spoke = time.perf_counter()
 
     def _emit(self, message: Message, data: bytes | memoryview | None) -> None:
         self._dealer.send_multipart(sockets.frames(message, data), zmq.DONTWAIT)
-        self._spoke = time.monotonic()
+        self._spoke = time.perf_counter()
 
     def run(self, monitor: sockets.Socket) -> bool:
         """Until the connection ends. True if the worker's part in the run is over."""
@@ -102,7 +102,7 @@ class Connection:
                     order.carry_out(self)
                     if order.done:
                         order.done.set()
-            now = time.monotonic()
+            now = time.perf_counter()
             self.chain.advance(readable.keys(), now)
             # A push that is on its way is finished work, and worth a moment.
             if mail.leaving and (not self.channel.outgoing or now > mail.leave_at + sockets.GOODBYE_TIMEOUT / 2):
@@ -115,7 +115,7 @@ class Connection:
                 self._emit(Heartbeat(), None)
 
     def _take(self, message: Message, data: memoryview | None) -> bool:
-        self._heard = time.monotonic()
+        self._heard = time.perf_counter()
         incoming = self.channel.receive(message, data)
         match message:
             case Heartbeat():
@@ -145,13 +145,13 @@ class Connection:
         return isinstance(message, Goodbye)
 
     def _deliver(self, incoming: Incoming) -> None:
-        self._mail.inbox.put(Received(self._connection, incoming.message, incoming.bucket, time.monotonic()))
+        self._mail.inbox.put(Received(self._connection, incoming.message, incoming.bucket, time.perf_counter()))
 
     def _say_goodbye(self) -> None:
         if not self.welcome:
             return
         self._emit(self._mail.goodbye, None)
-        deadline = time.monotonic() + sockets.GOODBYE_TIMEOUT / 2
-        while self._dealer.poll(max(0, int((deadline - time.monotonic()) * 1000))):
+        deadline = time.perf_counter() + sockets.GOODBYE_TIMEOUT / 2
+        while self._dealer.poll(max(0, int((deadline - time.perf_counter()) * 1000))):
             if isinstance(sockets.read(self._dealer.recv_multipart(copy=False))[0], Expired | Goodbye):
                 return

@@ -45,4 +45,4 @@ class Job:
 
     @property
     def busy(self) -> float:
-        return time.monotonic() - self.arrived
+        return time.perf_counter() - self.arrived

@@ -111,7 +111,7 @@ class Session:
                         self._pusher.settle()
                         if self._link.all_read() and self.state.phase is not Phase.CONFIRMING:
                             feed.prepare()
-                            prepared_at = time.monotonic()
+                            prepared_at = time.perf_counter()
                         self._receive()
                     case _:
                         self._carry_out(instruction)
@@ -249,9 +249,9 @@ class Session:
     def _next_turn(self, feed: Feed) -> Turn | None:
         job = self._job
         assert job
-        piece, began = job.pieces[0], time.monotonic()
+        piece, began = job.pieces[0], time.perf_counter()
         turn = feed.load(piece.keys)
-        job.loading += time.monotonic() - began
+        job.loading += time.perf_counter() - began
         if turn is None:
             self._computed()
             return None

@@ -28,7 +28,7 @@ class CheckpointWriter:
         self._trouble: tuple[str, str] | None = None
         """Why the latest attempt failed, and the remedy."""
         self._store, self._every = store, every
-        self._last = time.monotonic()
+        self._last = time.perf_counter()
         self._writer: threading.Thread | None = None
         self._fallback: tuple[dict[str, Any], list[bytes]] | None = None
 
@@ -38,13 +38,13 @@ class CheckpointWriter:
 
     @property
     def due(self) -> bool:
-        return time.monotonic() - self._last >= self._every and not self._busy
+        return time.perf_counter() - self._last >= self._every and not self._busy
 
     def save_unless_busy(self, place: Place) -> None:
         """One that is still being written is recent enough, and a second copy in memory is not worth it."""
         if not self._busy:
             contents = snapshot.capture(self._store, copy_weights=True) | place()
-            self._last, self._fallback = time.monotonic(), None
+            self._last, self._fallback = time.perf_counter(), None
             self._writer = threading.Thread(target=self._write, args=[contents], name="paramserver-checkpoint")
             self._writer.start()
 
@@ -55,7 +55,7 @@ class CheckpointWriter:
         self.wait()
         self._write(dict(contents))
         # Room may have been made by the time that the script ends.
-        self._last, self._fallback = time.monotonic(), (contents, self._digests()) if self._trouble else None
+        self._last, self._fallback = time.perf_counter(), (contents, self._digests()) if self._trouble else None
 
     def mark(self, place: dict[str, Any]) -> None:
         """Remember this point, without copying weights, in case the script is stopped before the next checkpoint.

@@ -121,10 +121,10 @@ class Children:
             process.stdin.close()
 
     def _wait(self) -> None:
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.perf_counter() + PATIENCE
         for process in self._processes:
             with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(max(0, deadline - time.monotonic()))
+                process.wait(max(0, deadline - time.perf_counter()))
 
 
 def end_with_parent() -> None:

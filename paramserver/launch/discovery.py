@@ -131,9 +131,9 @@ class Finder:
         with zeroconf.Zeroconf(hosts) as network:
             # An answer by unicast would reach only one of the processes that share this machine's mDNS port.
             zeroconf.ServiceBrowser(network, SERVICE, [heard], question_type=zeroconf.DNSQuestionType.QM)
-            deadline = time.monotonic() + SEARCH
+            deadline = time.perf_counter() + SEARCH
             while None not in list(troubles.values()):
-                if time.monotonic() >= deadline:
+                if time.perf_counter() >= deadline:
                     if not any(thread.is_alive() for thread in trials.values()):
                         break
                     time.sleep(0.02)

@@ -81,7 +81,7 @@ class Ranks:
         self._launcher, self._info = launcher, info
         self._count, self._wait = info.settings.workers, info.settings.wait
         self._connected = 0
-        self._since = self._asked = time.monotonic()
+        self._since = self._asked = time.perf_counter()
         launcher.publish(info.server, "" if info.settings.token else info.token)
         log.info("Rank 0 of %s serves, and waits for the %d that work.", launcher.name, self._count)
         try:
@@ -93,7 +93,7 @@ class Ranks:
             raise
 
     def statuses(self) -> list[int | None]:
-        now, connected = time.monotonic(), self._info.connected()
+        now, connected = time.perf_counter(), self._info.connected()
         if connected != self._connected or now - self._asked > _NEW_WAIT:
             self._since = now
         self._connected, self._asked = connected, now

@@ -97,9 +97,9 @@ class RayWorkers:
     def _keep_alive(self, slot: int) -> None:
         early_deaths = 0
         while True:
-            began = time.monotonic()
+            began = time.perf_counter()
             status = self._run_once(slot)
-            early_deaths = early_deaths + 1 if time.monotonic() - began < _STEADY else 0
+            early_deaths = early_deaths + 1 if time.perf_counter() - began < _STEADY else 0
             # A script that ends or raises would only do the same again.
             if self._stopping or 0 <= status < 128:
                 break
@@ -146,6 +146,6 @@ class RayWorkers:
         self._wait()
 
     def _wait(self) -> None:
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.perf_counter() + PATIENCE
         for thread in self._threads:
-            thread.join(max(0, deadline - time.monotonic()))
+            thread.join(max(0, deadline - time.perf_counter()))

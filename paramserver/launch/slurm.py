@@ -54,7 +54,7 @@ class Slurm(Launcher):
         self._file.unlink(missing_ok=True)
 
     def look_up(self, bind: Address, wait: float) -> tuple[Address, str]:
-        deadline = time.monotonic() + wait
+        deadline = time.perf_counter() + wait
         while True:
             with contextlib.suppress(FileNotFoundError):
                 # Opening the folder makes NFS forget that the file was absent.
@@ -65,7 +65,7 @@ class Slurm(Launcher):
                     )
                 address, _, token = self._file.read_text().partition(" ")
                 return server_address(address), token
-            if time.monotonic() > deadline:
+            if time.perf_counter() > deadline:
                 raise Error(
                     f"Task 0 did not write {self._file} within {wait:g} s. Look at its output, and start srun in a "
                     "folder that every node shares."

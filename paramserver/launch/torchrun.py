@@ -57,12 +57,12 @@ class Torchrun(Launcher):
         return int(port), token
 
     def look_up(self, bind: Address, wait: float) -> tuple[Address, str]:
-        deadline = time.monotonic() + wait
+        deadline = time.perf_counter() + wait
         self._open_store(wait)
         try:
             # Polled, since a signal cannot interrupt the store's own wait.
             while not self._store.check([_SERVER]):
-                if time.monotonic() > deadline:
+                if time.perf_counter() > deadline:
                     raise Error(f"Rank 0 did not start its server within {wait:g} s. Look at its output.")
                 time.sleep(0.05)
             port, token = self._published()

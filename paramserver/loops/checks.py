@@ -79,7 +79,7 @@ class Strays:
 
     def warn(self) -> None:
         """Before each loop. A new optimizer usually comes with unfreezing, so that is always worth a look."""
-        store, now = self._store, time.monotonic()
+        store, now = self._store, time.perf_counter()
         if (frozen := store.frozen()) == self._frozen and now - self._looked < _LOOK_EVERY:
             return
         self._looked, self._frozen = now, frozen

@@ -89,8 +89,8 @@ class Serving:
             for lease in self._sum.commit() if self._sum else ():
                 self._tell(ev.Completed(self._sum_members[lease], lease))
         # Only with nothing unread, since what is unread may be the answer that looks late.
-        if time.monotonic() - self._ticked >= TICK and self._listener.all_read():
-            self._ticked = time.monotonic()
+        if time.perf_counter() - self._ticked >= TICK and self._listener.all_read():
+            self._ticked = time.perf_counter()
             if self._sum:
                 self._sum.check(self._ticked)
             self._tell(ev.Tick())
@@ -152,7 +152,7 @@ class Serving:
         size, complete = len(bucket.data) if bucket else 0, True
         if self._sum and push.lease in self._sum.pending:
             size, complete = size + self._sum.size, False
-            self._sum.answered(push.lease, push.absent, time.monotonic())
+            self._sum.answered(push.lease, push.absent, time.perf_counter())
         transfer = 0.0
         if peer.remote and peer.rate:
             transfer = exchange_seconds(*peer.link_bytes(size, peer.download_bytes), Links(1, peer.rate, peer.rate))
@@ -177,7 +177,7 @@ class Serving:
         """Tell the core, and carry out all that follows."""
         self._follow_ups.append(event)
         while self._follow_ups:
-            instructions = self.core.handle(self._follow_ups.popleft(), time.monotonic())
+            instructions = self.core.handle(self._follow_ups.popleft(), time.perf_counter())
             grants = [each for each in instructions if isinstance(each, ev.Grant)]
             for instruction in instructions:
                 # A round's leases go out together, since that is how they can share a chain.
@@ -282,12 +282,12 @@ class Serving:
         if self._compression.time_to_choose():
             self._compression.choose(self.conditions(shapes, self._stepping))
             self._use_codec()
-        began = time.monotonic()
+        began = time.perf_counter()
         self.publisher.before_update(means)
         changes = dict.fromkeys(aggregator.buffers.apply(store.model))
         changes |= self._rule.update(means, totals, steps=steps, version=self.core.version, look_ahead=look_ahead)
         del means
-        self._stepping = time.monotonic() - began
+        self._stepping = time.perf_counter() - began
         self.publisher.after_update(changes)
         self._monitor.updated(totals, samples, steps, shapes, began)
 

@@ -111,10 +111,10 @@ class Advisor:
         self.given: dict[str, str] = {}
         self._monitor = monitor
         self._suspect: str | None = None
-        self._looked_at, self._updates = time.monotonic(), 0
+        self._looked_at, self._updates = time.perf_counter(), 0
 
     def consider(self, conditions: Measure) -> None:
-        monitor, now = self._monitor, time.monotonic()
+        monitor, now = self._monitor, time.perf_counter()
         if now - self._looked_at < RECENT_SECONDS or monitor.updates - self._updates < RECENT_UPDATES:
             return
         self._looked_at, self._updates = now, monitor.updates

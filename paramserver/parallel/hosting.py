@@ -95,7 +95,7 @@ class ParallelServer:
             atexit.register(self._close_at_exit)
 
     def _await_workers(self, workforce: Workforce) -> None:
-        host, remind_at = self._host, time.monotonic() + _QUIET_WAIT * (5 if self._host.children else 1)
+        host, remind_at = self._host, time.perf_counter() + _QUIET_WAIT * (5 if self._host.children else 1)
         while len(host.peers) < self._needed:
             host.monitor.state = "waiting"
             workforce.wait_until(lambda: len(host.peers) >= self._needed, 0.2)
@@ -105,8 +105,8 @@ class ParallelServer:
                     f"{len(statuses) - statuses.count(None)} of the {len(statuses)} workers ended before the run "
                     "began. Their messages are above."
                 )
-            if time.monotonic() >= remind_at:
-                remind_at = time.monotonic() + _REMIND_EVERY
+            if time.perf_counter() >= remind_at:
+                remind_at = time.perf_counter() + _REMIND_EVERY
                 log.info("Waiting for workers: %d of %d have joined.", len(host.peers), self._needed)
 
     def _stepped(self, *_: Any) -> None:

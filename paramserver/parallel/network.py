@@ -84,7 +84,7 @@ class NetworkEngine(Engine):
 
     def _finishing_unwanted_work(self) -> bool:
         """After an exception between the two ends of a call."""
-        now = time.monotonic()
+        now = time.perf_counter()
         leases = [member.lease for member in self._force.calls.roster if member.lease and not member.silent]
         return any(lease.due is None and now < lease.granted_at + EVEN_SLACK for lease in leases)
 
@@ -93,7 +93,7 @@ class NetworkEngine(Engine):
         force, scheme = self._force, self._host.compression.scheme
         keys = force.replicas.publish(program, scheme.down if scheme else None)
         for peer in peers:
-            lease = force.calls.lease(force.calls.roster.members[peer.id], 0, time.monotonic())
+            lease = force.calls.lease(force.calls.roster.members[peer.id], 0, time.perf_counter())
             weights = force.replicas.weights_for(peer, keys)
             force.replicas.send_code(peer, program, lease.id, weights)
             force.on_answer[peer] = partial(self._loaded, peer, program, force.replicas.of[program.target][peer])
@@ -119,7 +119,7 @@ class NetworkEngine(Engine):
     def plan(self, program: Program, kind: Hashable, samples: int, least: int) -> Plan:
         with self._shared.lock:
             self._force.catch_up()
-            now, kinds = time.monotonic(), self._sharings[program.target]
+            now, kinds = time.perf_counter(), self._sharings[program.target]
             sharing = self._sharing = kinds[kind] = kinds.pop(kind) if kind in kinds else Sharing()
             if len(kinds) > KINDS:
                 del kinds[next(iter(kinds))]
@@ -152,7 +152,7 @@ class NetworkEngine(Engine):
         times = self._calls_at[program.target]
         if len(times) > 1:
             return (times[-1] - times[0]) / (len(times) - 1)
-        return time.monotonic() - times[0] if times else None
+        return time.perf_counter() - times[0] if times else None
 
     def _link_allows(self, peer: Connection, program: Program) -> bool:
         """Weights come before forward and gradients after it, so no step is shorter than their time on the link."""

@@ -89,7 +89,7 @@ class NetworkCall(RemoteCall):
             self._send(peer, half.leases[worker], order, requests[worker], lambda cost: cost.forward)
         delivery.send({peer: half.leases[worker].id for worker, peer in self._peers.items()})
         replicas.publisher.settle()
-        self._began, self._sent = time.monotonic(), size
+        self._began, self._sent = time.perf_counter(), size
 
     def outputs(self) -> dict[WorkerId, Bundle | Unanswered]:
         with self._shared.lock:
@@ -124,7 +124,7 @@ class NetworkCall(RemoteCall):
                 else:
                     message.layout = layout if peer.remote else layout_for(dense)
                 self._send(peer, lease, message, seeds[worker], lambda cost: cost.backward)
-            self._began = time.monotonic()
+            self._began = time.perf_counter()
 
     def gradients(self) -> Pushes:
         with self._shared.lock:
@@ -175,7 +175,7 @@ class NetworkCall(RemoteCall):
     def _wait(self, half: Callable[[Cost], Speed]) -> Exchange:
         exchange, sharing = self._exchange, self._sharing
         assert exchange
-        own = time.monotonic() - self._began
+        own = time.perf_counter() - self._began
         for lease in exchange.half.awaited:
             lease.due = self._began + self._allowance(lease, half, own)
         self._force.wait_until(lambda: not exchange.half.awaited)

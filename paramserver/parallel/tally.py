@@ -43,7 +43,7 @@ class Tally:
             self._training = sharing or self._training
 
     def stepping(self) -> None:
-        self._stepping_since = time.monotonic()
+        self._stepping_since = time.perf_counter()
 
     def stepped(self, totals: Totals) -> None:
         samples, self._since_update = self._since_update, 0

@@ -46,7 +46,7 @@ class Workforce:
     ) -> Exchange:
         if self.exchange.sum:
             self.exchange.sum.close()
-        half = self.calls.begin(sizes, time.monotonic(), after=after)
+        half = self.calls.begin(sizes, time.perf_counter(), after=after)
         self.exchange = Exchange(self.calls, half, expected, ordered=self.even)
         return self.exchange
 
@@ -57,18 +57,18 @@ class Workforce:
             self._hear(received)
 
     def wait_until(self, done: Callable[[], bool], seconds: float = float("inf")) -> None:
-        end = time.monotonic() + seconds
-        while not done() and time.monotonic() < end:
+        end = time.perf_counter() + seconds
+        while not done() and time.perf_counter() < end:
             if received := self.listener.receive(TICK):
                 self._hear(received)
             # Only with nothing unread, since what is unread may be the answer that looks late.
             if self.listener.all_read():
                 if self.exchange.sum:
-                    self.exchange.sum.check(time.monotonic())
+                    self.exchange.sum.check(time.perf_counter())
                 self._tell(ev.Tick())
 
     def _tell(self, event: ev.Event) -> None:
-        for lease in self.calls.handle(event, time.monotonic()):
+        for lease in self.calls.handle(event, time.perf_counter()):
             self.exchange.give_up(lease)
 
     def _hear(self, received: Received) -> None:

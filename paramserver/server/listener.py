@@ -118,20 +118,20 @@ class Listener:
 
     def publish(self, peer: Connection, lease: int, weights: Sequence[WeightBucket]) -> None:
         self._orders.post(
-            lambda: None if peer.gone else self.schedule.download(peer, lease, weights, None, time.monotonic())
+            lambda: None if peer.gone else self.schedule.download(peer, lease, weights, None, time.perf_counter())
         )
 
     def forward(self, chain: Chain, leases: dict[Connection, int], weights: Sequence[WeightBucket]) -> None:
-        self._orders.post(lambda: self.chains.forward(chain, leases, weights, time.monotonic()))
+        self._orders.post(lambda: self.chains.forward(chain, leases, weights, time.perf_counter()))
 
     def form_chain(self, members: tuple[Connection, ...]) -> None:
-        self._orders.post(lambda: self.chains.form(members, time.monotonic()))
+        self._orders.post(lambda: self.chains.form(members, time.perf_counter()))
 
     def summing(self, chain: Chain, sum: int | None) -> None:
         self._orders.post(partial(self.chains.summing, chain, sum))
 
     def end_chain(self, chain: Chain, *, slow: bool) -> None:
-        self._orders.post(lambda: self.chains.end(time.monotonic(), slow=slow, only=chain.id))
+        self._orders.post(lambda: self.chains.end(time.perf_counter(), slow=slow, only=chain.id))
 
     def announce(self, message: messages.Message) -> None:
         """Send this to every worker, and to each that joins before the next announcement."""
@@ -154,9 +154,9 @@ class Listener:
         poller = zmq.Poller()
         for source in (self._router, self._admissions, self._orders):
             poller.register(source, zmq.POLLIN)
-        checked = time.monotonic()
+        checked = time.perf_counter()
         try:
-            while time.monotonic() < self._stop_at and (self._peers or not self._goodbye):
+            while time.perf_counter() < self._stop_at and (self._peers or not self._goodbye):
                 readable = dict(poller.poll(int(_TICK * 1000)))
                 if self._admissions in readable:
                     sockets.answer_admission(self._admissions, self._keys)
@@ -164,7 +164,7 @@ class Listener:
                     order()
                 for route, *frames in sockets.waiting(self._router):
                     self._receive(route.bytes, frames)
-                now = time.monotonic()
+                now = time.perf_counter()
                 self.schedule.advance(now)
                 if now - checked >= _TICK:
                     self._check_liveness(now, absent=now - checked > SILENCE / 2)
@@ -178,11 +178,11 @@ class Listener:
             self._orders.close()
 
     def _tell(self, peer: Connection, what: ev.Event | messages.Message | ChainEnded) -> None:
-        self._inbox.put((Received(peer, what, time.monotonic()), None))
+        self._inbox.put((Received(peer, what, time.perf_counter()), None))
 
     def _stop(self, goodbye: messages.Goodbye | None) -> None:
         self._goodbye = goodbye
-        self._stop_at = time.monotonic() + (sockets.GOODBYE_TIMEOUT if goodbye else 0)
+        self._stop_at = time.perf_counter() + (sockets.GOODBYE_TIMEOUT if goodbye else 0)
         if goodbye:
             self._announce(goodbye)
 
@@ -212,7 +212,7 @@ class Listener:
                 # Its last words may still be waiting to be read.
                 peer.unreachable = True
         if peer:
-            peer.spoke = time.monotonic()
+            peer.spoke = time.perf_counter()
             peer.bytes_down += sum(map(len, frames))
 
     def _receive(self, route: bytes, frames: list[zmq.Frame]) -> None:
@@ -246,7 +246,7 @@ class Listener:
             return
         channel = Channel(partial(self._transmit, route), self._largest, admits_all=False, peer_admits_all=True)
         channel.shares_memory = welcome.shares_memory
-        now = time.monotonic()
+        now = time.perf_counter()
         peer = Connection(route, welcome.worker, name_of(hello), hello.process, hello.machine, host, channel, now, now)
         self._peers[route] = peer
         self._send(peer, welcome)
@@ -256,7 +256,7 @@ class Listener:
         self._tell(peer, ev.Joined(peer.id, peer.remote))
 
     def _hear(self, peer: Connection, message: messages.Message, data: memoryview | None) -> None:
-        now = peer.heard = time.monotonic()
+        now = peer.heard = time.perf_counter()
         if peer.silent:
             peer.silent = False
             self._tell(peer, ev.Heard(peer.id))
@@ -339,7 +339,7 @@ class Listener:
         del self._peers[peer.route]
         self._transmit(peer.route, messages.Expired())
         self.schedule.forget(peer)
-        self.chains.trouble(peer, time.monotonic())
+        self.chains.trouble(peer, time.perf_counter())
         peer.channel.close()
         if not self._goodbye:
             log.log(level, "%s %s (%d connected).", peer, what, len(self._peers))

@@ -27,7 +27,7 @@ class Routes:
         """The chain for a step that moves `size` bytes to or from each, if it is ready. If not, one starts to form."""
         if not link.CHAIN or size <= INLINE or len(peers) < 2:
             return None
-        chains, now = self._listener.chains, time.monotonic()
+        chains, now = self._listener.chains, time.perf_counter()
         ready = chains.ready
         members = ready.members if ready else ()
         # A worker's first answers stay direct, where a fault shows whose it is.

@@ -80,8 +80,8 @@ class StatusClient:
 
     def status(self) -> tuple[str, dict[str, Any]]:
         """The server's release, and its figures."""
-        deadline = time.monotonic() + self._patience
-        while time.monotonic() < deadline:
+        deadline = time.perf_counter() + self._patience
+        while time.perf_counter() < deadline:
             self._send(messages.Inquiry())
             if not isinstance(answer := self._receive(), messages.Status):
                 raise self._foreign(f"a {type(answer).__name__} message")
@@ -100,17 +100,17 @@ class StatusClient:
         """Seconds for a round trip."""
         trips: list[float] = []
         while len(trips) < 15 and sum(trips) < 0.5:
-            began = time.monotonic()
+            began = time.perf_counter()
             self._send(messages.Probe())
             self._receive()
-            trips.append(time.monotonic() - began)
+            trips.append(time.perf_counter() - began)
         return median(trips)
 
     def bandwidth(self, latency: float, *, upload: bool) -> float:
         """Bytes a second. What is in flight grows with the rate seen so far, so a slow link is never flooded."""
         zeros = memoryview(bytes(messages.PROBE_PIECE))
         flying: deque[int] = deque()
-        began = time.monotonic()
+        began = time.perf_counter()
         marks, sent = [(began, 0)], 0
         while True:
             now, arrived = marks[-1]
@@ -124,7 +124,7 @@ class StatusClient:
             if not flying:
                 return _steady_rate(marks)
             self._receive()
-            marks.append((time.monotonic(), arrived + flying.popleft()))
+            marks.append((time.perf_counter(), arrived + flying.popleft()))
 
 
 def _steady_rate(marks: list[tuple[float, int]]) -> float:

@@ -107,7 +107,7 @@ class ServerRole(Role):
         if self._serving.finished or (core.roster.members and not core.gathering):
             self._waiting_since, self._monitor.state = None, "training"
             return
-        now, self._monitor.state = time.monotonic(), "waiting"
+        now, self._monitor.state = time.perf_counter(), "waiting"
         if self._waiting_since is None:
             starting = children and None in children.statuses()
             self._waiting_since, self._next_reminder = now, now + (_REMIND_EVERY / 4 if starting else _QUIET_WAIT)
