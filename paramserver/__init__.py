@@ -10,12 +10,14 @@ from paramserver.protocol.release import RELEASE
 if TYPE_CHECKING:
     from paramserver.loops.programs import Server, Share, Worker
     from paramserver.loops.run import Run, join
+    from paramserver.monitor.figures import log
 
-__all__ = ["Error", "Run", "Server", "Share", "Worker", "join", "parallel"]
+__all__ = ["Error", "Run", "Server", "Share", "Worker", "join", "log", "parallel"]
 __version__ = RELEASE
 
 _MODULES = {
     "join": "loops.run",
+    "log": "monitor.figures",
     "Run": "loops.run",
     "Server": "loops.programs",
     "Worker": "loops.programs",

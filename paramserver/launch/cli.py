@@ -51,6 +51,9 @@ def _parser() -> _Parser:
     add("check", "test the way from this machine to the server, step by step")
     status = add("status", "show the run's progress and its workers")
     status.add_argument("--json", action="store_true", help="for programs")
+    show = add("show", "show how runs went, or are going, and compare them")
+    show.add_argument("runs", nargs="*", metavar="RUN_DIR", help="run directories, or folders of them (runs/)")
+    show.add_argument("--page", metavar="HOST:PORT", help="where the page listens, or off (port 8556, from a terminal)")
     add("demo", "train a small network on handwritten digits, with two workers")
     return parser
 
@@ -118,6 +121,13 @@ def _ask(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def _show(arguments: argparse.Namespace) -> int:
+    from paramserver.monitor.show import show
+
+    show(arguments.runs, _flags(arguments).get("page"))
+    return 0
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     try:
         arguments, unknown = _parser().parse_known_args(argv)
@@ -125,6 +135,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             _refuse_unknown(arguments.command, unknown[0])
         if arguments.command == "demo":
             return _demo()
+        if arguments.command == "show":
+            return _show(arguments)
         if arguments.command in ("check", "status"):
             return _ask(arguments)
         return _launch(arguments.command, _flags(arguments), arguments.argv)

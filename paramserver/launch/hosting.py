@@ -69,7 +69,7 @@ class Host:
         self._server_computes = False
         with ExitStack() as undo:
             self.reporter = Reporter(self.monitor, directory, figures.version, settings)
-            undo.callback(self.reporter.close)
+            undo.push(lambda kind, failure, traceback: self.reporter.close(failure))
             self.listener = Listener(settings.bind, keys, admission, largest_bucket)
             undo.pop_all()
         self.listener.inquiries.figures = lambda: to_json(self.reporter.status())
@@ -77,20 +77,19 @@ class Host:
         self._threads = ThreadBudget(settings.threads)
 
     def invite(self, secret: str, worker_arguments: Sequence[str], *, trusted: bool = False) -> None:
-        """Print the workers' command, open the page, announce the server and start its own workers with `secret`."""
-        self._print_worker_command(worker_arguments)
-        if self._settings.page:
-            self.reporter.open_page(self._settings.page)
+        """Print the workers' command, announce the server, start its own workers with `secret`, and open the page."""
+        command = self._print_worker_command(worker_arguments)
         if not self.closed_to_others:
             self._announcement = Announcement(self.address)
         if self._launch:
             info = ServerInfo(self._settings, self.address, secret, self.listener.connected, trusted)
             self.children = self._launch.start_workers(info)
+        self.reporter.start([secret], command)
 
-    def _print_worker_command(self, arguments: Sequence[str]) -> None:
+    def _print_worker_command(self, arguments: Sequence[str]) -> list[str]:
         log.info("Run directory: %s", self._directory, extra=UNLISTED)
         if self.closed_to_others:
-            return
+            return []
         found = interfaces.reachable_at(self.address)
         if self.address.loopback or not found:
             where = "Only this machine can reach it. Start each worker with"
@@ -99,11 +98,13 @@ class Host:
             where = f"{self.mode.name} takes workers on this machine only. Start each with"
         else:
             where = "On each other machine, run"
-        command = shlex.join(["paramserver", "worker", "--server", str(found[0]), *arguments])
+        words = ["paramserver", "worker", "--server", str(found[0]), *arguments]
+        command = shlex.join(words)
         others = (
             f"\nIf that cannot connect, this machine is also {', '.join(map(str, found[1:]))}." if found[1:] else ""
         )
         log.info("Listening on port %d. %s:\n\n    %s\n%s", self.address.port, where, command, others, extra=UNLISTED)
+        return words
 
     def joined(self, peer: Connection, *, server_computes: bool) -> None:
         """`server_computes` says that it does so while its workers do, and so needs cores of its own."""
@@ -136,9 +137,11 @@ class Host:
                 steps.callback(self.children.stop, told=error is None)
             if self._announcement:
                 steps.callback(self._announcement.close)
+            # The run has failed too if its last checkpoint has.
+            steps.push(lambda kind, failure, traceback: self.reporter.close(error or failure))
             if last_steps:
                 steps.enter_context(last_steps)
-            steps.callback(self.reporter.close)
+            steps.callback(self.reporter.pause)
             self.listener.close(self._goodbye_for(error))
 
     def _goodbye_for(self, error: BaseException | None) -> Goodbye | None:

@@ -1,13 +1,12 @@
 """`paramserver check` and `paramserver status`. Neither imports torch."""
 
-import sys
 from collections.abc import Callable, Mapping
 from statistics import harmonic_mean
 from typing import Any
 
 from paramserver.core.cost import Links, exchange_seconds
 from paramserver.core.modes import MODES, Pushes
-from paramserver.monitor import formatting, progress
+from paramserver.monitor import formatting, progress, states
 from paramserver.protocol.errors import Error, UsageError
 from paramserver.protocol.release import RELEASE
 from paramserver.protocol.text import printable
@@ -19,7 +18,12 @@ from paramserver.protocol.transport.status_client import PATIENCE, StatusClient
 Find = Callable[[Keys], Address]
 """Looks for the server on the network. A LookupError says why there is none."""
 
-_STATES = {"training": "Training", "waiting": "Waiting for workers", "script": "Between loops, in the script"}
+_STATES = {
+    "training": "Training",
+    "waiting": "Waiting for workers",
+    "script": "Between loops, in the script",
+    "stalled": "Stalled",
+}
 
 
 class _Steps:
@@ -127,35 +131,52 @@ def estimate(status: Mapping[str, Any], latency: float, down: float, up: float) 
 def status(server: Address | None, token: str | None, find: Find, *, as_json: bool) -> None:
     with _connect(server, token, find, _Steps(shown=False)) as client:
         _, figures = client.status()
-    text = formatting.to_json(figures, indent=2) if as_json else "\n".join(describe(figures))
-    # A worker's name may hold letters that this terminal's encoding lacks.
-    print(text.encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding))
+    formatting.show(formatting.to_json(figures, indent=2) if as_json else "\n".join(describe(figures)))
 
 
 def describe(status: Mapping[str, Any]) -> list[str]:
-    workers = status["workers"]
+    workers, state = status["workers"], states.of_status(status)
     done = [] if status["done"] is None else [f"{status['done']:.0%} done"]
     lines = [
-        f"{_STATES[status['state']]}: {status['mode']}, compress {status['compress']}, version {status['version']:,}",
+        f"{_STATES[state.name]}: {status['mode']}, compress {status['compress']}, version {status['version']:,}",
         ", ".join(done + progress.facts(status, len(workers), loss_label="latest loss")),
     ]
+    if state.name == "stalled":
+        lines.append(printable(f"{state.reason} {state.next_step}"))
     if status["loss"] is not None:
-        means = {"loss": status["loss"], **status["metrics"]}
-        shown = [f"{printable(name)} {'NaN' if value is None else f'{value:.4g}'}" for name, value in means.items()]
-        lines.append(f"Means over this loop so far: {', '.join(shown)}")
+        lines.append(f"Means over this loop so far: {_listed({'loss': status['loss'], **status['metrics']})}")
+    if logged := status.get("logged"):
+        lines.append(f"Logged: {_listed(logged)}")
     if parts := status["step_seconds"]:
         step = sum(parts.values())
         shown = [f"{name} {seconds / step:.0%}" for name, seconds in parts.items()]
         lines.append(f"A step takes {formatting.duration(step)}: {', '.join(shown)}")
-    if workers:
-        rows = [list(_COLUMNS), *([show(worker) for show in _COLUMNS.values()] for worker in workers)]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines.append("")
-        for name, *cells in rows:
-            figures = (cell.rjust(width) for cell, width in zip(cells, widths[1:], strict=True))
-            lines.append("  ".join([name.ljust(widths[0]), *figures]))
+    rows = [[show(worker) for show in _COLUMNS.values()] for worker in workers]
+    if parallel := status.get("parallel"):
+        lines += _spread(parallel)
+        speed, share = parallel["server"]["samples_per_second"], parallel["server"]["share"]
+        rows.insert(0, ["the server", formatting.rate(speed or 0), f"{share:,}", *[""] * (len(_COLUMNS) - 3)])
+    if rows:
+        lines += ["", *formatting.columns([list(_COLUMNS), *rows], right=range(1, len(_COLUMNS)))]
+    lines += [printable(f"Worker {each['id']} is not used: {each['unused']}") for each in workers if each.get("unused")]
     for advice in status["advice"]:
         lines += ["", printable(advice)]
+    return lines
+
+
+def _listed(figures: Mapping[str, float | None]) -> str:
+    return ", ".join(f"{printable(name)} {formatting.figure(value)}" for name, value in figures.items())
+
+
+def _spread(parallel: Mapping[str, Any]) -> list[str]:
+    line = f"Workers computed {parallel['spread'] or 0:.0%} of the recent samples"
+    if parallel["speedup"] is not None:
+        line += f", at {parallel['speedup']:.2f} times the speed of the server alone"
+    lines = [line]
+    for target in parallel["targets"]:
+        lines.append(printable(f"{target['name']}: {formatting.counted(target['spread'], 'call')} spread"))
+        for reason, calls in target["whole"].items():
+            lines.append(f"  {formatting.counted(calls, 'call')} on the server alone: {printable(reason)}")
     return lines
 
 

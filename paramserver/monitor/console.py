@@ -45,14 +45,18 @@ def show_log(level: int = logging.INFO) -> None:
         log.propagate = False
 
 
+def users_line(error: BaseException) -> str:
+    """The innermost line of the user's own code that led to it, ready to go before a message."""
+    frames = traceback.extract_tb(error.__traceback__)
+    entry = Path(sysconfig.get_path("scripts"), "paramserver")
+    users = [f for f in frames if not f.filename.startswith(_NOT_THE_USERS) and Path(f.filename) != entry]
+    return f"{users[-1].filename}, line {users[-1].lineno}: " if users else ""
+
+
 def show_error(error: errors.Error) -> None:
     """The message and no traceback. For a mistake in the script, also its line."""
-    where = ""
-    if isinstance(error, errors.UsageError) and not isinstance(error, errors.WorkersMisuse):
-        frames = traceback.extract_tb(error.__traceback__)
-        entry = Path(sysconfig.get_path("scripts"), "paramserver")
-        if users := [f for f in frames if not f.filename.startswith(_NOT_THE_USERS) and Path(f.filename) != entry]:
-            where = f"{users[-1].filename}, line {users[-1].lineno}: "
+    in_script = isinstance(error, errors.UsageError) and not isinstance(error, errors.WorkersMisuse)
+    where = users_line(error) if in_script else ""
     print(f"paramserver: error: {where}{error}", file=sys.stderr, flush=True)
 
 

@@ -2,6 +2,8 @@
 
 import json
 import math
+import sys
+from collections.abc import Container, Sequence
 from typing import Any
 
 
@@ -27,6 +29,22 @@ def rate(per_second: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def figure(value: float | None) -> str:
+    return "NaN" if value is None else f"{value:.4g}"
+
+
+def columns(rows: Sequence[Sequence[str]], right: Container[int]) -> list[str]:
+    """`right` has the columns that are aligned there."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    layout = "  ".join(f"{{:{'>' if place in right else '<'}{width}}}" for place, width in enumerate(widths))
+    return [layout.format(*row).rstrip() for row in rows]
+
+
+def show(text: str) -> None:
+    """A name may hold letters that this terminal's encoding lacks."""
+    print(text.encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding), flush=True)
 
 
 def to_json(value: Any, indent: int | None = None) -> str:

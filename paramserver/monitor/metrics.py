@@ -2,19 +2,21 @@
 
 import contextlib
 import importlib.util
-import json
+import io
 import logging
-import mmap
-import os
+import math
 import time
-from collections.abc import Iterator
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
+from paramserver.monitor import lines
+from paramserver.monitor.curves import label
 from paramserver.monitor.formatting import to_json
-from paramserver.monitor.status import Update
+from paramserver.monitor.lines import Line
 from paramserver.protocol.errors import UsageError
-from paramserver.protocol.tensors.average import LOSS
 
 log = logging.getLogger("paramserver")
 
@@ -22,106 +24,132 @@ _DRAW_EVERY = 1.0
 """Seconds. TensorBoard's writer has a thread, and waking it for each update costs more than the events do."""
 
 
+def last_version(directory: Path) -> int:
+    """Where a run that has no checkpoint of ours goes on counting."""
+    with contextlib.suppress(OSError), (directory / lines.NAME).open("rb") as file:
+        return next((line.version for _, _, line in lines.backwards(file) if line), 0)
+    return 0
+
+
 class Metrics:
-    """Each line is written before any checkpoint that holds its update, so a resumed run leaves no gap."""
+    """An update's line is written before any checkpoint that holds it, so a resumed run leaves no gap.
+
+    Readers count on one line for each version, so figures that are logged later are added to the last line in place.
+    """
 
     def __init__(self, directory: Path, version: int, tensorboard: bool) -> None:
         """Lines after `version` are dropped: those updates were lost, and will be made again."""
         if tensorboard and not importlib.util.find_spec("tensorboard"):
             raise UsageError("--tensorboard needs the tensorboard package. Run: pip install tensorboard")
-        self.path = directory / "metrics.jsonl"
-        self._file: int | None = None
-        self._size = 0
-        self._warned = False
+        self.path = directory / lines.NAME
+        self.last: Line | None = None
+        self._start = 0
+        """Where the last line starts."""
+        self._written = b""
+        """The last line as the file has it."""
+        self._file: io.FileIO | None = None
+        self._changed = self._warned = False
         self._board: Any = None
-        self._undrawn: list[tuple[int, float, dict[str, float]]] = []
+        self._undrawn: list[tuple[int, float, Mapping[str, float], bool]] = []
+        self._stepped: set[str] = set()
         self._board_from = version + 1 if tensorboard else None
-        with contextlib.suppress(OSError, ValueError), self._mapped() as lines:
-            self._size = _end_of_version(lines, version)
-        with contextlib.suppress(OSError):
-            os.truncate(self.path, self._size)
+        with contextlib.suppress(OSError), self.path.open("r+b") as file:
+            for start, end, line in lines.backwards(file):
+                if line and line.version <= version:
+                    self._start, self.last = file.seek(start), line
+                    self._written = file.read(end - start)
+                    break
+            file.truncate(self._start + len(self._written))
 
-    @contextlib.contextmanager
-    def _mapped(self) -> Iterator[mmap.mmap]:
-        with self.path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as lines:
-            yield lines
+    def write(self, version: int, epoch: int | None, samples: int, values: Mapping[str, float], when: float) -> None:
+        """A line with no loss waits for the next line or for `flush`, since the script may be about to log one."""
+        metrics: dict[str, float | None] = {name: value for name, value in values.items() if name != "loss"}
+        self._begin(Line(version, epoch, round(when, 3), samples, values.get("loss"), metrics))
+        self._queue(version, when, values, logged=False)
+        if "loss" in values:
+            self.flush()
 
-    def earlier(self, most: int) -> list[tuple[int, dict[str, float]]]:
-        """Evenly spaced versions from before a resume, with their values. A long file is not read whole."""
-        found: dict[int, dict[str, float]] = {}
-        with contextlib.suppress(OSError, ValueError), self._mapped() as lines:
-            for part in range(most):
-                lines.seek(lines.rfind(b"\n", 0, len(lines) * part // most) + 1)
-                with contextlib.suppress(ValueError, LookupError, TypeError):
-                    line = json.loads(lines.readline())
-                    values = {LOSS: line[LOSS], **line["metrics"]}
-                    found[int(line["version"])] = {name: v for name, v in values.items() if isinstance(v, float)}
-        return list(found.items())
+    def log(self, version: int, figures: Mapping[str, float]) -> None:
+        now, line = time.time(), self.last
+        if not line or line.version != version:
+            line = Line(version, line.epoch if line else 0, round(now, 3), 0, None, {})
+            self._begin(line)
+        if "loss" in figures and (line.loss is None or line.own_loss is None):
+            line.loss = figures["loss"] if math.isfinite(figures["loss"]) else None
+        line.logged, self._changed = {**(line.logged or {}), **figures}, True
+        self._queue(version, now, figures, logged=True)
+        if self._written:
+            self.flush()
 
-    def write(self, update: Update) -> None:
-        loss, metrics, now = update.totals.loss, update.totals.metrics, time.time()
-        line = {"version": update.version, "epoch": update.epoch, "time": round(now, 3)}
-        line |= {"samples": update.samples, LOSS: loss}
+    def _begin(self, line: Line) -> None:
+        self.flush()
+        self._start += len(self._written)
+        self.last, self._written, self._changed = line, b"", True
+
+    def _queue(self, version: int, when: float, values: Mapping[str, float], *, logged: bool) -> None:
+        if self._board_from is not None:
+            self._undrawn.append((version, when, values, logged))
+
+    def flush(self) -> None:
         try:
-            self._append(f"{to_json({**line, 'metrics': metrics})}\n".encode())
-            if self._board_from is not None:
-                self._undrawn.append((update.version, now, {LOSS: loss, **metrics}))
-                if abs(now - self._undrawn[0][1]) >= _DRAW_EVERY:
-                    self._draw()
+            if self.last and self._changed:
+                fields = msgspec.structs.asdict(self.last)
+                if not self.last.logged:
+                    del fields["logged"]
+                self._put(f"{to_json(fields)}\n".encode())
+                self._changed = False
+            if self._undrawn and abs(time.time() - self._undrawn[0][1]) >= _DRAW_EVERY:
+                self._draw()
         except OSError as error:
             if not self._warned:
-                log.warning(
-                    "Cannot write metrics to %s (%s). Training goes on. Make room.", self.path.parent, error.strerror
-                )
+                log.warning("Cannot write metrics to %s (%s). Training goes on.", self.path.parent, error.strerror)
             self._warned = True
 
-    def _append(self, line: bytes) -> None:
+    def _put(self, text: bytes) -> None:
         if self._file is None:
-            self._file = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+            self.path.touch()
+            self._file = self.path.open("r+b", buffering=0)
+        # Someone may have emptied the file to make room.
+        if (size := self._file.seek(0, io.SEEK_END)) != self._start + len(self._written):
+            self._start, self._written = size, b""
         try:
+            self._file.seek(self._start)
             # A full disk takes what fits, and refuses only the next write.
-            written = 0
-            while written < len(line):
-                written += os.write(self._file, line[written:])
+            done = 0
+            while done < len(text):
+                done += self._file.write(text[done:])
         except OSError:
-            if written:
-                os.ftruncate(self._file, self._size)
+            self._file.truncate(self._start + len(self._written))
+            self._file.seek(self._start)
+            self._file.write(self._written)
             raise
-        self._size += len(line)
+        if len(text) < len(self._written):
+            self._file.truncate()
+        self._written = text
 
     def _draw(self) -> None:
         undrawn, self._undrawn = self._undrawn, []
+        self._stepped.update(name for _, _, values, logged in undrawn if not logged for name in values)
         try:
             if not self._board:
                 from torch.utils.tensorboard import SummaryWriter
 
                 folder = str(self.path.with_name("tensorboard"))
                 self._board = SummaryWriter(folder, purge_step=self._board_from, max_queue=1000, flush_secs=5)
-            for version, when, values in undrawn:
+            for version, when, values, logged in undrawn:
                 for name, value in values.items():
-                    self._board.add_scalar(name, value, version, when)
+                    self._board.add_scalar(label(name, self._stepped) if logged else name, value, version, when)
         except OSError:
             # Its writer does not recover from a failure.
             self._board = self._board_from = None
             raise
 
     def close(self) -> None:
+        self.flush()
         with contextlib.suppress(OSError):
-            if self._file is not None:
-                os.close(self._file)
+            if self._file:
+                self._file.close()
             if self._undrawn:
                 self._draw()
             if self._board:
                 self._board.close()
-
-
-def _end_of_version(lines: mmap.mmap, version: int) -> int:
-    """Where the last whole line with at most this version ends."""
-    end = lines.rfind(b"\n", 0) + 1
-    while end:
-        start = lines.rfind(b"\n", 0, end - 1) + 1
-        with contextlib.suppress(ValueError, LookupError, TypeError):
-            if json.loads(lines[start:end])["version"] <= version:
-                break
-        end = start
-    return end

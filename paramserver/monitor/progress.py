@@ -68,10 +68,14 @@ def facts(status: Mapping[str, Any], workers: int, loss_label: str = "loss") -> 
     if status["epochs"]:
         where = f"epoch {status['epoch'] + 1}/{status['epochs']}"
     found = [where]
-    if status["latest_loss"] is not None and math.isfinite(status["latest_loss"]):
-        found.append(f"{loss_label} {status['latest_loss']:.4g}")
+    for loss in (status["latest_loss"], status.get("logged", {}).get("loss")):
+        if loss is not None and math.isfinite(loss):
+            found.append(f"{loss_label} {loss:.4g}")
+            break
     if status["state"] == "waiting":
         return [*found, "waiting for workers"]
+    if stalled := status.get("stalled"):
+        return [*found, f"no update for {formatting.duration(stalled['seconds'])}"]
     if status["samples_per_second"]:
         found.append(f"{formatting.rate(status['samples_per_second'])} samples/s")
     found.append(formatting.counted(workers, "worker"))

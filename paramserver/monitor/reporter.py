@@ -1,89 +1,94 @@
 """Everything that shows a server's run, behind the few calls that the server's script makes."""
 
 import logging
-from collections import deque
+from collections.abc import Iterable, Sequence
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
-from paramserver.monitor import progress
+from paramserver.monitor import progress, results, states
 from paramserver.monitor.advice import Advisor, Measure
 from paramserver.monitor.console import UNLISTED
-from paramserver.monitor.curves import POINTS, Curves
-from paramserver.monitor.metrics import Metrics
+from paramserver.monitor.overview import Shown, events, overview
 from paramserver.monitor.page import Page, open_page
+from paramserver.monitor.recorder import Recorder
 from paramserver.monitor.status import Monitor
-from paramserver.protocol.tensors.average import LOSS
-from paramserver.protocol.text import printable
-from paramserver.protocol.transport.addresses import Address
 from paramserver.settings import Settings
 
 log = logging.getLogger("paramserver")
 
-EVENTS = 50
-
 
 class Reporter:
     def __init__(self, monitor: Monitor, directory: Path, version: int, settings: Settings) -> None:
-        self._monitor, self._name = monitor, directory.name
-        self._metrics = Metrics(directory, version, settings.tensorboard)
+        self._monitor, self._directory, self._bind = monitor, directory, settings.page
+        self._recorder = Recorder(directory, version, settings)
+        self._recorder.status, self._recorder.collect = self.status, self._collect
         self._advisor = Advisor(monitor)
         self._progress = progress.ProgressBar()
-        self._events: deque[dict[str, Any]] = deque(maxlen=EVENTS)
-        self._curves = Curves()
-        for earlier in self._metrics.earlier(POINTS):
-            self._curves.add(*earlier)
         self._page: Page | None = None
-        # A filter sees each line as a handler would, without counting as the program's own logging set-up.
-        log.addFilter(self._note)
 
-    def _note(self, record: logging.LogRecord) -> bool:
-        if not hasattr(record, "unlisted"):
-            event = {"time": record.created, "warning": record.levelno >= logging.WARNING}
-            self._events.append(event | {"text": printable(record.getMessage())})
-        return True
-
-    def open_page(self, bind: Address) -> None:
-        self._page = open_page(bind, self._page_state)
+    def start(self, secrets: Iterable[str] = (), worker_command: Sequence[str] = ()) -> None:
+        """Call it once nothing can stop the run from beginning. `secrets` stay out of the record and the page."""
+        self._recorder.start(secrets, worker_command)
+        routes = {"runs.json": self._overview, "curves.json": self._curves, "state.json": self._state}
+        self._page = open_page(self._bind, routes, self._directory) if self._bind else None
         if self._page:
             log.info("Live page: %s", self._page.url, extra=UNLISTED)
 
     def status(self) -> dict[str, Any]:
-        return self._monitor.snapshot() | {"advice": list(self._advisor.given.copy().values())}
+        advice = list(self._advisor.given.copy().values())
+        return self._monitor.snapshot() | {"advice": advice, "logged": self._recorder.logged}
 
-    def _page_state(self) -> dict[str, Any]:
-        return self.status() | {"name": self._name, "curves": self._curves.points(), "events": [*self._events.copy()]}
+    def _shown(self) -> Shown:
+        tail = results.tail(self._directory)
+        record = self._recorder.record(tail)
+        state = states.of_record(record, self._directory, ours=True)
+        return Shown(self._directory, self._directory.name, record, tail, state)
+
+    def _overview(self, _: str | None) -> dict[str, Any]:
+        return overview([self._shown()])
+
+    def _curves(self, _: str | None) -> dict[str, Any]:
+        self._recorder.curves.catch_up()
+        return self._shown().curves(self._recorder.curves)
+
+    def _state(self, _: str | None) -> dict[str, Any]:
+        """For programs: the status, with each curve's versions and means."""
+        record = self._shown().record
+        assert record and record.status
+        curves = [(each["name"], list(map(itemgetter(0, 2), each["points"]))) for each in self._curves(None)["curves"]]
+        return record.status | {"name": self._directory.name, "curves": curves, "events": events(record)}
 
     def tick(self, conditions: Measure) -> None:
         """Called while a loop is served, after the workers have been given their next shares."""
         if self._monitor.fresh:
-            self._record()
-            self._advisor.consider(conditions)
+            self._collect()
+        self._advisor.consider(conditions)
         if self._monitor.state == "training" and self._progress.due():
-            figures = self._monitor.progress()
+            figures = self._monitor.progress() | {"logged": self._recorder.logged}
             self._progress.show(progress.facts(figures, len(self._monitor.workers)), figures["done"])
 
-    def _record(self) -> None:
-        updates, self._monitor.fresh = self._monitor.fresh, []
-        for update in updates:
-            self._metrics.write(update)
-            if self._page:
-                self._curves.add(update.version, {LOSS: update.totals.loss, **update.totals.metrics})
+    def _collect(self) -> None:
+        with self._recorder.lock:
+            while self._monitor.fresh:
+                self._recorder.update(*self._monitor.fresh.popleft())
 
     def pause(self) -> None:
-        """The script is about to get the terminal back."""
+        """The script is about to get the terminal back, or to write its last checkpoint."""
         self._monitor.state = "script"
         self._progress.hide()
+        self._collect()
 
-    def close(self) -> None:
-        log.removeFilter(self._note)
-        self._progress.hide()
-        self._record()
-        self._metrics.close()
-        if self._page:
-            self._page.close()
-        if self._monitor.mode.stale:
-            self._report_staleness()
+    def close(self, error: BaseException | None) -> None:
+        """`error` is what ended the script, if it did not finish."""
+        self.pause()
+        try:
+            if self._monitor.mode.stale:
+                self._report_staleness()
+            self._recorder.close(error)
+        finally:
+            if self._page:
+                self._page.close(lambda: {"overview": self._overview(None), "curves": self._curves(None)})
 
     def _report_staleness(self) -> None:
         status = self._monitor.snapshot()

@@ -4,6 +4,7 @@ The script's thread only notes what happens. Whoever wants a snapshot works it o
 """
 
 import math
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Generator
@@ -13,14 +14,17 @@ from typing import Any, NamedTuple, Protocol
 from paramserver.core.ledger import Ledger
 from paramserver.core.modes import Mode, Pushes
 from paramserver.core.work import Kind
+from paramserver.monitor.pace import EpochLoops, Pace
 from paramserver.protocol.codecs import coding
-from paramserver.protocol.tensors.average import Totals
+from paramserver.protocol.tensors.average import LOSS, Totals
 from paramserver.server.compression import Compression, Shapes
 from paramserver.server.connection import Connection
 
 RECENT_SECONDS = 3.0
 RECENT_UPDATES = 3
 """Speeds are measured over the latest updates that cover both of these."""
+
+DEPARTED = 32
 
 
 class Figures(Protocol):
@@ -70,9 +74,11 @@ class WorkerRecord:
 
 class Update(NamedTuple):
     version: int
-    epoch: int
+    epoch: int | None
     samples: int
-    totals: Totals
+    values: dict[str, float]
+    """The loss and the metrics, where the server knows them."""
+    time: float
 
 
 class Timing(NamedTuple):
@@ -106,11 +112,13 @@ class Monitor:
         """How many there are to do, if the script has said."""
         self.epoch_seconds: float | None = None
         """The latest whole epoch, with the script's evaluation."""
-        self.state = "script"
-        """Or "waiting" for workers, or "training"."""
+        self._state = "script"
+        self._pace = Pace(self.steps_per_exchange)
+        self._loops = EpochLoops()
+        self._in_epochs = False
         self.workers: dict[int, WorkerRecord] = {}
-        self.departed: deque[dict[str, Any]] = deque(maxlen=32)
-        self.fresh: list[Update] = []
+        self.departed: deque[dict[str, Any]] = deque(maxlen=DEPARTED)
+        self.fresh: deque[Update] = deque()
         """Not yet written to the metrics."""
         self.updates = 0
         self.shapes: Shapes = []
@@ -126,9 +134,23 @@ class Monitor:
         self._began: float | None = None
         """When work on the next update began."""
         self._working_since = 0.0
+        self._lock = threading.Lock()
+        """Keeps a snapshot from mixing two loops."""
+
+    @property
+    def state(self) -> str:
+        """One of "script", "waiting" for workers, and "training"."""
+        return self._state
+
+    @state.setter
+    def state(self, state: str) -> None:
+        if state != self._state:
+            self._pace.restart(time.monotonic())
+        self._state = state
 
     def timed(self, epochs: Generator[int, None, None], total: int | None) -> Generator[int, None, None]:
-        self.epochs, self.epoch_seconds = total, None
+        self.epochs, self.epoch_seconds, self._loops = total, None, EpochLoops()
+        self._in_epochs, self._ledger = True, None
         try:
             for done, epoch in enumerate(epochs):
                 began = time.monotonic()
@@ -136,11 +158,15 @@ class Monitor:
                 # The first includes the wait for workers.
                 self.epoch_seconds = time.monotonic() - began if done else None
         finally:
-            self.epochs = None
+            self._in_epochs = False
             epochs.close()
 
     def opened(self, epoch: int, ledger: Ledger) -> None:
-        self.epoch, self._ledger, self._began = epoch, ledger, None
+        with self._lock:
+            if not (self._in_epochs and self.epochs):
+                self.epochs, self._loops = None, EpochLoops()
+            self._loops.opened(epoch, *self.loop_progress())
+            self.epoch, self._ledger, self._began = epoch, ledger, None
 
     def joined(self, peer: Connection) -> None:
         self.workers[peer.id] = WorkerRecord(peer, time.monotonic())
@@ -175,7 +201,10 @@ class Monitor:
         self.updates += 1
         self._samples += samples
         self._latest, self.shapes = totals, shapes
-        self.fresh.append(Update(self._figures.version, self.epoch, samples, totals))
+        values = {LOSS: totals.loss, **totals.metrics} if totals.sums else {}
+        epoch = None if self.parallel else self.epoch
+        self.fresh.append(Update(self._figures.version, epoch, samples, values, time.time()))
+        self._pace.advanced(now)
         if self._timed_codec != self.compression.name:
             self._timed_codec = self.compression.name
             self._timings.clear()
@@ -213,18 +242,28 @@ class Monitor:
             return done, min(expected, work.limit or expected)
         return done, work.limit
 
+    def _stalled(self) -> dict[str, Any] | None:
+        if self.state != "training" or (seconds := self._pace.overdue(time.monotonic())) is None:
+            return None
+        peers = [record.peer for record in self.workers.copy().values()]
+        return {"seconds": seconds, "workers": [peer.id for peer in peers if peer.lease is not None and not peer.gone]}
+
     def progress(self) -> dict[str, Any]:
-        (step, steps), timing, latest = self.loop_progress(), self.recent(), self._latest
-        epoch, epochs = self.epoch, self.epochs
+        stalled = self._stalled()
+        timing, latest = None if stalled else self.recent(), self._latest
+        with self._lock:
+            (step, steps), epoch, epochs = self.loop_progress(), self.epoch, self.epochs
+            part, in_epoch = self._loops.part(step, steps) if steps else (0.0, 0)
         done = left = None
         if steps and (epochs is None or epoch < epochs):
             later = epochs - epoch - 1 if epochs else 0
-            done = (epoch + step / steps) / epochs if epochs else step / steps
-            if timing and self.state != "waiting":
+            done = (epoch + part) / epochs if epochs else part
+            if timing and self.state != "waiting" and (self._in_epochs or not epochs):
                 pace = timing.seconds / timing.steps
-                left = (steps - step) * pace + later * (self.epoch_seconds or steps * pace)
+                left = max(steps - step, (1 - part) * in_epoch) * pace + later * (self.epoch_seconds or in_epoch * pace)
         return {
             "state": self.state,
+            "stalled": stalled,
             "version": self._figures.version,
             "epoch": epoch,
             "epochs": epochs,
@@ -246,18 +285,18 @@ class Monitor:
 
     def snapshot(self) -> dict[str, Any]:
         totals = Totals(self._figures.totals.sums.copy())
-        parallel = {"parallel": self.parallel()} if self.parallel else {}
-        return (
-            self.progress()
-            | parallel
-            | {
-                "mode": self.mode.name,
-                "compress": self.compression.name,
-                "loss": totals.loss,
-                "metrics": totals.metrics,
-                "exchange_bytes": self.exchange_bytes(),
-                "steps_per_exchange": self.steps_per_exchange,
-                "workers": [record.describe() for record in self.workers.copy().values()],
-                "departed": list(self.departed.copy()),
-            }
-        )
+        # The script's thread hears of a loss only in a loop, and it may be evaluating.
+        departed, records = list(self.departed.copy()), list(self.workers.copy().values())
+        gone = [record for record in records if record.peer.gone]
+        return {
+            **self.progress(),
+            **({"parallel": self.parallel()} if self.parallel else {}),
+            "mode": self.mode.name,
+            "compress": self.compression.name,
+            "loss": totals.loss,
+            "metrics": totals.metrics,
+            "exchange_bytes": self.exchange_bytes(),
+            "steps_per_exchange": self.steps_per_exchange,
+            "workers": [record.describe() for record in records if record not in gone],
+            "departed": (departed + [record.describe() for record in gone])[-DEPARTED:],
+        }

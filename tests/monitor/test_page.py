@@ -1,33 +1,36 @@
-"""The live page, in Chromium."""
+"""The page, live and from `paramserver show`, in Chromium."""
 
 import http.client
 import json
+import os
+import re
 import shutil
 import signal
 import socket
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from paramserver import settings
-from paramserver.monitor.curves import POINTS, Curves
 from paramserver.protocol.transport.addresses import Address
-from tests.harness import TOKEN, require
-from tests.monitor.observing import WATCHED, start, status_when, stop
+from tests.harness import TOKEN, require, until
+from tests.monitor.observing import WATCHED, ask, start, status_when, stop
+from tests.monitor.runs import write_lines, write_run
 
 MARKUP = "<script>window.ran=1</script><img src=x>"
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 NO_LOOK_UPS = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
 
 
 @pytest.fixture(scope="module")
 def browser():
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    require(chromium, "needs chromium on PATH")
+    require(CHROMIUM, "needs chromium on PATH")
     expect.set_options(timeout=60_000)
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=[*QUIET, NO_LOOK_UPS])
+        yield playwright.chromium.launch(executable_path=CHROMIUM, args=[*QUIET, NO_LOOK_UPS])
 
 
 def url_of(server):
@@ -44,55 +47,167 @@ def fetch(url, path, method="GET", **headers):
         connection.close()
 
 
-def test_the_page_follows_a_run_and_shows_names_as_text(lab, browser):
-    server, _ = start(lab, "--metric", MARKUP, workers=0)
-    page, errors, asked = browser.new_page(), [], []
-    page.on("pageerror", lambda error: errors.append(error))
-    page.on("request", lambda request: asked.append(request.url))
-    page.goto(url_of(server))
-    expect(page.locator("#state")).to_have_text("Waiting for workers")
-    stays, leaves = (
-        lab.worker(server, WATCHED, "--metric", MARKUP, options=["--name", name]) for name in ("den", MARKUP)
-    )
+@pytest.fixture
+def visit(browser):
+    """Opens a page, and checks at the end that it ran no one's markup and asked no one else."""
+    visits = []
+
+    def open_page(url, **how):
+        page, errors, asked = browser.new_page(**how), [], []
+        page.on("pageerror", lambda error: errors.append(error))
+        page.on("request", lambda request: asked.append(request.url))
+        page.goto(url)
+        visits.append((page, errors, asked, url))
+        return page
+
+    yield open_page
+    for page, errors, asked, url in visits:
+        assert page.evaluate("window.ran") is None and page.locator("body script, body img").count() == 0
+        assert not errors and all(each.startswith(url) for each in asked)
+        page.close()
+
+
+def keep(page, name):
+    """For a person to look at: PAGE_SCREENSHOTS=folder pytest tests/monitor/test_page.py"""
+    if folder := os.environ.get("PAGE_SCREENSHOTS"):
+        page.screenshot(path=Path(folder, f"{name}.png"), full_page=True)
+
+
+def in_state(page, state, *said):
+    expect(page.locator("#state")).to_have_text(state)
+    for text in said:
+        expect(page.locator("#notice")).to_contain_text(text)
+    keep(page, state)
+
+
+def fits_narrow_screens(page):
+    for width in (844, 600, 360):
+        page.set_viewport_size({"width": width, "height": 700})
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+        assert page.evaluate("[...document.querySelectorAll('dd')].every((dd) => dd.scrollWidth <= dd.clientWidth)")
+
+
+def show(lab, *folders):
+    command = lab.start("paramserver", "show", "--page", "127.0.0.1:0", *folders)
+    return command, command.wait_for(r"page is at (\S+)")[1]
+
+
+def test_the_page_follows_a_run_through_each_state_and_shows_names_as_text(lab, visit):
+    arguments = ["--metric", MARKUP, "--stalled-after", 1, "--steps", 5]
+    server, _ = start(lab, *arguments, workers=0)
+    page = visit(url_of(server))
+    in_state(page, "Waiting for workers", f"paramserver worker --server {server.address} --token TOKEN")
+    stays, dies = (lab.worker(server, WATCHED, *arguments, options=["--name", name]) for name in ("den", MARKUP))
     expect(page.locator("[data-name=Workers]")).to_have_text("2")
-    expect(page.locator("#curves h2")).to_contain_text(["loss", MARKUP])
-    updates = page.locator("[data-name=Updates]")
-    expect(updates).not_to_have_text(updates.inner_text())
-    leaves.signal(signal.SIGINT)
+    expect(page.locator("#curves h2")).to_have_text(["loss", f"val {MARKUP}", MARKUP])
+    in_state(page, "Training")
+    page.locator("#events span", has_text="Started").select_text()
+
+    (lab.folder / "evaluate").touch()
+    until((lab.folder / "evaluating").exists, "an epoch to end")
+    dies.kill()
     expect(page.locator("#workers tr.gone")).to_contain_text(f"{MARKUP} (left)")
-    expect(page.locator("#events")).to_contain_text(f'("{MARKUP}") left')
+    expect(page.locator("#events")).to_contain_text(f'("{MARKUP}") lost its connection')
+    in_state(page, "Between loops")
+    assert page.evaluate("getSelection().toString()") == "Started."
+    state = json.loads(fetch(url_of(server), "/state.json")[1])
+    [logged] = state["logged"].values()
+    assert logged == state["epoch"] / 4 and dict(state["curves"])[f"val {MARKUP}"][-1] == [state["version"], logged]
+    expect(page.locator("dd").nth(1)).to_have_text(f"{logged:g}")
+    assert f"Logged: val {MARKUP} {logged:g}" in ask(lab, "status", server.address).finish()
+
+    (lab.folder / "stuck").touch()
+    (lab.folder / "evaluate").unlink()
+    in_state(page, "Stalled", "no update for", '("den")')
+    expect(page.locator("[data-name='Samples/s']")).to_have_text("\N{EN DASH}")
+    assert re.search(r'(?s)Stalled.*waits for an answer.*"den"', ask(lab, "status", server.address).finish())
+    assert all(TOKEN not in fetch(url_of(server), path)[1] for path in ("/state.json", "/runs.json"))
+    (lab.folder / "stuck").unlink()
+    in_state(page, "Training")
     expect(page.locator("#parts")).to_contain_text("Computing")
-    assert page.evaluate("window.ran") is None and page.locator("main script, main img").count() == 0
-    page.set_viewport_size({"width": 360, "height": 700})
-    expect(updates).not_to_have_text(updates.inner_text())
-    assert page.evaluate("document.documentElement.scrollWidth") <= 360
-    assert TOKEN not in fetch(url_of(server), "/state.json")[1]
+    fits_narrow_screens(page)
+
+    # A tab in the background asks for nothing, and must still learn how the run ended.
+    page.evaluate("Object.defineProperty(document, 'hidden', {value: true})")
     stop(lab, server, stays)
-    expect(page.locator("#state")).to_contain_text("has ended")
-    assert not errors and all(url.startswith(url_of(server)) for url in asked)
-    page.close()
+    in_state(page, "Finished")
+    assert page.locator("#done").get_attribute("value") == "1" and page.locator("polyline").count() == 3
 
 
-def test_after_a_million_updates_the_page_has_as_little_to_hold_and_draw(lab, browser):
-    curves = Curves()
-    for version in range(1, 1_000_001):
-        curves.add(version, {"loss": 2.0 * version})
-    [(_, points)] = curves.points()
-    assert POINTS / 2 <= len(points) <= POINTS and points[-1][0] > 995_000
-    assert all(value == pytest.approx(2 * version, abs=2) for version, value in points)
-    for number in range(1000):
-        curves.add(1, {f"metric {number}": 1.0})
-    assert len(curves.points()) < 100
+def test_an_open_page_outlasts_a_kill_a_restart_and_a_failure(lab, visit):
+    server, _ = start(lab, "--steps", 5, options=["--page", "127.0.0.1:0"])
+    page = visit(url_of(server), color_scheme="dark")
+    server.wait_for("epoch 3 done")
+    until(lambda: "joined" in (lab.folder / "run/run-record.json").read_text(), "the record")
+    expect(page.locator("#curves h2")).to_have_count(3)
+    server.kill()
+    in_state(page, "Unreachable", "no answer since", "paramserver show")
+    afterwards = visit(show(lab, "run")[1])
+    in_state(afterwards, "Killed", "without a word", "--run-dir")
 
-    server, _ = start(lab, workers=0)
-    server.wait_for("Waiting for workers")
-    state = json.loads(fetch(url_of(server), "/state.json")[1]) | {"curves": [["loss", points]]}
-    page = browser.new_page()
-    page.route("**/state.json", lambda route: route.fulfill(json=state))
-    page.goto(url_of(server))
-    expect(page.locator("#curves svg")).to_contain_text("800,000")
+    again = lab.server(
+        WATCHED, "--steps", 5, options=["--run-dir", "run", "--page", "127.0.0.1:0"], bind=server.address
+    )
+    for each in (page, afterwards):
+        in_state(each, "Training")
+        expect(each.locator("#events span")).to_contain_text(["Started again", "joined"])
+    (lab.folder / "failure").write_text(MARKUP)
+    (lab.folder / "failure").rename(lab.folder / "fail")
+    assert again.wait() == 1
+    for each in (page, afterwards):
+        in_state(each, "Failed", "watched.py, line", f"RuntimeError: {MARKUP}", "To resume")
+        expect(each.locator("polyline")).to_have_count(3)
+        assert float(each.locator("#done").get_attribute("value")) < 0.5
+
+
+def test_three_runs_share_the_charts(lab, visit):
+    runs = lab.folder / "runs"
+    write_run(runs / "slow", "--lr", "0.1", updates=60, loss=lambda version: 2 / version**0.5, logged={MARKUP: 0.5})
+    write_run(runs / "<script>ran=1<script>", "--lr", MARKUP, updates=40, logged={MARKUP: 0.75}, error=OSError(MARKUP))
+    write_lines(runs / "old", range(1, 51), lambda version: 3 / version)
+    (runs / "empty").mkdir()
+    command, url = show(lab)
+    page = visit(url)
+    loss = page.locator(".chart").first
+    expect(loss.locator("polyline")).to_have_count(3)
+    expect(page.locator("#problems")).to_contain_text("empty is no run directory")
+    expect(page.locator("#runs th")).to_have_text(["Run", "State", "Updates", "Time", "loss", MARKUP, "--lr"])
+    expect(page.locator("#runs td:last-child")).to_have_text([MARKUP, "0.1", "?"])
+    page.get_by_role("button", name="loss", exact=True).click()
+    expect(page.locator("#runs td:first-child")).to_have_text(["<script>ran=1<script>", "old", "slow"])
+    loss.locator("svg").press("ArrowRight")
+    expect(loss.locator(".read-out b")).to_have_text(["3", "2", "1"])
+    page.get_by_role("button", name="<script>ran=1<script>").click()
+    expect(page.locator("#notice")).to_contain_text(f"OSError: {MARKUP}")
+    keep(page, "compared")
+    page.get_by_label("Draw old").uncheck()
+    expect(loss.locator("polyline")).to_have_count(2)
+    write_run(runs / "new")
+    expect(loss.locator("polyline")).to_have_count(3)
+    fits_narrow_screens(page)
+    command.signal(signal.SIGINT)
+    command.finish()
+
+
+def test_a_long_runs_spike_can_be_read_off_by_finger(lab, visit):
+    write_lines(lab.folder / "old", range(1, 20_001), lambda version: 900.0 if version == 10_007 else 1 / version)
+    page = visit(show(lab, "old")[1], has_touch=True, viewport={"width": 400, "height": 700})
+    in_state(page, "No record", "0.1.0")
+    levels, picture = page.locator(".level"), page.locator(".plot svg")
+    expect(levels.last).to_have_text("1000")
+    expect(page.locator("text.epoch")).to_contain_text(["epoch", "1"])
     assert page.evaluate("document.querySelectorAll('*').length") < 200
-    page.close()
+    outline = [tuple(map(float, pair.split(","))) for pair in page.locator("polygon").get_attribute("points").split()]
+    picture.tap(position={"x": min(outline, key=lambda point: point[1])[0], "y": 100})
+    for key in (None, "ArrowLeft", "ArrowRight", "ArrowRight"):
+        if key and "highest 900" not in page.locator(".read-out").inner_text():
+            picture.press(key)
+    expect(page.locator(".read-out")).to_contain_text("highest 900, at 10,007")
+    keep(page, "spike")
+    page.get_by_text("Log scale").tap()
+    expect(levels).to_contain_text(["1e-5", "0.01", "1000"])
+    page.get_by_role("button", name="Time").tap()
+    expect(page.locator("text.axis")).to_have_text("hours")
 
 
 def test_on_loopback_it_is_read_only_and_closed_to_other_sites(lab):
@@ -105,21 +220,34 @@ def test_on_loopback_it_is_read_only_and_closed_to_other_sites(lab):
     assert fetch(url, "/../page.py")[0] == 404
 
 
-def test_beyond_loopback_it_needs_its_secret(lab, lan):
+def test_beyond_loopback_it_needs_its_secret_which_outlasts_a_restart(lab, lan, browser):
     here, there = lan(2).hosts
-    url = url_of(lab.server(WATCHED, options=["--page", "0.0.0.0"], host=there))
+    options = ["--page", "0.0.0.0", "--run-dir", "run"]
+    server = lab.server(WATCHED, options=options, host=there)
+    url = url_of(server)
     open_url, secret, _ = url.rsplit("/", 2)
     assert open_url == f"http://{there.ip}:8555" and len(secret) == 32
-    script = lab.script("""
-        import sys, urllib.error, urllib.request
-        for url in sys.argv[1:]:
-            try:
-                print(urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=60).status)
-            except urllib.error.HTTPError as error:
-                print(error.code)
+    assert secret not in (lab.folder / "run/run-record.json").read_text()
+    assert (lab.folder / "run/page-address").stat().st_mode & 0o077 == 0
+    launch = {"executable_path": CHROMIUM, "args": [*QUIET, "--no-proxy-server"]}
+    script = lab.script(f"""
+        import sys
+        from playwright.sync_api import expect, sync_playwright
+        with sync_playwright() as playwright:
+            page = playwright.chromium.launch(**{launch}).new_page()
+            print("statuses", *(page.goto(url).status for url in sys.argv[1:]))
+            for state in ("Waiting for workers", "Stopped", "Waiting for workers"):
+                expect(page.locator("#state")).to_have_text(state, timeout=60_000)
+                print(state)
     """)
     urls = [f"{open_url}/", f"{open_url}/state.json", f"{open_url}/{'0' * 32}/state.json", f"{url}state.json", url[:-1]]
-    assert lab.start("python", script, *urls, host=here).finish().split() == ["403", "403", "403", "200", "200"]
+    visitor = lab.start("python", script, *urls, host=here)
+    assert visitor.wait_for("statuses (.*)\nWaiting")[1] == "403 403 403 200 200"
+    server.signal(signal.SIGTERM)
+    visitor.wait_for("Stopped")
+    server.wait()
+    assert url_of(lab.server(WATCHED, options=options, host=there)) == url
+    visitor.finish()
 
 
 def test_a_busy_port_moves_the_page_and_off_opens_none(lab):

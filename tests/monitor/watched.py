@@ -8,6 +8,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import paramserver
+from paramserver.monitor import pace
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--epochs", type=int, default=10_000)
@@ -20,7 +21,9 @@ parser.add_argument("--load", type=float, default=0, help="seconds a share")
 parser.add_argument("--update", type=float, default=0, help="seconds that the optimizer takes")
 parser.add_argument("--metric", default="accuracy")
 parser.add_argument("--chatty", action="store_true")
+parser.add_argument("--stalled-after", type=float, default=pace.STALLED_AFTER)
 args = parser.parse_args()
+pace.STALLED_AFTER = args.stalled_after
 
 
 def collate(indices):
@@ -42,11 +45,16 @@ for epoch in run.epochs(args.epochs):
         time.sleep(args.compute + args.per_sample * len(x))
         if args.chatty and run.version % 10 == 5:
             print(f"worker at {run.version}")
+        while Path("stuck").exists():
+            time.sleep(0.01)
         run.step(loss, **{args.metric: 0.5}, undefined=float("nan"))
+    paramserver.log(**{f"val {args.metric}": epoch / 4})
     if run.is_server:
         print(f"epoch {epoch} done")
         while Path("evaluate").exists():
             Path("evaluating").touch()
             time.sleep(0.01)
+        if Path("fail").exists():
+            raise RuntimeError(Path("fail").read_text())
         if Path("stop").exists():
             break

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import time
 from collections.abc import Generator, Iterator
 
 import torch
@@ -13,12 +14,11 @@ from paramserver.core.ledger import Ledger
 from paramserver.core.work import Kind, Task
 from paramserver.launch.interrupts import Interrupts
 from paramserver.loops.roles.base import Role
-from paramserver.monitor.metrics import Metrics
-from paramserver.monitor.status import Update
+from paramserver.monitor.recorder import Recorder
 from paramserver.protocol.errors import Error, UsageError
 from paramserver.protocol.messages import Position
 from paramserver.protocol.tensors import buckets
-from paramserver.protocol.tensors.average import Average, Totals
+from paramserver.protocol.tensors.average import LOSS, Average, Totals
 from paramserver.server.state import TrainingState
 from paramserver.server.updates import UpdateRule
 from paramserver.settings import Settings
@@ -40,7 +40,7 @@ class Alone(Role):
         self._directory = RunDir(settings.run_dir) if settings.run_dir else None
         try:
             self._tracker = LoopTracker(store, settings.run_dir, settings.checkpoint_every, interrupts)
-            self._metrics = settings.run_dir and Metrics(settings.run_dir, store.version, settings.tensorboard)
+            self._recorder = settings.run_dir and Recorder(settings.run_dir, store.version, settings)
         except BaseException:
             if self._directory:
                 self._directory.close(unused=True)
@@ -55,6 +55,8 @@ class Alone(Role):
         self._average, self._totals = Average(), Totals()
         self._completes: tuple[OpenLoop, Task] | None = None
         """Set during the last turn of an update."""
+        if self._recorder:
+            self._recorder.start()
 
     def epochs(self, loop: int, total: int | None) -> Generator[int, None, None]:
         return self._tracker.epochs(loop, total)
@@ -136,8 +138,9 @@ class Alone(Role):
             self._interrupts.hold_for_script()
             if weight:
                 self._rule.update(means, totals, steps=steps, version=store.version + 1)
-                if self._metrics:
-                    self._metrics.write(Update(store.version, open_loop.position[1], self._samples, totals))
+                if self._recorder:
+                    values = {LOSS: totals.loss, **totals.metrics}
+                    self._recorder.update(store.version, open_loop.position[1], self._samples, values, time.time())
         self._samples = 0
         self._schedules = self._schedule_places()
 
@@ -147,9 +150,12 @@ class Alone(Role):
     def close(self, error: BaseException | None) -> None:
         try:
             self._tracker.close(finished=error is None, whole=self._interrupts.whole)
+        except BaseException as failure:
+            error = error or failure
+            raise
         finally:
-            if self._metrics:
-                self._metrics.close()
+            if self._recorder:
+                self._recorder.close(error)
             self._feeds.close()
             self._threads.release()
             if self._directory:

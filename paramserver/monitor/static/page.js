@@ -1,201 +1,250 @@
-// Names of workers and metrics come from other machines, so they only ever become text nodes, never markup.
-"use strict";
+// Keeps the page current: for one run, or for several that share the charts.
+
+import { Chart } from "./charts.js";
+import * as details from "./details.js";
+import { STATES, byId, clock, duration, figure, hasEnded, html, known, patch, percent, whole } from "./text.js";
 
 const REFRESH_MS = 1000;
-const STATES = { training: "Training", waiting: "Waiting for workers", script: "Between loops" };
-const PARTS = { computing: "Computing", loading: "Loading data", server: "Server's update", network: "Network" };
+const COLOURS = 10;
+const RUNS_AT_FIRST = 20;
+const CHARTS_AT_FIRST = 12;
+const LISTED_AT_FIRST = 200;
 
-let latest = null;
+let overview = null;
+let answeredAt = null;
+let unreachable = false;
+let endings = 0;
+const view = { opened: null, byTime: false, allCharts: false, allRuns: false, sort: null };
+const ticked = new Map();
+const colours = new Map();
+const curves = new Map();
+const charts = new Map();
 
-const byId = (id) => document.getElementById(id);
+const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
+const newestFirst = (runs) => [...runs].sort((a, b) => (b.began ?? 0) - (a.began ?? 0));
+const compared = () => overview.runs.length > 1;
+const drawn = () => overview.runs.filter(({ id }) => !compared() || ticked.get(id));
+const colour = (id) => `run-${compared() ? colours.get(id) % COLOURS : 0}`;
 
-function build(node, attributes, children) {
-  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
-  node.append(...children);
-  return node;
+async function get(route, seconds = 10) {
+  const response = await fetch(route, { signal: AbortSignal.timeout(1000 * seconds) });
+  if (!response.ok) throw new Error(response.statusText);
+  return response.json();
 }
 
-const html = (tag, attributes, ...children) => build(document.createElement(tag), attributes, children);
-const svg = (tag, attributes, ...children) =>
-  build(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
-
-const whole = (value) => Math.round(value).toLocaleString("en");
-const percent = (part) => `${Math.round(100 * part)}%`;
-const rate = (value) => (value >= 100 ? whole(value) : value.toFixed(1));
-const known = (value, show) => (value === null ? "–" : show(value));
-
-function figure(value) {
-  const size = Math.abs(value);
-  return size && (size < 1e-3 || size >= 1e6) ? value.toExponential(2) : String(Number(value.toPrecision(4)));
+function adopt(fresh) {
+  [overview, answeredAt, unreachable] = [fresh, Date.now() / 1000, false];
+  newestFirst(fresh.runs).forEach(({ id }, place) => {
+    if (!ticked.has(id)) ticked.set(id, place < RUNS_AT_FIRST);
+    if (!colours.has(id)) colours.set(id, colours.size);
+  });
 }
 
-function duration(seconds) {
-  if (seconds < 1) return `${(seconds * 1e3).toFixed(seconds < 0.01 ? 1 : 0)} ms`;
-  if (seconds < 100) return `${seconds.toFixed(seconds < 10 ? 1 : 0)} s`;
-  const minutes = Math.round(seconds / 60);
-  return minutes < 60 ? `${minutes} min` : `${Math.floor(minutes / 60)} h ${minutes % 60} min`;
-}
-
-function size(bytes) {
-  const power = Math.min(4, Math.floor(Math.log10(Math.max(1, bytes)) / 3));
-  return `${(bytes / 1000 ** power).toFixed(power ? 1 : 0)} ${["B", "kB", "MB", "GB", "TB"][power]}`;
-}
-
-function showFigures(run) {
-  const figures = {
-    Loss: known(run.latest_loss, figure),
-    Epoch: `${run.epoch + 1}${run.epochs ? ` of ${run.epochs}` : ""}`,
-    Updates: whole(run.version),
-    "Samples/s": known(run.samples_per_second, rate),
-    Workers: whole(run.workers.length),
-    "Time left": known(run.seconds_left, duration),
-  };
-  byId("figures").replaceChildren(
-    ...Object.entries(figures).map(([name, value]) =>
-      html("div", {}, html("dt", {}, name), html("dd", { "data-name": name }, value)),
-    ),
-  );
-  byId("done").hidden = run.done === null;
-  byId("done").value = run.done ?? 0;
-}
-
-// Round values that enclose low and high, about `count` steps apart.
-function ticks(low, high, count, least = 0) {
-  const rough = Math.max(least, (high - low) / count, Math.abs(high) * 1e-3) || 1;
-  const unit = 10 ** Math.floor(Math.log10(rough));
-  const step = unit * ([1, 2, 5].find((factor) => factor * unit >= rough) ?? 10);
-  const first = Math.floor(low / step);
-  const steps = Math.min(2 * count, Math.max(1, Math.ceil(high / step) - first));
-  return Array.from({ length: steps + 1 }, (_, index) => (first + index) * step);
-}
-
-function plot(chart, points) {
-  const { width, height } = chart.getBoundingClientRect();
-  const [left, right, top, bottom] = [52, width - 6, 8, height - 22];
-  const values = points.map(([, value]) => value);
-  const levels = ticks(Math.min(...values), Math.max(...values), 5);
-  const [first, last] = [points[0][0], points.at(-1)[0]];
-  const x = (version) => left + ((right - left) * (version - first)) / (last - first || 1);
-  const y = (value) => bottom - ((bottom - top) * (value - levels[0])) / (levels.at(-1) - levels[0]);
-  const versions = ticks(first, last, Math.max(4, Math.floor(width / 80)), 1);
-  chart.replaceChildren(
-    ...levels.flatMap((level) => [
-      svg("line", { x1: left, x2: right, y1: y(level), y2: y(level) }),
-      svg("text", { x: left - 6, y: y(level) + 4, "text-anchor": "end" }, figure(level)),
-    ]),
-    ...versions
-      .filter((version) => version >= first && x(version) <= right - 16)
-      .map((version) => svg("text", { x: x(version), y: height - 4, "text-anchor": "middle" }, whole(version))),
-    svg("polyline", { points: points.map(([version, value]) => `${x(version)},${y(value)}`).join(" ") }),
-    svg("circle", { cx: x(last), cy: y(values.at(-1)), r: 3 }),
-  );
-}
-
-function showCurves(run) {
-  const curves = run.curves
-    .map(([name, points]) => [name, points.filter(([, value]) => value !== null)])
-    .filter(([, points]) => points.length);
-  const charts = curves.map(([name]) => svg("svg", { role: "img", "aria-label": `${name} against updates` }));
-  byId("curves").replaceChildren(
-    ...curves.map(([name, points], index) =>
-      html("section", {}, html("h2", {}, name, html("span", {}, figure(points.at(-1)[1]))), charts[index]),
-    ),
-  );
-  // Only now do the charts have a size.
-  curves.forEach(([, points], index) => plot(charts[index], points));
-}
-
-function workerRow(worker, gone) {
-  const time = worker.seconds_busy + worker.seconds_waiting;
-  const note = gone ? " (left)" : worker.silent ? " (silent)" : "";
-  const cells = [
-    rate(worker.samples_per_second),
-    whole(worker.share),
-    `${worker.staleness_mean.toFixed(1)} / ${worker.staleness_max}`,
-    size(worker.bytes_up),
-    size(worker.bytes_down),
-    time ? percent(worker.seconds_busy / time) : "–",
+function table() {
+  const result = (run, name) => new Map(run.results).get(name);
+  const columns = [
+    { label: "Run", of: (run) => run.name },
+    { label: "State", of: (run) => run.state, text: true },
+    { label: "Updates", of: (run) => run.version, show: whole },
+    { label: "Time", of: (run) => run.seconds, show: (seconds) => known(seconds, duration) },
+    ...overview.figures.slice(0, view.allCharts ? undefined : CHARTS_AT_FIRST).map((label) => ({
+      label,
+      of: (run) => result(run, label),
+      show: (value) => (value === undefined ? "–" : figure(value)),
+    })),
+    ...overview.arguments.map((label, place) => ({
+      label,
+      of: (run) => (run.arguments ? run.arguments[place] : undefined),
+      show: (value) => (value === undefined ? "?" : (value ?? "–")),
+      text: true,
+    })),
   ];
-  const headings = document.querySelectorAll("th");
-  return html(
-    "tr",
-    { class: gone ? "gone" : "" },
-    html("td", {}, `${worker.id} · ${worker.name}${note}`),
-    ...cells.map((cell, index) => html("td", { "data-label": headings[index + 1].textContent }, cell)),
-  );
-}
-
-function showWorkers(run) {
-  const gone = new Map(run.departed.map((worker) => [worker.id, worker]));
-  for (const worker of run.workers) gone.delete(worker.id);
-  const rows = [
-    ...run.workers.map((worker) => workerRow(worker, false)),
-    ...[...gone.values()].slice(-5).map((worker) => workerRow(worker, true)),
-  ];
-  const none = html("tr", { class: "none" }, html("td", { colspan: 7 }, "None has joined yet."));
-  byId("workers").replaceChildren(...(rows.length ? rows : [none]));
-}
-
-function showSplit(run) {
-  const parts = Object.entries(run.step_seconds ?? {});
-  const step = parts.reduce((sum, [, seconds]) => sum + seconds, 0);
-  const names = run.workers.some((worker) => worker.remote) ? PARTS : { ...PARTS, network: "Passing messages" };
-  byId("split").replaceChildren(
-    ...parts.map(([part, seconds]) => {
-      const piece = html("div", { class: part });
-      piece.style.width = `${(100 * seconds) / step}%`;
-      return piece;
-    }),
-  );
-  const rows = parts.map(([part, seconds]) =>
+  const runs = newestFirst(overview.runs);
+  const sorted = columns.find(({ label }) => label === view.sort?.label);
+  const order = (a, b) => (Number.isFinite(a - b) ? a - b : String(a).localeCompare(b, "en", { numeric: true }));
+  if (sorted) {
+    const missing = (run) => sorted.of(run) == null;
+    runs.sort((a, b) => missing(a) - missing(b) || view.sort.way * order(sorted.of(a), sorted.of(b)));
+  }
+  const heading = (column) =>
     html(
-      "li",
-      {},
-      html("i", { class: part }),
-      html("span", {}, names[part]),
-      duration(seconds),
-      html("b", {}, percent(seconds / step)),
+      "th",
+      { class: column.text && "text", "aria-sort": column === sorted && (view.sort.way > 0 ? "ascending" : "descending") },
+      html("button", { "data-sort": column.label }, column.label),
+    );
+  const row = (run) => {
+    const box = { type: "checkbox", class: colour(run.id), "data-tick": run.id, "aria-label": `Draw ${run.name}` };
+    return html(
+      "tr",
+      { "data-key": run.id, class: run.id === view.opened && "opened" },
+      html(
+        "td",
+        {},
+        html("input", { ...box, checked: ticked.get(run.id) && "" }),
+        html("button", { "data-open": run.id, "aria-expanded": String(run.id === view.opened) }, run.name),
+      ),
+      html("td", { class: "text" }, html("span", { class: `state ${run.state}`, title: run.reason }, STATES[run.state])),
+      ...columns.slice(2).map(({ of, show, text }) => html("td", { class: text && "text" }, show(of(run)))),
+    );
+  };
+  const listed = view.allRuns ? runs : runs.slice(0, LISTED_AT_FIRST);
+  return html(
+    "section",
+    { "aria-label": "Runs" },
+    html(
+      "div",
+      { class: "scroll" },
+      html("table", {}, html("thead", {}, html("tr", {}, ...columns.map(heading))), html("tbody", {}, ...listed.map(row))),
+    ),
+    listed.length < runs.length && html("button", { id: "all-runs" }, `List all ${whole(runs.length)} runs`),
+    html(
+      "p",
+      { class: "faint" },
+      "A logged figure is the latest, and any other is the mean of the last updates. Choose a run for its details.",
     ),
   );
-  byId("parts").replaceChildren(...(rows.length ? rows : [html("li", { class: "none" }, "Not measured yet.")]));
 }
 
-function showWords(run) {
-  const withCode = (text) => text.split("`").map((piece, index) => (index % 2 ? html("code", {}, piece) : piece));
-  byId("advice").replaceChildren(...run.advice.map((text) => html("p", {}, ...withCode(text))));
-  byId("events").replaceChildren(
-    ...[...run.events].reverse().map((event) => {
-      const time = html("time", {}, new Date(event.time * 1000).toLocaleTimeString("en-GB"));
-      return html("li", {}, time, html("span", { class: event.warning ? "warning" : "" }, event.text));
-    }),
+function showCharts(opened) {
+  const series = new Map();
+  for (const run of drawn()) {
+    const { curves: own = [], epochs = [] } = curves.get(run.id) ?? {};
+    const end = [0, 1].map((axis) => Math.max(0, ...own.map(({ points }) => points.at(-1)[axis])));
+    for (const { name, points, logged } of own) {
+      const one = { id: run.id, name: run.name, colour: colour(run.id), points, epochs, logged, end };
+      series.set(name, [...(series.get(name) ?? []), one]);
+    }
+  }
+  const rank = (name) => (name === "loss" ? 0 : series.get(name)[0].logged ? 1 : 2);
+  const all = [...series.keys()].sort((a, b) => rank(a) - rank(b));
+  const names = view.allCharts ? all : all.slice(0, CHARTS_AT_FIRST);
+  const parent = byId("curves");
+  for (const [name, chart] of charts) if (!names.includes(name)) chart.node.remove();
+  const results = new Map(compared() ? [] : opened?.results);
+  names.forEach((name, place) => {
+    if (!charts.has(name)) charts.set(name, new Chart(name));
+    const { node } = charts.get(name);
+    if (parent.children[place] !== node) parent.insertBefore(node, parent.children[place] ?? null);
+  });
+  for (const name of names) {
+    const kind = series.get(name)[0].logged ? "latest" : "recent mean";
+    charts.get(name).show(series.get(name), {
+      byTime: view.byTime,
+      value: results.has(name) ? `${kind} ${figure(results.get(name))}` : "",
+      marked: drawn().length === 1 ? drawn()[0].id : opened?.id,
+      compared: compared(),
+    });
+  }
+  const sampled = drawn().filter(({ id }) => curves.get(id)?.sampled).length;
+  const banded = names.some((name) => series.get(name).some(({ points }) => points.some(({ length }) => length > 3)));
+  const band = banded ? "Each line is a mean over a few updates, and its band holds their extremes." : "";
+  patch(byId("hint"), sampled ? `Still reading ${sampled} of the runs. So far their curves are samples.` : band);
+  byId("controls").hidden = !names.length;
+  byId("more").hidden = names.length === all.length;
+  patch(byId("more"), `Show all ${all.length} charts`);
+}
+
+function show() {
+  const opened = overview.runs.find(({ id }) => id === overview.details?.id && (!compared() || id === view.opened));
+  const single = !compared() && opened;
+  const lost = unreachable && !(single && hasEnded(opened.state));
+  const state = lost ? "unreachable" : single ? opened.state : null;
+  const status = opened && overview.details.status;
+  const live = Boolean(opened) && !lost && !hasEnded(opened.state) && opened.state !== "unreachable";
+  const done = state === "training" && status?.done != null ? percent(status.done) : STATES[state];
+  document.title = done ? `${done} · paramserver` : "paramserver";
+  const about = single ? [opened.name, status?.mode, status && `compress ${status.compress}`] : [`${overview.runs.length} runs`];
+  patch(byId("about"), about.filter(Boolean).join(" · "));
+  patch(byId("state"), STATES[state]);
+  byId("state").className = state ? `state ${state}` : "";
+  const silence = details.notice(
+    "unreachable",
+    html("p", {}, `There has been no answer since ${clock(answeredAt)}, so this is how things stood then.`),
+    html(
+      "p",
+      { class: "faint" },
+      "The program that serves this page may have been killed, or the network is down. The page goes on when it is ",
+      "back. On its machine, ",
+      html("code", {}, "paramserver show"),
+      " says how each run ended.",
+    ),
   );
+  const problems = overview.problems.map((text) => html("p", {}, text));
+  const reason = opened && !lost && details.reason(opened, overview.details);
+  patch(
+    byId("notices"),
+    lost ? silence : single && reason,
+    problems.length > 0 && html("section", { id: "problems", "data-key": "problems", class: "note" }, ...problems),
+  );
+  patch(byId("runs"), compared() && table());
+  patch(
+    byId("progress"),
+    ...(opened ? [!single && html("h2", {}, opened.name), !single && reason] : []),
+    ...(single ? details.progress(opened, overview.details, live) : []),
+  );
+  showCharts(opened);
+  patch(byId("details"), ...(opened ? details.cards(opened, overview.details, live) : []));
 }
 
-function showState(text, live) {
-  if (byId("state").textContent !== text) byId("state").textContent = text;
-  byId("state").className = live ? "live" : "";
-}
-
-function show(run) {
-  document.title = `${run.done === null ? "" : `${percent(run.done)} · `}paramserver`;
-  byId("about").textContent = `${run.name} · ${run.mode} · compress ${run.compress}`;
-  showState(STATES[run.state], run.state !== "waiting");
-  for (const part of [showFigures, showWords, showWorkers, showSplit, showCurves]) part(run);
+async function load() {
+  const before = endings;
+  const fresh = await get(view.opened ? `runs.json?run=${view.opened}` : "runs.json").catch(() => null);
+  // The run's ending has arrived meanwhile, and is newer.
+  if (before !== endings) return;
+  if (fresh) adopt(fresh);
+  else unreachable = true;
+  if (!overview) return patch(byId("state"), STATES.unreachable);
+  const stale = drawn().filter(({ id, stamp }) => curves.get(id)?.stamp !== stamp || curves.get(id).sampled);
+  const wanted = new Set(drawn().map(({ id }) => id));
+  if (fresh) {
+    for (const id of curves.keys()) if (!wanted.has(id)) curves.delete(id);
+    const loads = stale.map(async ({ id }) => {
+      const found = await get(`curves.json?run=${id}`, 60).catch(() => null);
+      if (found && before === endings) curves.set(id, found);
+    });
+    await Promise.race([Promise.all(loads), pause(REFRESH_MS / 4)]);
+    show();
+    await Promise.all(loads);
+  }
+  show();
 }
 
 async function refresh() {
-  // A tab that nobody sees costs the server nothing.
-  if (!document.hidden) {
-    const run = await fetch("state.json", { signal: AbortSignal.timeout(10 * REFRESH_MS) })
-      .then((response) => response.json())
-      .catch(() => null);
-    setTimeout(refresh, REFRESH_MS);
-    if (run) show((latest = run));
-    else showState("The run has ended, or cannot be reached", false);
-  } else {
-    setTimeout(refresh, REFRESH_MS);
+  for (;;) {
+    // A tab that nobody sees costs the server nothing.
+    if (!document.hidden || !overview) await load().catch(reportError);
+    await pause(REFRESH_MS);
   }
 }
 
-addEventListener("resize", () => latest && showCurves(latest));
+// The server answers this as it closes. It is gone before the next refresh, and a hidden tab makes none.
+async function awaitEnding() {
+  for (;;) {
+    const ending = await get("ending.json", 30).catch(() => pause(REFRESH_MS));
+    if (ending) {
+      endings += 1;
+      adopt(ending.overview);
+      curves.set(overview.runs[0].id, ending.curves);
+      show();
+      await pause(REFRESH_MS);
+    }
+  }
+}
+
+addEventListener("click", ({ target }) => {
+  const { axis, sort, open, tick } = target.dataset;
+  if (axis) {
+    view.byTime = axis === "time";
+    for (const button of byId("axis").children) button.setAttribute("aria-pressed", button === target);
+  } else if (sort !== undefined) view.sort = { label: sort, way: view.sort?.label === sort ? -view.sort.way : 1 };
+  else if (open) view.opened = view.opened === open ? null : open;
+  else if (tick) ticked.set(tick, target.checked);
+  else if (target.id === "more") view.allCharts = true;
+  else if (target.id === "all-runs") view.allRuns = true;
+  else return;
+  show();
+  if (open || tick) load();
+});
+
 refresh();
+awaitEnding();

@@ -1,0 +1,194 @@
+// The parts of the page that are about one run.
+
+import { clock, duration, figure, hasEnded, html, known, percent, rate, size, svg, whole } from "./text.js";
+
+const PARTS = { computing: "Computing", loading: "Loading data", server: "Server's update", network: "Network" };
+const LOGGED_ON_TOP = 3;
+
+const card = (key, title, ...children) =>
+  html("section", { id: key, "data-key": key }, html("h2", {}, title), ...children);
+const none = (text) => html("p", { class: "faint" }, text);
+const withCode = (text) => text.split("`").map((piece, index) => (index % 2 ? html("code", {}, piece) : piece));
+
+function figureList(figures) {
+  const item = ([name, value]) =>
+    html("div", { "data-key": name }, html("dt", { title: name }, name), html("dd", { "data-name": name }, value));
+  return html("dl", { class: "figures" }, ...figures.filter(Boolean).map(item));
+}
+
+function howToAdd({ worker_command: command }) {
+  if (!command) return [];
+  const secret = / (TOKEN|KEY)\b/.exec(command)?.[1];
+  return [
+    html("p", {}, "To add a worker, run this on its machine:"),
+    html("pre", {}, command),
+    secret && none(`${secret} is a secret, so it is not shown here. The server printed the whole command.`),
+  ];
+}
+
+export function notice(state, ...children) {
+  return html("section", { id: "notice", "data-key": "notice", class: `note ${state}` }, ...children);
+}
+
+export function reason(run, details) {
+  if (!run.reason) return null;
+  return notice(
+    run.state,
+    html("p", {}, run.reason),
+    details.next_step && html("p", { class: "faint" }, details.next_step),
+    ...(run.state === "waiting" ? howToAdd(details) : []),
+  );
+}
+
+export function progress(run, { status, logged }, live) {
+  const results = new Map(run.results);
+  const names = logged.map(([name]) => name).filter((name) => name !== "loss");
+  const ownLoss = names.length === logged.length || results.has("loss (logged)");
+  const figures = [
+    results.has("loss") && [ownLoss ? "Loss, recent mean" : "Loss", figure(results.get("loss"))],
+    ...names.slice(0, LOGGED_ON_TOP).map((name) => {
+      const label = results.has(`${name} (logged)`) ? `${name} (logged)` : name;
+      return [label, figure(results.get(label))];
+    }),
+    status && !status.parallel && live && ["Epoch", `${status.epoch + 1}${status.epochs ? ` of ${status.epochs}` : ""}`],
+    ["Updates", whole(run.version)],
+    status && live && ["Samples/s", known(status.samples_per_second, rate)],
+    status && live && ["Workers", whole(status.workers.length)],
+    live && status?.seconds_left != null ? ["Time left", duration(status.seconds_left)] : ["Time", known(run.seconds, duration)],
+  ];
+  const done = run.state === "finished" ? 1 : status?.done;
+  const bar = { id: "done", class: run.state, max: 1, value: done, "aria-label": "Part of the run that is done" };
+  return [
+    html("section", { "aria-label": "Progress" }, figureList(figures), done != null && html("progress", bar)),
+    ...(status?.advice ?? []).map((text) => html("section", { class: "note advice" }, ...withCode(text))),
+  ];
+}
+
+function spread({ parallel }) {
+  const calls = (count) => `${whole(count)} call${count === 1 ? "" : "s"}`;
+  const target = ({ name, spread, whole: reasons }) =>
+    html(
+      "li",
+      {},
+      html("b", {}, name),
+      html(
+        "div",
+        {},
+        html("div", {}, `${calls(spread)} spread`),
+        ...Object.entries(reasons).map(([why, count]) =>
+          html("div", { class: "faint" }, `${calls(count)} on the server alone: ${why}`),
+        ),
+      ),
+    );
+  return card(
+    "parallel",
+    "How the work is spread",
+    figureList([
+      ["Computed by workers", known(parallel.spread, percent)],
+      ["Speed against the server alone", known(parallel.speedup, (times) => `${times.toFixed(2)} times`)],
+    ]),
+    html("ul", {}, ...parallel.targets.map(target)),
+  );
+}
+
+function workers(run, details, live) {
+  const { status } = details;
+  const gone = new Map(status.departed.map((worker) => [worker.id, worker]));
+  for (const worker of status.workers) gone.delete(worker.id);
+  const server = status.parallel?.server;
+  const all = [server, ...status.workers, ...status.departed].reduce((sum, each) => sum + (each?.samples ?? 0), 0);
+  const time = (worker) => worker.seconds_busy + worker.seconds_waiting || null;
+  const columns = [
+    ["Samples/s", "While it computes", (each) => known(each.samples_per_second, rate)],
+    ["Share", "Samples in its latest share", (each) => known(each.share, whole)],
+    ["Of all samples", "Its part of the work so far", (each) => known(all ? each.samples / all : null, percent)],
+    !server &&
+      status.mode !== "sync" && [
+        "Staleness",
+        "Mean / most, in updates",
+        (each) => `${each.staleness_mean.toFixed(1)} / ${each.staleness_max}`,
+      ],
+    ["Sent", null, (each) => known(each.bytes_up, size)],
+    ["Received", null, (each) => known(each.bytes_down, size)],
+    ["Computing", "The rest is spent waiting", (each) => known(time(each), (sum) => percent(each.seconds_busy / sum))],
+  ].filter(Boolean);
+  const row = (key, name, each, kind) =>
+    html(
+      "tr",
+      { class: kind, "data-key": key },
+      html("td", {}, name, each.unused && html("div", { class: "unused" }, `Not used: ${each.unused}`)),
+      ...columns.map(([label, , show]) => html("td", { "data-label": label }, show(each))),
+    );
+  const awaited = new Set(live ? status.stalled?.workers : []);
+  const note = ({ id, silent }) => (awaited.has(id) ? " (awaited)" : silent && live ? " (silent)" : "");
+  const rows = [
+    server && row("server", "The server", server, false),
+    ...status.workers.map((each) => row(each.id, `${each.id} · ${each.name}${note(each)}`, each, false)),
+    ...[...gone.values()]
+      .slice(-5)
+      .map((each) => row(each.id, `${each.id} · ${each.name}${hasEnded(run.state) ? "" : " (left)"}`, each, "gone")),
+  ].filter(Boolean);
+  const headings = columns.map(([label, title]) => html("th", { title }, label));
+  const table = html(
+    "table",
+    {},
+    html("thead", {}, html("tr", {}, html("th", {}, server ? "Machine" : "Worker"), ...headings)),
+    html("tbody", {}, ...rows),
+  );
+  return card(
+    "workers",
+    server ? "Machines" : "Workers",
+    rows.length ? html("div", { class: "scroll" }, table) : none("None has joined."),
+    ...(live && !status.workers.length && run.state !== "waiting" ? howToAdd(details) : []),
+  );
+}
+
+function split(status) {
+  const parts = Object.entries(status.step_seconds);
+  const step = parts.reduce((sum, [, seconds]) => sum + seconds, 0);
+  const remote = [...status.workers, ...status.departed].some((worker) => worker.remote);
+  const names = remote ? PARTS : { ...PARTS, network: "Passing messages" };
+  let before = 0;
+  const pieces = parts.map(([part, seconds]) => {
+    before += seconds;
+    return svg("rect", { class: part, x: percent((before - seconds) / step), width: "100%", height: "100%" });
+  });
+  const row = ([part, seconds]) =>
+    html(
+      "li",
+      {},
+      html("i", { class: part }),
+      html("span", {}, names[part] ?? part),
+      duration(seconds),
+      html("b", {}, percent(seconds / step)),
+    );
+  return card("parts", "Where a step's time goes", svg("svg", {}, ...pieces), html("ul", {}, ...parts.map(row)));
+}
+
+function events(list) {
+  const row = ({ time, warning, text }) =>
+    html(
+      "li",
+      { "data-key": `${time} ${text}` },
+      html("time", {}, clock(time)),
+      html("span", { class: warning && "warning" }, text),
+    );
+  return card("events", "Events", html("ol", {}, ...list.map(row).reverse()));
+}
+
+function origin({ command, host, versions, directory }) {
+  const used = Object.entries(versions ?? {}).map(([name, version]) => `${name} ${version}`);
+  const where = host ? `${directory} on ${host}` : directory;
+  return card("origin", "How it was started", command && html("pre", {}, command), none([where, ...used].join(" · ")));
+}
+
+export function cards(run, details, live) {
+  const { status } = details;
+  return [
+    status?.parallel && spread(status),
+    status && workers(run, details, live),
+    status?.step_seconds && split(status),
+    details.events.length > 0 && events(details.events),
+    origin(details),
+  ];
+}
