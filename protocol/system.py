@@ -4,16 +4,49 @@ import _thread
 import contextlib
 import ctypes
 import os
+import re
+import shlex
 import signal
 import socket
 import stat
 import sys
 import threading
+from collections.abc import Sequence
 from pathlib import Path
 
 
 def _is(platform: str) -> bool:
     return sys.platform == platform
+
+
+_PLAIN = re.compile(r"(?!-[^-]*[.:])[\w./:=+-]+")
+"""PowerShell would split a short option at a dot or a colon."""
+
+_SPECIAL_IN_QUOTES = re.compile(r'["$`!\x00-\x1f\u201c-\u201e]|%.*%|\\\\|\\$|^$')
+"""What one of bash, PowerShell and cmd changes or drops even between double quotes."""
+
+
+def command_line(words: Sequence[str | Path]) -> str:
+    """To be pasted into bash, PowerShell or cmd alike. Give a path as a Path, and it gets forward slashes.
+
+    A word that no spelling carries through all three is quoted for this system's shell, which `quoting_note` names.
+    """
+    return " ".join(_quoted(word.as_posix() if isinstance(word, Path) else word) for word in words)
+
+
+def _quoted(word: str) -> str:
+    if _PLAIN.fullmatch(word):
+        return word
+    if not _SPECIAL_IN_QUOTES.search(word):
+        return f'"{word}"'
+    return "'" + re.sub("['\u2018-\u201b]", r"\g<0>\g<0>", word) + "'" if _is("win32") else shlex.quote(word)
+
+
+def quoting_note(words: Sequence[str | Path]) -> str:
+    """A sentence to follow the command, or nothing if it suits every shell."""
+    if not any(command_line([word]).startswith("'") for word in words):
+        return ""
+    return f"Its single quotes are for {'PowerShell' if _is('win32') else 'bash'}. Another shell needs its own."
 
 
 def replaces_open_files() -> bool:

@@ -149,7 +149,7 @@ class Process:
     @property
     def address(self):
         """A server's, from the command that it prints."""
-        return self.wait_for(r"--server '?([^\s']+)")[1]
+        return self.wait_for(r'--server "?([^\s"]+)')[1]
 
     def signal(self, number):
         os.kill(self.pid, number)

@@ -1,10 +1,10 @@
 """`paramserver server` and `run`: each loop of the script is served to the workers."""
 
 import logging
-import shlex
 import time
 from collections.abc import Generator
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from paramserver.launch.hosting import Host, check_workers
 from paramserver.launch.interrupts import Interrupts
 from paramserver.loops.roles.base import Role
 from paramserver.loops.serving import Serving
-from paramserver.protocol import limits
+from paramserver.protocol import limits, system
 from paramserver.protocol.errors import MISUSE_STATUS, Error, WorkersMisuse
 from paramserver.protocol.messages import Position
 from paramserver.protocol.transport.addresses import Address
@@ -73,7 +73,7 @@ class ServerRole(Role):
             host.listener.schedule.model_bytes = store.model.nbytes
             host.monitor.shapes = [(tuple(store.model[i].shape), store.model[i].dtype) for i in store.trained()]
             token = [f"--token={self.token}"] if self.token.startswith("-") else ["--token", self.token]
-            host.invite(self.token, [*token, *(launch.argv if launch else ["SCRIPT"])])
+            host.invite(self.token, [*token, *([Path(launch.argv[0]), *launch.argv[1:]] if launch else ["SCRIPT"])])
             if earlier == self.token:
                 log.info("This is a new run with the same token, so workers that are still waiting will join it.")
             undo.pop_all()
@@ -149,6 +149,7 @@ class ServerRole(Role):
         finally:
             self._directory.close()
         if error and self.figures.version and self._tracker.writer and self._tracker.writer.version is not None:
-            path = str(self._directory.path)
-            how = f"the same options and --run-dir {shlex.quote(path)}" if self._launch else f"run_dir={path!r}"
+            path = self._directory.path
+            flag = system.command_line(["--run-dir", path])
+            how = f"the same options and {flag}" if self._launch else f"run_dir={path.as_posix()!r}"
             log.info("To resume, start again with %s", how)
