@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from paramserver.core.modes import MODES, Pushes
-from paramserver.protocol import limits
+from paramserver.protocol import limits, system
 from paramserver.protocol.codecs import schemes
 from paramserver.protocol.errors import UsageError
 from paramserver.protocol.transport.addresses import DEFAULT_PORT, Address, bind_address, server_address
@@ -212,6 +212,9 @@ def from_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
 
 def combine(script: Mapping[str, Any], flags: Mapping[str, Any]) -> Settings:
     """The command line overrides the script, which overrides the environment."""
+    if system.importing_script_again():
+        # A loader's process must take neither the run's port nor its directory.
+        return Settings()
     settings = Settings(**{**from_environment(), **script, **flags})
     if settings.role == "worker":
         return settings

@@ -3,16 +3,21 @@
 import _thread
 import contextlib
 import ctypes
+import functools
+import multiprocessing
 import os
 import re
 import shlex
 import signal
 import socket
 import stat
+import subprocess
 import sys
 import threading
+import time
 from collections.abc import Sequence
-from pathlib import Path
+from pathlib import Path, PurePath
+from typing import Any
 
 
 def _is(platform: str) -> bool:
@@ -26,12 +31,12 @@ _SPECIAL_IN_QUOTES = re.compile(r'["$`!\x00-\x1f\u201c-\u201e]|%.*%|\\\\|\\$|^$'
 """What one of bash, PowerShell and cmd changes or drops even between double quotes."""
 
 
-def command_line(words: Sequence[str | Path]) -> str:
+def command_line(words: Sequence[str | PurePath]) -> str:
     """To be pasted into bash, PowerShell or cmd alike. Give a path as a Path, and it gets forward slashes.
 
     A word that no spelling carries through all three is quoted for this system's shell, which `quoting_note` names.
     """
-    return " ".join(_quoted(word.as_posix() if isinstance(word, Path) else word) for word in words)
+    return " ".join(_quoted(word.as_posix() if isinstance(word, PurePath) else word) for word in words)
 
 
 def _quoted(word: str) -> str:
@@ -42,16 +47,25 @@ def _quoted(word: str) -> str:
     return "'" + re.sub("['\u2018-\u201b]", r"\g<0>\g<0>", word) + "'" if _is("win32") else shlex.quote(word)
 
 
-def quoting_note(words: Sequence[str | Path]) -> str:
+def quoting_note(words: Sequence[str]) -> str:
     """A sentence to follow the command, or nothing if it suits every shell."""
-    if not any(command_line([word]).startswith("'") for word in words):
+    if not any(map(_SPECIAL_IN_QUOTES.search, words)):
         return ""
-    return f"Its single quotes are for {'PowerShell' if _is('win32') else 'bash'}. Another shell needs its own."
+    return f"It is quoted for {'PowerShell' if _is('win32') else 'bash'}. Another shell needs its own quotes."
 
 
 def replaces_open_files() -> bool:
     """Whether a file that is open or mapped can be renamed, replaced and removed."""
     return not _is("win32")
+
+
+def replace(source: Path, target: Path) -> None:
+    """Outwaits a reader that has the target open for a moment, as `show` or a virus scanner does."""
+    for _ in range(0 if replaces_open_files() else 10):
+        with contextlib.suppress(PermissionError):
+            return os.replace(source, target)
+        time.sleep(0.05)
+    os.replace(source, target)
 
 
 def sync_file(descriptor: int) -> None:
@@ -90,6 +104,82 @@ def signal_main_thread(number: signal.Signals) -> None:
         _thread.interrupt_main(number)
     else:
         signal.pthread_kill(threading.main_thread().ident or 0, number)
+
+
+@functools.cache
+def signal_when_console_closes() -> object:
+    """Windows ends a process as soon as its handlers return, and Python's returns at once. Ours stays, which gives
+    the main thread the five seconds that Windows allows. The cache keeps it alive.
+    """
+    if sys.platform != "win32":
+        return None
+
+    @ctypes.WINFUNCTYPE(ctypes.c_int, ctypes.c_uint)
+    def handle(event: int) -> bool:
+        if event in (signal.CTRL_C_EVENT, signal.CTRL_BREAK_EVENT) or not callable(signal.getsignal(signal.SIGBREAK)):
+            return False
+        signal_main_thread(signal.SIGBREAK)
+        time.sleep(60)
+        return True
+
+    ctypes.windll.kernel32.SetConsoleCtrlHandler(handle, True)
+    return handle
+
+
+def apart_from_ctrl_c() -> dict[str, Any]:
+    """Popen's options for a child that Ctrl-C does not reach."""
+    if sys.platform == "win32":
+        return {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
+    return {"start_new_session": True}
+
+
+def await_closed_pipe(descriptor: int) -> None:
+    """Return when the other end has closed."""
+    if sys.platform == "win32":
+        import _winapi
+        import msvcrt
+
+        # A read that blocks there holds up every other use of the pipe, and loading a DLL makes one.
+        with contextlib.suppress(OSError):
+            while _winapi.PeekNamedPipe(msvcrt.get_osfhandle(descriptor)):
+                time.sleep(0.1)
+    else:
+        while os.read(descriptor, 1):
+            pass
+
+
+def importing_script_again() -> bool:
+    """Whether this is a child, such as a loader's process, that was not forked and is now running the script's top."""
+    return bool(getattr(multiprocessing.current_process(), "_inheriting", False))
+
+
+def obey_escape_codes() -> None:
+    """Windows' older console shows them as text until it is asked."""
+    if sys.platform == "win32":
+        import colorama
+
+        colorama.just_fix_windows_console()
+
+
+def performance_cores() -> int | None:
+    """On Apple silicon, where torch uses only these."""
+    if _is("darwin"):
+        with contextlib.suppress(OSError, ValueError):
+            command = ["/usr/sbin/sysctl", "-n", "hw.perflevel0.physicalcpu"]
+            return int(subprocess.run(command, capture_output=True, check=False).stdout)
+    return None
+
+
+def seconds_to_be_refused() -> float:
+    """Windows tries a closed port several times, for a little over two seconds, before it says so."""
+    return 3.0 if _is("win32") else 0.0
+
+
+def network_permission() -> str:
+    """What to add where the LAN seems not to be there. It follows a sentence that lacks its full stop."""
+    if _is("darwin"):
+        return ". On a Mac, also allow your terminal under System Settings > Privacy & Security > Local Network"
+    return ""
 
 
 def fail_at_exit() -> None:

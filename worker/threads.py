@@ -7,18 +7,20 @@ from pathlib import Path
 import psutil
 import torch
 
+from paramserver.protocol import system
+
 
 def cores() -> int:
-    """The physical cores that this process may run on."""
-    physical = psutil.cpu_count(logical=False) or os.cpu_count() or 1
-    return min(physical, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else physical
+    """The physical cores that this process may run on, less those that torch leaves out as too slow."""
+    physical = system.performance_cores() or psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    return min(physical, len(psutil.Process().cpu_affinity())) if hasattr(psutil.Process, "cpu_affinity") else physical
 
 
 def quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> float:
     """How many cores' time the control groups allow, which torch's default ignores."""
     allowed = float("inf")
     with contextlib.suppress(OSError):
-        for line in membership.read_text().splitlines():
+        for line in membership.read_text("utf-8", "surrogateescape").splitlines():
             _, controllers, path = line.split(":", 2)
             if controllers and "cpu" not in controllers.split(","):
                 continue
@@ -26,7 +28,7 @@ def quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/se
             for group in (Path(path), *Path(path).parents):
                 with contextlib.suppress(OSError, ValueError):
                     folder = root / controllers / group.relative_to("/")
-                    time, period = " ".join((folder / file).read_text() for file in files).split()
+                    time, period = " ".join((folder / file).read_text("ascii") for file in files).split()
                     allowed = min(allowed, int(time) / int(period)) if int(time) > 0 else allowed
     return allowed
 

@@ -105,7 +105,7 @@ class CheckpointFiles:
         return True
 
     def _move(self, source: Path, target: Path) -> None:
-        source.replace(target)
+        system.replace(source, target)
         self._orders.pop(target, None)
         if source in self._orders:
             self._orders[target] = self._orders.pop(source)
@@ -138,7 +138,7 @@ class CheckpointFiles:
                 file.write(_MARK + writer.hash.hexdigest().encode())
                 file.flush()
                 system.sync_file(file.fileno())
-            partial.replace(path)
+            system.replace(partial, path)
         except BaseException:
             with contextlib.suppress(OSError):
                 partial.unlink()

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
+from paramserver.protocol import system
 from paramserver.protocol.transport.addresses import Address
 from paramserver.settings import Settings
 
@@ -100,7 +101,7 @@ class Children:
                 env=environment | _own_gpu(launch.environment, worker),
                 stdin=subprocess.PIPE,
                 # Ctrl-C then reaches only the server, which stops them in good order.
-                start_new_session=True,
+                **system.apart_from_ctrl_c(),
             )
             for worker in range(info.settings.workers)
         ]
@@ -131,8 +132,7 @@ def end_with_parent() -> None:
     """The pipe on standard input closes however the server dies."""
 
     def watch() -> None:
-        while os.read(0, 1):
-            pass
+        system.await_closed_pipe(0)
         os.kill(os.getpid(), signal.SIGTERM)
         time.sleep(2 * PATIENCE)
         os._exit(1)

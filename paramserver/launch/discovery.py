@@ -14,6 +14,7 @@ from collections import deque
 
 import zeroconf
 
+from paramserver.protocol import system
 from paramserver.protocol.errors import Error
 from paramserver.protocol.transport import interfaces
 from paramserver.protocol.transport.addresses import Address
@@ -61,7 +62,11 @@ class Announcement:
                         pass
             except (OSError, zeroconf.Error) as error:
                 if not warned:
-                    log.warning("Cannot announce this server (%r), so workers need --server.", error)
+                    log.warning(
+                        "Cannot announce this server (%r), so workers need --server%s.",
+                        error,
+                        system.network_permission(),
+                    )
                 warned = True
                 self._closed.wait(_LOOK_EVERY)
 
@@ -103,7 +108,9 @@ class Finder:
         try:
             troubles = self._search(hosts)
         except (OSError, zeroconf.Error) as error:
-            raise LookupError(f"cannot search this network ({error!r}), so {_BY_HAND}") from None
+            raise LookupError(
+                f"cannot search this network ({error!r}), so {_BY_HAND}{system.network_permission()}"
+            ) from None
         for address, trouble in troubles.items():
             if trouble is None:
                 self._latest = address
@@ -113,6 +120,7 @@ class Finder:
             raise LookupError(f"found a server, but {found}. If yours is another, {_BY_HAND}")
         raise LookupError(
             f"no server was found on this network. If it is running, multicast may be blocked, so {_BY_HAND}"
+            + system.network_permission()
         )
 
     def _search(self, hosts: list[str]) -> dict[Address, str | None]:

@@ -76,7 +76,7 @@ class Host:
         self.address = self.listener.address
         self._threads = ThreadBudget(settings.threads)
 
-    def invite(self, secret: str, worker_arguments: Sequence[str | Path], *, trusted: bool = False) -> None:
+    def invite(self, secret: str, worker_arguments: Sequence[str], *, trusted: bool = False) -> None:
         """Print the workers' command, announce the server, start its own workers with `secret`, and open the page."""
         command = self._print_worker_command(worker_arguments)
         if not self.closed_to_others:
@@ -86,7 +86,7 @@ class Host:
             self.children = self._launch.start_workers(info)
         self.reporter.start([secret], command)
 
-    def _print_worker_command(self, arguments: Sequence[str | Path]) -> list[str]:
+    def _print_worker_command(self, arguments: Sequence[str]) -> list[str]:
         log.info("Run directory: %s", self._directory, extra=UNLISTED)
         if self.closed_to_others:
             return []
@@ -99,7 +99,7 @@ class Host:
         else:
             where = "On each other machine, run"
         words = ["paramserver", "worker", "--server", str(found[0]), *arguments]
-        command = system.command_line(["paramserver", "worker", "--server", str(found[0]), *arguments])
+        command = system.command_line(words)
         others = f"If that cannot connect, this machine is also {', '.join(map(str, found[1:]))}." if found[1:] else ""
         others = "".join(f"\n{note}" for note in (system.quoting_note(arguments), others) if note)
         log.info("Listening on port %d. %s:\n\n    %s\n%s", self.address.port, where, command, others, extra=UNLISTED)

@@ -42,6 +42,7 @@ class Interrupts:
             for number in system.stop_signals():
                 if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):
                     self._replaced[number] = signal.signal(number, self._handle)
+            system.signal_when_console_closes()
             sys.unraisablehook = self._unraisable
 
     def _handle(self, received: int, frame: FrameType | None) -> None:

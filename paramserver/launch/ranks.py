@@ -11,6 +11,7 @@ from paramserver.launch.context import Launch, ServerInfo
 from paramserver.launch.launcher import Launcher
 from paramserver.launch.slurm import Slurm
 from paramserver.launch.torchrun import Torchrun
+from paramserver.protocol import system
 from paramserver.protocol.errors import UsageError
 from paramserver.protocol.transport.addresses import Address
 
@@ -22,6 +23,8 @@ _NEW_WAIT = 5.0
 
 def find_launcher() -> Launcher | None:
     """None unless this process is one of several ranks."""
+    if system.importing_script_again():
+        return None
     # srun often starts torchrun, once on each node.
     launcher = Torchrun() if Torchrun.present() else Slurm() if Slurm.present() else None
     return launcher if launcher and launcher.size > 1 else None

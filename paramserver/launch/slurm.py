@@ -6,10 +6,22 @@ import tempfile
 import time
 from pathlib import Path
 
+import psutil
+
 from paramserver.launch.launcher import Launcher
 from paramserver.protocol.errors import Error
 from paramserver.protocol.transport import interfaces
 from paramserver.protocol.transport.addresses import Address, server_address
+
+
+def _typed_into_shell() -> bool:
+    """Under `srun --pty bash`, only one task runs what is typed.
+
+    The tasks of an srun typed there inherit SLURM_PTY_PORT, but not the terminal.
+    """
+    if "SLURM_PTY_PORT" not in os.environ or os.environ.get("SLURM_TASK_PID") == str(os.getpid()):
+        return False
+    return psutil.Process().terminal() is not None
 
 
 class Slurm(Launcher):
@@ -17,8 +29,8 @@ class Slurm(Launcher):
 
     @staticmethod
     def present() -> bool:
-        # A batch script has SLURM_NTASKS and SLURM_PROCID too, and under `srun --pty` only one task has the shell.
-        return bool(os.environ.get("SLURM_STEP_NUM_TASKS")) and "SLURM_PTY_PORT" not in os.environ
+        # A batch script has SLURM_NTASKS and SLURM_PROCID too.
+        return bool(os.environ.get("SLURM_STEP_NUM_TASKS")) and not _typed_into_shell()
 
     def __init__(self) -> None:
         super().__init__()
@@ -42,8 +54,8 @@ class Slurm(Launcher):
             raise Error("This node has no address that the other tasks could reach. Give join() one, as bind='HOST:0'.")
         try:
             # Only its owner can read a temporary file.
-            with tempfile.NamedTemporaryFile("w", dir=self._file.parent, prefix=self._file.name, delete=False) as draft:
-                draft.write(f"{found[0]} {token}")
+            with tempfile.NamedTemporaryFile(dir=self._file.parent, prefix=self._file.name, delete=False) as draft:
+                draft.write(f"{found[0]} {token}".encode())
             os.replace(draft.name, self._file)
         except OSError as error:
             raise Error(
@@ -63,7 +75,7 @@ class Slurm(Launcher):
                     raise Error(
                         f"{self._file} belongs to another user. Start srun in a folder that only you can write."
                     )
-                address, _, token = self._file.read_text().partition(" ")
+                address, _, token = self._file.read_text("utf-8").partition(" ")
                 return server_address(address), token
             if time.perf_counter() > deadline:
                 raise Error(

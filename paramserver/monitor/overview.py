@@ -1,7 +1,6 @@
 """Runs as the page and the table of `paramserver show` present them."""
 
 import re
-import shlex
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,6 +10,7 @@ from paramserver.monitor.curves import Curves
 from paramserver.monitor.record import Record, Start
 from paramserver.monitor.results import Tail
 from paramserver.monitor.states import State
+from paramserver.protocol import system
 from paramserver.settings import flag
 
 _INCIDENTAL = {"role", "run_dir", "bind", "page", "server", "name", "tensorboard", "checkpoint_every"}
@@ -59,7 +59,7 @@ class Shown(NamedTuple):
             "id": self.id,
             "directory": str(self.directory),
             "next_step": self.state.next_step,
-            "command": start and shlex.join(start.command),
+            "command": start and system.command_line(start.command),
             "host": start and start.host,
             "versions": start and start.versions,
             "status": record and record.status,

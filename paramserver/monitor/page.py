@@ -103,9 +103,9 @@ class Page(socketserver.ThreadingTCPServer):
         """Pages that are open get what `ending` gives, even those that are hidden and ask for nothing else."""
         self.ending = ending
         self.ended.set()
-        deadline = time.monotonic() + _LAST_WORDS
+        deadline = time.perf_counter() + _LAST_WORDS
         for _ in range(_CONNECTIONS // 2):
-            self.holds.acquire(timeout=max(0.0, deadline - time.monotonic()))
+            self.holds.acquire(timeout=max(0.0, deadline - time.perf_counter()))
         self._stop.post(None)
         self._thread.join()
         self._stop.close()

@@ -30,13 +30,13 @@ class ProgressBar:
 
     def due(self) -> bool:
         """Whether to call `show`. The time to the first line runs from the first call."""
-        now = time.monotonic()
+        now = time.perf_counter()
         if self._next is None:
             self._next = now + (0 if self._in_terminal else FIRST_LINE)
         return now >= self._next
 
     def show(self, facts: list[str], done: float | None = None) -> None:
-        self._next = time.monotonic() + (REDRAW if self._in_terminal else LINE_EVERY)
+        self._next = time.perf_counter() + (REDRAW if self._in_terminal else LINE_EVERY)
         if not self._in_terminal:
             log.info("%s", ", ".join(facts if done is None else [f"{done:.0%}", *facts]), extra=UNLISTED)
             return

@@ -15,6 +15,7 @@ import msgspec
 
 from paramserver.monitor import console
 from paramserver.monitor.redaction import Redactor, names_a_secret
+from paramserver.protocol import system
 from paramserver.protocol.errors import Error
 from paramserver.protocol.release import RELEASE
 from paramserver.protocol.text import printable
@@ -116,8 +117,8 @@ def write(directory: Path, record: Record, *, last: bool = False) -> None:
             file.write(msgspec.json.format(msgspec.json.encode(record, enc_hook=str)) + b"\n")
             if last:
                 file.flush()
-                os.fsync(file.fileno())
-        partial.replace(directory / NAME)
+                system.sync_file(file.fileno())
+        system.replace(partial, directory / NAME)
     finally:
         partial.unlink(missing_ok=True)
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import shlex
 import sys
 import threading
 import time
@@ -18,6 +17,7 @@ from paramserver.monitor.curves import Curves
 from paramserver.monitor.metrics import Metrics
 from paramserver.monitor.record import Ending, Event, Record
 from paramserver.monitor.redaction import HIDDEN, Redactor
+from paramserver.protocol import system
 from paramserver.protocol.errors import UsageError
 from paramserver.protocol.text import printable
 from paramserver.settings import Settings
@@ -66,9 +66,9 @@ class Recorder:
         commands = [sys.orig_argv, sys.argv, worker_command]
         self._redactor = Redactor([*secrets, self._settings.token or ""], commands)
         if worker_command:
-            self._worker_command = shlex.join(self._redactor.command(worker_command))
+            self._worker_command = system.command_line(self._redactor.command(worker_command))
             for flag, word in _PLACEHOLDERS.items():
-                for given in (f"{flag} '{HIDDEN}'", f"'{flag}={HIDDEN}'"):
+                for given in (f'{flag} "{HIDDEN}"', f'"{flag}={HIDDEN}"'):
                     self._worker_command = self._worker_command.replace(given, f"{flag} {word}", 1)
         if self._earlier and not self._starts[-1].ending:
             self._starts[-1].ending = Ending("killed", "It ended without a word.", self._earlier.written)
@@ -158,7 +158,7 @@ class Recorder:
                 log.warning("Cannot write %s (%s).", self.directory / record.NAME, error.strerror)
 
     def _keep_current(self) -> None:
-        summarized, version = time.monotonic(), None
+        summarized, version = time.perf_counter(), None
         while not self._closing.wait(record.WRITE_EVERY):
             with self.lock:
                 self.collect()
@@ -167,9 +167,9 @@ class Recorder:
                     self._metrics.flush()
                 version = self.version
             self._write()
-            if time.monotonic() - summarized >= _SUMMARIZE_EVERY:
+            if time.perf_counter() - summarized >= _SUMMARIZE_EVERY:
                 self.curves.save()
-                summarized = time.monotonic()
+                summarized = time.perf_counter()
 
     def close(self, error: BaseException | None) -> None:
         """`error` is what ended the script, if it did not finish."""

@@ -102,7 +102,7 @@ class Runs:
 
     def look(self) -> tuple[list[Shown], list[str]]:
         with self._lock:
-            if time.monotonic() - self._looked_at >= _FRESH:
+            if time.perf_counter() - self._looked_at >= _FRESH:
                 problems: list[str] = []
                 found = {path.resolve(): path for given in self._paths for path in _find(given, problems)}
                 self._directories = {key: self._directories.get(key) or _Directory(found[key]) for key in found}
@@ -112,7 +112,7 @@ class Runs:
                     for key, each in self._directories.items()
                 ]
                 self._seen = runs, [printable(problem) for problem in dict.fromkeys(problems)]
-                self._looked_at = time.monotonic()
+                self._looked_at = time.perf_counter()
             return self._seen
 
     def overview(self, opened: str | None) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """The state of a run in a word, with its reason and the next step."""
 
-import shlex
 import socket
 import time
 from collections.abc import Mapping
@@ -11,6 +10,7 @@ import psutil
 
 from paramserver.monitor.formatting import counted, duration
 from paramserver.monitor.record import WRITE_EVERY, Record
+from paramserver.protocol import system
 
 ENDED = ("finished", "failed", "stopped", "killed", "unknown")
 
@@ -76,4 +76,4 @@ def _resuming(directory: Path, record: Record) -> str:
         return ""
     if not record.starts[-1].settings.get("role"):
         return f"To resume, start again with run_dir={str(directory.absolute())!r}"
-    return f"To resume, start again with the same options and --run-dir {shlex.quote(str(directory.absolute()))}"
+    return f"To resume, start again with the same options and --run-dir {system.command_line([directory.absolute()])}"

@@ -145,7 +145,7 @@ class Monitor:
     @state.setter
     def state(self, state: str) -> None:
         if state != self._state:
-            self._pace.restart(time.monotonic())
+            self._pace.restart(time.perf_counter())
         self._state = state
 
     def timed(self, epochs: Generator[int, None, None], total: int | None) -> Generator[int, None, None]:
@@ -153,10 +153,10 @@ class Monitor:
         self._in_epochs, self._ledger = True, None
         try:
             for done, epoch in enumerate(epochs):
-                began = time.monotonic()
+                began = time.perf_counter()
                 yield epoch
                 # The first includes the wait for workers.
-                self.epoch_seconds = time.monotonic() - began if done else None
+                self.epoch_seconds = time.perf_counter() - began if done else None
         finally:
             self._in_epochs = False
             epochs.close()
@@ -169,7 +169,7 @@ class Monitor:
             self.epoch, self._ledger, self._began = epoch, ledger, None
 
     def joined(self, peer: Connection) -> None:
-        self.workers[peer.id] = WorkerRecord(peer, time.monotonic())
+        self.workers[peer.id] = WorkerRecord(peer, time.perf_counter())
         self._timings.clear()
 
     def lost(self, peer: Connection) -> None:
@@ -180,7 +180,7 @@ class Monitor:
     def accepted(
         self, worker: int, samples: int, busy: float, loading: float, staleness: int, granted_at: float
     ) -> None:
-        now = time.monotonic()
+        now = time.perf_counter()
         if self._began is None:
             self._began = self._working_since = granted_at
         record = self.workers[worker]
@@ -197,7 +197,7 @@ class Monitor:
         self._pushes.append((busy, loading))
 
     def updated(self, totals: Totals, samples: int, steps: int, shapes: Shapes, stepping_since: float) -> None:
-        now, pushes, self._pushes = time.monotonic(), self._pushes, []
+        now, pushes, self._pushes = time.perf_counter(), self._pushes, []
         self.updates += 1
         self._samples += samples
         self._latest, self.shapes = totals, shapes
@@ -243,7 +243,7 @@ class Monitor:
         return done, work.limit
 
     def _stalled(self) -> dict[str, Any] | None:
-        if self.state != "training" or (seconds := self._pace.overdue(time.monotonic())) is None:
+        if self.state != "training" or (seconds := self._pace.overdue(time.perf_counter())) is None:
             return None
         peers = [record.peer for record in self.workers.copy().values()]
         return {"seconds": seconds, "workers": [peer.id for peer in peers if peer.lease is not None and not peer.gone]}

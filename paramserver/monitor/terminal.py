@@ -5,6 +5,8 @@ import os
 import sys
 from typing import Any, TextIO
 
+from paramserver.protocol import system
+
 _ERASE = "\r\x1b[K"
 
 
@@ -31,6 +33,7 @@ def make_room_for_bar() -> bool:
     """False if standard error cannot show one. Each process that prints to the terminal calls this."""
     if not (sys.stderr and sys.stderr.isatty()) or os.environ.get("TERM") == "dumb":
         return False
+    system.obey_escape_codes()
     for name in ("stdout", "stderr"):
         stream = getattr(sys, name)
         if stream and stream.isatty() and not isinstance(stream, _AboveBar):

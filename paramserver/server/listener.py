@@ -347,13 +347,16 @@ class Listener:
 
 
 def _cannot_bind(address: Address, error: zmq.ZMQError | OSError) -> str:
-    if error.errno == errno.EADDRINUSE:
+    # On Windows, ZeroMQ's numbers for network errors are not Python's.
+    if error.errno == zmq.EADDRINUSE:
         return (
             f"Port {address.port} is in use, perhaps by another paramserver. Stop that, or choose another port: "
-            f"--bind {Address(address.host, address.port + 1)}"
+            + system.command_line(["--bind", str(Address(address.host, address.port + 1))])
         )
     if error.errno == errno.EACCES:
-        return f"This user may not listen on port {address.port}. Choose one above 1023, such as --bind :5555"
+        # Windows also reserves ranges of high ports.
+        other = 5555 if address.port < 1024 else 20000 + address.port % 1000 + 1
+        return f"This user may not listen on port {address.port}. Choose another above 1023, such as --bind :{other}"
     return (
         f"Cannot listen on {address}, which is not an address of this machine ({error.strerror}). "
         f"Use --bind :{address.port} for all of its interfaces."

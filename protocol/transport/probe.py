@@ -4,6 +4,7 @@ import socket
 from enum import Enum, auto
 from typing import NamedTuple
 
+from paramserver.protocol import system
 from paramserver.protocol.transport.addresses import Address
 
 _GREETING = b"\xff" + bytes(8) + b"\x7f\x03"
@@ -32,7 +33,7 @@ class PortProbe(NamedTuple):
         return {
             PortState.UNKNOWN_NAME: f"no machine is called {asked.host}. Check the spelling, or use its IP address",
             PortState.NO_ROUTE: f"there is no route to {asked.host}. Check the address, and that both are on one "
-            "network",
+            f"network{system.network_permission()}",
             PortState.SILENT: f"{asked} does not answer. Check the address, and let port {asked.port} through the "
             "server's firewall",
             PortState.REFUSED: f"nothing listens at {asked}. Start the server, check the port, and check that it is "
@@ -61,7 +62,7 @@ def probe_port(address: Address, timeout: float) -> PortProbe:
 
 def _answer(address: Address, timeout: float) -> PortState:
     try:
-        connection = socket.create_connection(address, timeout)
+        connection = socket.create_connection(address, max(timeout, system.seconds_to_be_refused()))
     except ConnectionRefusedError:
         return PortState.REFUSED
     except TimeoutError:
@@ -74,6 +75,7 @@ def _answer(address: Address, timeout: float) -> PortState:
         if connection.getsockname() == connection.getpeername():
             return PortState.REFUSED
         try:
+            connection.settimeout(timeout)
             connection.sendall(_GREETING)
             while len(reply) < 17 and (more := connection.recv(64)):
                 reply += more

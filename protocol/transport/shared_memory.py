@@ -29,7 +29,9 @@ _SPARE_SEGMENTS = 4
 
 def machine() -> str:
     """The same for all processes that share this machine's processors, in containers or not."""
-    return Path("/proc/sys/kernel/random/boot_id").read_text().strip() if sys.platform == "linux" else platform.node()
+    if sys.platform != "linux":
+        return platform.node()
+    return Path("/proc/sys/kernel/random/boot_id").read_text("ascii").strip()
 
 
 def network() -> str | None:

@@ -148,10 +148,9 @@ def join_under(monkeypatch, tmp_path):
         {"RANK": 8},
         slurm_task(0, tasks=1),
         {"SLURM_JOB_ID": 41, "SLURM_PROCID": 0, "SLURM_NTASKS": 3},
-        slurm_task(0) | {"SLURM_PTY_PORT": 40000},
         slurm_task(2) | {"RANK": 0, "WORLD_SIZE": 1},
     ],
-    ids=["one rank", "the script's own RANK", "one task", "a batch script", "a shell", "torchrun under srun"],
+    ids=["one rank", "the script's own RANK", "one task", "a batch script", "torchrun under srun"],
 )
 def test_a_single_rank_trains_alone(join_under, tmp_path, variables):
     with join_under(variables) as run:

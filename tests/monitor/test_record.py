@@ -96,7 +96,7 @@ def test_a_secret_stays_out_of_events_and_reasons(tmp_path, monkeypatch):
     recorder.close(ValueError(leak))
     text = (tmp_path / record.NAME).read_text()
     assert "-abc" not in text and "from-" not in text and text.count(f"{HIDDEN}, {HIDDEN} and {HIDDEN}") == 3
-    assert record.read(tmp_path).worker_command == f"paramserver worker --token TOKEN train.py --password '{HIDDEN}'"
+    assert record.read(tmp_path).worker_command == f'paramserver worker --token TOKEN train.py --password "{HIDDEN}"'
 
 
 def test_a_restart_keeps_the_events_and_leaves_out_the_time_between(tmp_path, monkeypatch):

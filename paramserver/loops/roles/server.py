@@ -73,7 +73,8 @@ class ServerRole(Role):
             host.listener.schedule.model_bytes = store.model.nbytes
             host.monitor.shapes = [(tuple(store.model[i].shape), store.model[i].dtype) for i in store.trained()]
             token = [f"--token={self.token}"] if self.token.startswith("-") else ["--token", self.token]
-            host.invite(self.token, [*token, *([Path(launch.argv[0]), *launch.argv[1:]] if launch else ["SCRIPT"])])
+            script = [Path(launch.argv[0]).as_posix(), *launch.argv[1:]] if launch else ["SCRIPT"]
+            host.invite(self.token, [*token, *script])
             if earlier == self.token:
                 log.info("This is a new run with the same token, so workers that are still waiting will join it.")
             undo.pop_all()
