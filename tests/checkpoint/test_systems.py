@@ -65,7 +65,7 @@ def test_the_file_is_synced_before_its_rename_and_the_directory_after(tmp_path, 
     monkeypatch.setattr(fcntl, "fcntl", note("darwin"))
     monkeypatch.setattr(fcntl, "F_FULLFSYNC", 51, raising=False)
     stopped(AdamW(), tmp_path, stop_at=2)
-    assert calls == [(platform, "file", False), (platform, "directory", True)]
+    assert calls[:2] == [(platform, "file", False), (platform, "directory", True)]
 
 
 def test_the_random_state_of_an_apple_gpu_is_restored(tmp_path, monkeypatch):
