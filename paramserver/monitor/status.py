@@ -246,7 +246,8 @@ class Monitor:
         if self.state != "training" or (seconds := self._pace.overdue(time.perf_counter())) is None:
             return None
         peers = [record.peer for record in self.workers.copy().values()]
-        return {"seconds": seconds, "workers": [peer.id for peer in peers if peer.lease is not None and not peer.gone]}
+        holders = [peer.id for peer in peers if any(peer.leases.copy().values()) and not peer.gone]
+        return {"seconds": seconds, "workers": holders}
 
     def progress(self) -> dict[str, Any]:
         stalled = self._stalled()
