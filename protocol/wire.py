@@ -15,6 +15,9 @@ Container = TypeVar("Container", bound=Sized)
 _Header = msgspec.defstruct("_Header", [("message", AnyMessage)])
 """msgspec compiles the union once for a struct's field, but on every call for the bare union."""
 
+_HARMLESS = 64
+"""Bytes that cannot build much, whatever they declare. Most headers, those of chunks and credit, are no longer."""
+
 
 class OtherProtocol(ProtocolError):
     def __init__(self, version: object) -> None:
@@ -47,6 +50,8 @@ def decode(header: bytes) -> Message:
 
 
 def _unpack(header: bytes) -> Any:
+    if len(header) <= _HARMLESS:
+        return msgpack.unpackb(header, max_ext_len=0)
     # Skipping builds nothing, and proves that every declared length is backed by bytes before any is allocated.
     walker = msgpack.Unpacker(max_buffer_size=len(header) + 1)
     walker.feed(header)

@@ -28,7 +28,7 @@ _GREET_EVERY = 0.05
 
 
 class _Neighbour:
-    def __init__(self, link: sockets.Socket, route: list[bytes], largest: int, now: float) -> None:
+    def __init__(self, link: sockets.Socket, route: bytes | None, largest: int, now: float) -> None:
         self.route = route
         self.channel = Channel(self._emit, largest, admits_all=True, peer_admits_all=True)
         self.heard, self.spoke = now, 0.0
@@ -36,7 +36,7 @@ class _Neighbour:
 
     def _emit(self, message: messages.Message, data: bytes | memoryview | None) -> None:
         self.spoke = time.perf_counter()
-        self._link.send_multipart([*self.route, *sockets.frames(message, data)], zmq.DONTWAIT)
+        sockets.send(self._link, self.route, message, data)
 
 
 class ChainMember:
@@ -74,7 +74,7 @@ class ChainMember:
                 if parent:
                     self._dialled = sockets.dial(self._context, Address(parent.host, parent.port), self._keys)
                     self._poller.register(self._dialled[0], zmq.POLLIN)
-                    self._parent = _Neighbour(self._dialled[0], [], self._largest, now)
+                    self._parent = _Neighbour(self._dialled[0], None, self._largest, now)
                 else:
                     self._server.send(messages.Linked(chain))
             case messages.Unlink(sum=again):
@@ -158,9 +158,9 @@ class ChainMember:
     ) -> None:
         link, child = self._link, self._child
         if link and not child and message == messages.Link(link.chain, link.place + 1):
-            self._child = _Neighbour(router, [route], self._largest, now)
+            self._child = _Neighbour(router, route, self._largest, now)
             self._child.channel.send(message)
-        elif child and child.route == [route]:
+        elif child and child.route == route:
             child.heard = now
             incoming = child.channel.receive(message, data)
             if incoming and incoming.bucket and isinstance(part := incoming.message, messages.Gradients):

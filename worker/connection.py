@@ -67,7 +67,7 @@ class Connection:
         self._heard = self._spoke = time.perf_counter()
 
     def _emit(self, message: Message, data: bytes | memoryview | None) -> None:
-        self._dealer.send_multipart(sockets.frames(message, data), zmq.DONTWAIT)
+        sockets.send(self._dealer, None, message, data)
         self._spoke = time.perf_counter()
 
     def run(self, monitor: sockets.Socket) -> bool:

@@ -201,10 +201,9 @@ class Listener:
             peer.suspect = message.lease
 
     def _transmit(self, route: bytes, message: messages.Message, data: bytes | memoryview | None = None) -> None:
-        frames = sockets.frames(message, data)
-        peer = self._peers.get(route)
+        peer, sent = self._peers.get(route), 0
         try:
-            self._router.send_multipart([route, *frames], zmq.DONTWAIT)
+            sent = sockets.send(self._router, route, message, data)
         except zmq.ZMQError as error:
             if error.errno not in (zmq.EHOSTUNREACH, zmq.EAGAIN):
                 raise
@@ -213,7 +212,7 @@ class Listener:
                 peer.unreachable = True
         if peer:
             peer.spoke = time.perf_counter()
-            peer.bytes_down += sum(map(len, frames))
+            peer.bytes_down += sent
 
     def _receive(self, route: bytes, frames: list[zmq.Frame]) -> None:
         peer = self._peers.get(route)

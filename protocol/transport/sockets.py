@@ -1,9 +1,10 @@
 """The two ends of the encrypted connection."""
 
-import contextlib
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import zmq
+import zmq.backend
 from zmq.utils import z85
 
 from paramserver.protocol import limits, wire
@@ -22,6 +23,12 @@ GOODBYE_TIMEOUT = 1.0
 """Seconds to wait for the answer to a Goodbye. Closing sooner could reset the connection with it unread."""
 
 _CURVE_OVERHEAD = 64
+
+# pyzmq's Python layer and its enums cost more than the rest of a chunk's handling, so messages take the layer below.
+_backend: Any = zmq.backend.Socket
+_send, _receive, _get = _backend.send, _backend.recv, _backend.get
+_LAST, _MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
+_EVENTS, _READABLE = zmq.EVENTS, int(zmq.POLLIN)
 
 
 def _socket(context: Context, kind: int, address: Address) -> Socket:
@@ -81,9 +88,16 @@ def hang_up(dealer: Socket, monitor: Socket) -> None:
     dealer.close()
 
 
-def frames(message: Message, data: bytes | memoryview | None = None) -> list[bytes | memoryview]:
+def send(link: Socket, route: bytes | None, message: Message, data: bytes | memoryview | None = None) -> int:
+    """Never blocks. Returns the bytes sent."""
     header = wire.encode(message)
-    return [header] if data is None else [header, data]
+    if route is not None:
+        _send(link, route, _MORE)
+    _send(link, header, _LAST if data is None else _MORE)
+    if data is None:
+        return len(header)
+    _send(link, data, _LAST)
+    return len(header) + len(data)
 
 
 def read(received: Sequence[zmq.Frame]) -> tuple[Message, memoryview | None]:
@@ -94,6 +108,10 @@ def read(received: Sequence[zmq.Frame]) -> tuple[Message, memoryview | None]:
 
 def waiting(link: Socket, most: int = 256) -> Iterator[list[zmq.Frame]]:
     """The messages that have arrived, but not so many that a flood could keep the thread from its other work."""
-    with contextlib.suppress(zmq.Again):
-        for _ in range(most):
-            yield link.recv_multipart(zmq.DONTWAIT, copy=False)
+    for _ in range(most):
+        if not _get(link, _EVENTS) & _READABLE:
+            return
+        frames = [_receive(link, _LAST, False)]
+        while frames[-1].more:
+            frames.append(_receive(link, _LAST, False))
+        yield frames

@@ -55,7 +55,7 @@ class StatusClient:
 
     def _send(self, message: messages.Message, data: memoryview | None = None) -> None:
         try:
-            self._dealer.send_multipart(sockets.frames(message, data), zmq.DONTWAIT)
+            sockets.send(self._dealer, None, message, data)
         except zmq.Again:
             raise self._gone() from None
 

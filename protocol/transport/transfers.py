@@ -23,10 +23,10 @@ from paramserver.protocol.transport.shared_memory import Segment
 CHUNK = 128 << 10
 """Small enough that one arrives every few tenths of a second on a 5 Mbit link, which shows that the sender lives."""
 
-WINDOW = 1 << 20
+WINDOW = 3 << 19
 """Bytes in flight on one connection. It fills 1 Gbit at 8 ms of round trip."""
 
-CREDIT_EVERY = 2 * CHUNK
+CREDIT_EVERY = 4 * CHUNK
 
 INLINE = 256 << 10
 """Buckets up to this size need no credit."""

@@ -67,6 +67,17 @@ def test_a_difference_leads_from_any_bits_to_any_others(versions):
         assert item.form == buckets.DIFFERENCE
 
 
+@pytest.mark.parametrize("elements", get_args(Elements))
+def test_any_number_of_noisy_low_bytes_comes_back(elements):
+    width = int(elements[1])
+    for noisy in range(width):
+        planes = torch.randint(256, (5000, width), dtype=torch.uint8, generator=torch.Generator().manual_seed(noisy))
+        planes[:, noisy:] = 0
+        data = planes.numpy().tobytes()
+        assert packing.pack(memoryview(data), elements)[0] == noisy or elements[0] != "b"
+        assert round_trip(data, elements) == data
+
+
 def test_gradients_and_small_changes_shrink():
     weights = torch.randn(1 << 15, generator=torch.Generator().manual_seed(0))
     change = (weights + 1e-4 * weights.roll(1)).view(torch.int32) - weights.view(torch.int32)
@@ -95,7 +106,7 @@ def test_bytes_that_would_grow_past_their_place_are_refused_in_bounded_memory(de
     plane = zstandard.ZstdCompressor(write_content_size=declares_size).compress(bytes(64 << 20))
     tracemalloc.start()
     with pytest.raises(ProtocolError, match="damaged"):
-        packing.unpack(memoryview(struct.pack("<I", len(plane)) + plane), "b1", memoryview(bytearray(4096)))
+        packing.unpack(memoryview(struct.pack("<BI", 0, len(plane)) + plane), "b1", memoryview(bytearray(4096)))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 1 << 20

@@ -91,7 +91,7 @@ class Peer:
         self.socket, _ = sockets.dial(context, server_address(server.address), keys)
 
     def send(self, message, data=None):
-        self.socket.send_multipart([message] if isinstance(message, bytes) else sockets.frames(message, data))
+        self.socket.send(message) if isinstance(message, bytes) else sockets.send(self.socket, None, message, data)
 
     def expect(self, kind):
         while True:
