@@ -1,9 +1,10 @@
-"""Each option, declared once. The command line and the keywords of `join` are both read from here."""
+"""Each option, declared once. The command line and the keywords of `join` and `parallel` are read from here."""
 
 import difflib
 import math
 import os
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
@@ -13,7 +14,7 @@ from paramserver.protocol import limits, system
 from paramserver.protocol.codecs import schemes
 from paramserver.protocol.errors import UsageError
 from paramserver.protocol.transport.addresses import DEFAULT_PORT, Address, bind_address, server_address
-from paramserver.protocol.transport.keys import clean_token
+from paramserver.protocol.transport.keys import clean_key, clean_token
 
 PAGE = Address("127.0.0.1", 8555)
 
@@ -67,6 +68,13 @@ def _codec(value: Any) -> str:
     name = "".join(str(value).lower().split())
     if name not in ("none", "auto"):
         schemes.scheme(name, local=False)
+    return name
+
+
+def _device(value: Any) -> str:
+    name = re.sub("^gpu", "cuda", "".join(str(value).lower().split()))
+    if not re.fullmatch(r"[a-z]+(:(0|[1-9][0-9]{0,2}))?", name):
+        raise ValueError("a device of torch's, such as cpu, cuda, cuda:1 or mps")
     return name
 
 
@@ -129,15 +137,15 @@ class Settings:
         lambda value: clean_token(str(value)),
         "check status run server worker",
         "T",
-        "the run's secret (a server makes one up)",
+        "under join, the run's secret (a server makes one up)",
         "PARAMSERVER_TOKEN",
     )
     trust: str | None = _option(
         None,
-        lambda value: clean_token(str(value)),
+        lambda value: clean_key(str(value)),
         "check status worker",
         "KEY",
-        "run the code of the server that has this key, with no script here",
+        "under parallel, the server's key: a worker with it needs no script, and runs whatever that server sends",
         "PARAMSERVER_TRUST",
     )
     mode: str = _option("sync", _choice(*MODES), "run server", "MODE", f"{', '.join(MODES)} (sync)")
@@ -152,7 +160,11 @@ class Settings:
         "auto", _choice("auto", "even"), "run server", "HOW", "auto: by speed; even: equal, and runs repeat (auto)"
     )
     min_workers: int | None = _option(
-        None, _whole(0, limits.WORKERS), "run server", "N", "start once N are ready (those it starts, else 1)"
+        None,
+        _whole(0, limits.WORKERS),
+        "run server",
+        "N",
+        "start once N are ready (run: all that it starts; server: 0, but under join those it starts, else 1)",
     )
     run_dir: Path | None = _option(
         None, _folder, "run server", "DIR", "for checkpoints and the token; resumes what is there (new, under runs/)"
@@ -168,12 +180,18 @@ class Settings:
     threads: int | None = _option(
         None, _whole(1, 4096), "run server worker", "N", "torch threads in each process (a fair part of the cores)"
     )
+    device: str | None = _option(
+        None, _device, "run server worker", "DEVICE", "where a worker with no script computes (a CUDA GPU, else cpu)"
+    )
     cpus: float = _option(1.0, _amount, "ray", "N", "to reserve for each worker (1)")
     gpus: float = _option(0.0, _amount, "ray", "N", "to reserve for each worker (0)")
     max_share: int | None = _option(
         None, _whole(1, 10**9), "worker", "N", "the most samples in one turn of the loop on this worker"
     )
-    wait: float = _option(300.0, _seconds(0), "worker", "SECONDS", "for an absent server (300)")
+    wait: float = _option(
+        300.0, _seconds(0), "worker", "SECONDS", "for an absent server (300; no limit for a worker that stays)"
+    )
+    once: bool = _option(False, _switch, "worker", "", "with no script, end with one run and do not stay for the next")
     name: str | None = _option(None, str, "worker", "NAME", "what the server calls this worker (its host name)")
 
 
@@ -201,9 +219,12 @@ def from_environment() -> dict[str, Any]:
     }
 
 
-def from_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
+def from_keywords(
+    keywords: Mapping[str, Any], others: Sequence[str] = ("step_scheduler", "clip_norm", "state")
+) -> dict[str, Any]:
+    """`others` are the function's own keywords, which a misspelt one may have meant."""
     for name in keywords.keys() - OPTIONS.keys():
-        known = [*OPTIONS, "step_scheduler", "clip_norm", "state"]
+        known = [*OPTIONS, *others]
         if close := difflib.get_close_matches(name.lower(), known, n=1):
             raise UsageError(f"There is no setting {name!r}. Did you mean {close[0]!r}?")
         raise UsageError(f"There is no setting {name!r}. The settings are: {', '.join(OPTIONS)}.")

@@ -126,6 +126,8 @@ class Hello(Message):
     has_optimizer: bool = False
     python: str | None = None
     """Its minor version, from a worker that has no script and takes the server's code."""
+    run: bytes = b""
+    """That of the Welcome it had before."""
 
 
 class Welcome(Message):

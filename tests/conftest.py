@@ -27,6 +27,13 @@ def pytest_make_collect_report():
     return _fail_a_skip_in_ci((yield))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def key_file_outside_the_home(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PARAMSERVER_KEY_FILE", str(tmp_path_factory.mktemp("home") / "private-key"))
+        yield
+
+
 @pytest.fixture
 def lab(tmp_path):
     lab = Lab(tmp_path)

@@ -151,6 +151,11 @@ class Process:
         """A server's, from the command that it prints."""
         return self.wait_for(r'--server "?([^\s"]+)')[1]
 
+    @property
+    def key(self):
+        """A `parallel` server's, from the command that it prints."""
+        return self.wait_for(r"--trust (\w+)\s")[1]
+
     def signal(self, number):
         os.kill(self.pid, number)
 
@@ -173,14 +178,16 @@ class Lab:
         (self.folder / name).write_text(textwrap.dedent(text))
         return name
 
-    def start(self, *argv, env=None, host=None, exec=False):
+    def start(self, *argv, env=None, host=None, exec=False, folder=None):
         """`argv` begins with "paramserver" or "python". `host` is from a Lan. None in `env` unsets a variable."""
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("PARAMSERVER_")}
+        inherited["PARAMSERVER_KEY_FILE"] = self.folder / "private-key"
         wanted = inherited | {"OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"} | (env or {})
         environment = {name: str(value) for name, value in wanted.items() if value is not None}
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, [STARTUP, environment.get("PYTHONPATH")]))
         log = self.folder / f"process-{len(self.processes)}.log"
-        process = Process([str(word) for word in argv], self.folder, environment, log, host and host.namespace, exec)
+        folder = folder or self.folder
+        process = Process([str(word) for word in argv], folder, environment, log, host and host.namespace, exec)
         self.processes.append(process)
         return process
 
@@ -208,6 +215,27 @@ class Lab:
         until(over, lambda: "the run to end:\n" + "\n".join(each.output for each in (server, *crew)), timeout)
         for process in (server, *crew):
             process.finish()
+        return server, crew
+
+    def parallel_server(self, *argv, options=(), bind=None, host=None, **how):
+        where = ["--bind", bind or "127.0.0.1:0"] if bind or not host else []
+        return self.start("paramserver", "server", *where, *options, *argv, host=host, **how)
+
+    def bare_worker(self, server, options=(), once=True, **how):
+        """In an empty folder. Unless `once`, it stays, and each run costs a new interpreter."""
+        folder = self.folder / f"worker-{len(self.processes)}"
+        folder.mkdir()
+        options = ["--server", server.address, "--trust", server.key, *["--once"] * once, *options]
+        return self.start("paramserver", "worker", *options, folder=folder, **how)
+
+    def spread(self, *argv, workers=2, options=(), lan=None, timeout=DEADLINE, **how):
+        """Run a `parallel` script to its end, with even shares. Returns the server and the workers."""
+        hosts = lan.hosts if lan else [None] * (workers + 1)
+        options = ["--min-workers", workers, "--shares", "even", *options]
+        server = self.parallel_server(*argv, options=options, host=hosts[0], **how)
+        crew = [self.bare_worker(server, host=hosts[1 + number], **how) for number in range(workers)]
+        for process in (server, *crew):
+            process.finish(timeout)
         return server, crew
 
     def close(self):

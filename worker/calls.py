@@ -77,7 +77,7 @@ class CallWorker:
         )
         self._device, self._threads = device, ThreadBudget(threads)
         self._held = _Held()
-        self._run: bytes | None = None
+        self.run: bytes | None = None
         self._waited = 0.0
 
     def serve(self) -> None:
@@ -104,8 +104,8 @@ class CallWorker:
         match by:
             case BaseException():
                 raise by
-            case Received(message=messages.Welcome(run=run)) if self._run in (None, run):
-                self._run, self._held = run, _Held()
+            case Received(message=messages.Welcome(run=run)) if self.run in (None, run):
+                self.run, self._held = run, _Held()
                 return True
             case Received(message=messages.Goodbye(error=str(error))):
                 raise ServerStopped(f"The server stopped: {printable(error)}")

@@ -14,7 +14,7 @@ from paramserver.protocol.errors import Error, ProtocolError
 from paramserver.protocol.messages import Goodbye, Hello, Message, Summing
 from paramserver.protocol.transport import sockets
 from paramserver.protocol.transport.addresses import Address
-from paramserver.protocol.transport.keys import HANDSHAKES_FOR_WRONG_TOKEN, Keys, WrongToken
+from paramserver.protocol.transport.keys import HANDSHAKES_FOR_WRONG_TOKEN, Keys, why_refused
 from paramserver.protocol.transport.memory import Bucket
 from paramserver.protocol.transport.probe import PortState, probe_port
 from paramserver.protocol.transport.shared_memory import SegmentGone
@@ -87,7 +87,7 @@ class Client:
                 if not self.connection and found.answer in (PortState.UNKNOWN_NAME, PortState.FOREIGN):
                     patience = min(patience, UNKNOWN_NAME_PATIENCE)
                 if self._broken_handshakes >= HANDSHAKES_FOR_WRONG_TOKEN:
-                    raise WrongToken.at(address)
+                    raise why_refused(address, self._keys)
             if self.connection != before:
                 log.warning("Lost the server. Trying again for up to %g s.", self._wait)
                 absent_since, told = time.perf_counter(), True
@@ -121,5 +121,7 @@ class Client:
                 self._broken_handshakes = broken + 1
             if connection.welcome:
                 self.connection += 1
-                self._hello = msgspec.structs.replace(self._hello, worker=connection.welcome.worker)
+                self._hello = msgspec.structs.replace(
+                    self._hello, worker=connection.welcome.worker, run=connection.welcome.run
+                )
             sockets.hang_up(dealer, monitor)

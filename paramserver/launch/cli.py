@@ -2,13 +2,14 @@
 
 import argparse
 import difflib
+import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
 from paramserver import settings
-from paramserver.launch import ray, standby
+from paramserver.launch import ray
 from paramserver.launch.context import Launch
 from paramserver.launch.script import INTERRUPTED, run_script
 from paramserver.monitor import console, terminal
@@ -20,7 +21,7 @@ from paramserver.protocol.transport.keys import Keys
 _SCRIPT_COMMANDS = {
     "run": "train with a server and several workers on this machine",
     "server": "hold the weights, for workers on any machine",
-    "worker": "compute gradients for a server",
+    "worker": "compute for a server: with --trust and no script under parallel, with --token and the script under join",
     "ray": "train with a server here and its workers on a Ray cluster",
 }
 _SWITCH = {"action": "store_const", "const": True}
@@ -46,8 +47,11 @@ def _parser() -> _Parser:
         return command
 
     for name, about in _SCRIPT_COMMANDS.items():
-        command = add(name, about, f"paramserver {name} [OPTIONS] SCRIPT [ARGS]")
+        script = "[SCRIPT [ARGS]]" if name == "worker" else "SCRIPT [ARGS]"
+        command = add(name, about, f"paramserver {name} [OPTIONS] {script}")
         command.add_argument("argv", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS]", help="as you would give python")
+    key = add("key", "print the KEY with which workers trust this user's servers on this machine")
+    key.add_argument("--new", action="store_true", help="replace it, so that the old one admits nobody")
     add("check", "test the way from this machine to the server, step by step")
     status = add("status", "show the run's progress and its workers")
     status.add_argument("--json", action="store_true", help="for programs")
@@ -63,7 +67,7 @@ def _refuse_unknown(command: str, given: str) -> NoReturn:
     if (owners := settings.OPTIONS.get(name, {}).get("commands")) and command not in owners:
         raise UsageError(
             f"{settings.flag(name)} is an option of `paramserver {owners[-1]}`, not of `{command}`. Give it there, or "
-            f"in the script as join(..., {name}=...)."
+            f"in the script as a keyword of parallel() or join(): {name}=..."
         )
     known = [option for option, declared in settings.OPTIONS.items() if command in declared["commands"]]
     close = difflib.get_close_matches(name, known, n=1)
@@ -72,16 +76,48 @@ def _refuse_unknown(command: str, given: str) -> NoReturn:
     raise UsageError(f"`paramserver {command}` has no option {given.partition('=')[0]!r}. {hint}")
 
 
-def _flags(arguments: argparse.Namespace) -> dict[str, Any]:
+def _given(arguments: argparse.Namespace) -> dict[str, Any]:
     given = {name: text for name in settings.OPTIONS if (text := getattr(arguments, name, None)) is not None}
-    parsed = {name: settings.parse(name, text, given_as=settings.flag(name)) for name, text in given.items()}
-    return settings.from_environment() | parsed
+    return {name: settings.parse(name, text, given_as=settings.flag(name)) for name, text in given.items()}
+
+
+def _flags(arguments: argparse.Namespace) -> dict[str, Any]:
+    given = _given(arguments)
+    return settings.from_environment() | given
+
+
+def _work(arguments: argparse.Namespace) -> int:
+    """The environment may hold both a token and a KEY, for different runs. The script tells which is meant."""
+    given, flags = _given(arguments), _flags(arguments)
+    if arguments.argv not in ([], ["--"]):
+        if "trust" in given:
+            raise UsageError(
+                "A worker with --trust gets its code from the server, so leave the script out: paramserver worker "
+                "--trust KEY. If the script uses join(), give --token TOKEN in place of --trust."
+            )
+        for name in sorted(given.keys() & {"once", "device"}):
+            raise UsageError(
+                f"{settings.flag(name)} is for a worker with no script, under parallel(). Under join() the script "
+                "chooses the device, and ends with its run. Drop the option or the script."
+            )
+        return _launch("worker", flags, arguments.argv)
+    if "trust" not in flags or ("token" in given and "trust" not in given):
+        raise UsageError(
+            "A worker with no script runs the server's code, which takes its KEY and never a token. If the server's "
+            "script uses parallel(): paramserver worker --trust KEY. If it uses join(), name the script: "
+            "paramserver worker --token TOKEN train.py"
+        )
+    if "max_share" in given:
+        raise UsageError(
+            "--max-share is for a worker with a script. Set it in the server's: parallel(..., max_share=N)."
+        )
+    from paramserver.launch import standby
+
+    return standby.work(settings.combine({}, flags | {"role": "worker"}), waits_for_ever="wait" not in given)
 
 
 def _launch(command: str, flags: dict[str, Any], argv: list[str]) -> int:
     argv = argv[1:] if argv[:1] == ["--"] else argv
-    if not argv and command == "worker" and "trust" in flags:
-        return standby.work(settings.combine({}, flags | {"role": "worker"}))
     if not argv:
         raise UsageError(f"Name the script to run: paramserver {command} train.py")
     flags["role"] = "worker" if command == "worker" else "server"
@@ -113,11 +149,26 @@ def _find(keys: Keys) -> Address:
 def _ask(arguments: argparse.Namespace) -> int:
     from paramserver.monitor import commands
 
-    flags = _flags(arguments)
+    given, flags = _given(arguments), _flags(arguments)
+    source = given if given.keys() & {"token", "trust"} else flags
+    keys = None
+    if "token" in source and "trust" not in given:
+        keys = Keys.from_token(source["token"])
+    elif "trust" in source:
+        keys = Keys.from_key(source["trust"])
     if arguments.command == "check":
-        commands.check(flags.get("server"), flags.get("token"), _find)
+        commands.check(flags.get("server"), keys, _find)
     else:
-        commands.status(flags.get("server"), flags.get("token"), _find, as_json=arguments.json)
+        commands.status(flags.get("server"), keys, _find, as_json=arguments.json)
+    return 0
+
+
+def _key(*, new: bool) -> int:
+    from paramserver.launch.trust import ServerKey
+
+    print(ServerKey.of_user(replace=new).text)
+    if new:
+        print("paramserver: Give workers this KEY. A server that is running keeps the old one.", file=sys.stderr)
     return 0
 
 
@@ -135,6 +186,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             _refuse_unknown(arguments.command, unknown[0])
         if arguments.command == "demo":
             return _demo()
+        if arguments.command == "key":
+            return _key(new=arguments.new)
+        if arguments.command == "worker":
+            return _work(arguments)
         if arguments.command == "show":
             return _show(arguments)
         if arguments.command in ("check", "status"):

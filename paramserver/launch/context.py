@@ -7,7 +7,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
@@ -31,6 +31,11 @@ class ServerInfo:
     connected: Callable[[], int]
     trusted: bool = False
     """Whether `token` is a KEY, for workers that have no script and run the server's code."""
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """For the environment of a worker's process."""
+        return {"PARAMSERVER_TRUST" if self.trusted else "PARAMSERVER_TOKEN": self.token}
 
 
 class WorkerGroup(Protocol):
@@ -66,12 +71,55 @@ class Launch:
 current: Launch | None = None
 
 
-def worker_command(launch: Launch, info: ServerInfo) -> list[str]:
-    """Python's arguments. They leave out the token: other users can read a command line, but not the environment."""
-    threads = ["--threads", str(info.settings.threads)] if info.settings.threads else []
-    script = [] if info.trusted else ["--", *launch.argv]
+def _worker(settings: Settings) -> list[str]:
+    threads = ["--threads", str(settings.threads)] if settings.threads else []
     # -P keeps the working folder, where a script may be called anything, off the module path.
-    return ["-P", "-m", "paramserver", "worker", "--server", str(info.server), *threads, *script]
+    return ["-P", "-m", "paramserver", "worker", *threads]
+
+
+def bare_worker_command(settings: Settings) -> list[str]:
+    return [*_worker(settings), "--once", *(["--device", settings.device] if settings.device else [])]
+
+
+def worker_command(launch: Launch, info: ServerInfo) -> list[str]:
+    """Python's arguments. They leave out the secret: other users can read a command line, but not the environment."""
+    if info.trusted:
+        return [*bare_worker_command(info.settings), "--server", str(info.server)]
+    return [*_worker(info.settings), "--server", str(info.server), "--", *launch.argv]
+
+
+def start_child(
+    arguments: Sequence[str], environment: Mapping[str, str], folder: str | None = None
+) -> "subprocess.Popen[bytes]":
+    return subprocess.Popen(
+        [sys.executable, *arguments],
+        cwd=folder,
+        env={**environment, CHILD: "1"},
+        stdin=subprocess.PIPE,
+        # Ctrl-C then reaches only its parent, which stops it in good order.
+        **system.apart_from_ctrl_c(),
+    )
+
+
+def stop_children(processes: Sequence["subprocess.Popen[bytes]"], *, told: bool) -> None:
+    """Those that were `told` that the run is over get a moment to end by themselves."""
+
+    def wait() -> None:
+        deadline = time.perf_counter() + PATIENCE
+        for process in processes:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(max(0, deadline - time.perf_counter()))
+
+    if told:
+        wait()
+    for process in processes:
+        process.terminate()
+    wait()
+    for process in processes:
+        process.kill()
+        process.wait()
+        assert process.stdin
+        process.stdin.close()
 
 
 def _own_gpu(environment: dict[str, str], worker: int) -> dict[str, str]:
@@ -89,43 +137,19 @@ class Children:
     def __init__(self, launch: Launch, info: ServerInfo) -> None:
         if (server := info.server).wildcard:
             info = replace(info, server=Address("::1" if ":" in server.host else "127.0.0.1", server.port))
-        environment = {
-            **launch.environment,
-            "PARAMSERVER_TRUST" if info.trusted else "PARAMSERVER_TOKEN": info.token,
-            CHILD: "1",
-        }
+        arguments, environment = worker_command(launch, info), launch.environment | info.variables
+        # Under `parallel` the server computes too, most likely on the first GPU.
+        first, deals_gpus = int(info.trusted), ":" not in (info.settings.device or "")
         self._processes = [
-            subprocess.Popen(
-                [sys.executable, *worker_command(launch, info)],
-                cwd=launch.folder,
-                env=environment | _own_gpu(launch.environment, worker),
-                stdin=subprocess.PIPE,
-                # Ctrl-C then reaches only the server, which stops them in good order.
-                **system.apart_from_ctrl_c(),
-            )
-            for worker in range(info.settings.workers)
+            start_child(arguments, environment | (_own_gpu(environment, worker) if deals_gpus else {}), launch.folder)
+            for worker in range(first, first + info.settings.workers)
         ]
 
     def statuses(self) -> list[int | None]:
         return [process.poll() for process in self._processes]
 
     def stop(self, *, told: bool) -> None:
-        if told:
-            self._wait()
-        for process in self._processes:
-            process.terminate()
-        self._wait()
-        for process in self._processes:
-            process.kill()
-            process.wait()
-            assert process.stdin
-            process.stdin.close()
-
-    def _wait(self) -> None:
-        deadline = time.perf_counter() + PATIENCE
-        for process in self._processes:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(max(0, deadline - time.perf_counter()))
+        stop_children(self._processes, told=told)
 
 
 def end_with_parent() -> None:

@@ -1,6 +1,6 @@
 """Finds the server over mDNS.
 
-An announcement holds addresses, a port and a random name, and nothing that comes from the token. A worker learns
+An announcement holds addresses, a port and a random name, and nothing that comes from the token or KEY. A worker learns
 which server is its own by trying the handshake with each.
 """
 
@@ -89,7 +89,7 @@ class Finder:
         self._failures: deque[str] = deque(maxlen=16)
 
     def locate(self) -> Address:
-        """The server that the token fits. Raises LookupError, which says what was found instead."""
+        """The server that the keys fit. Raises LookupError, which says what was found instead."""
         try:
             return self._locate()
         except LookupError as error:
@@ -161,8 +161,8 @@ class Finder:
         try:
             with StatusClient(address, self._keys, _TRIAL):
                 return None
-        except WrongToken:
-            return f"the one at {address} does not accept this token"
+        except WrongToken as error:
+            return error.brief
         except Error:
             return found.explain(address)
 

@@ -23,7 +23,9 @@ class Terminated(SystemExit):
 class Interrupts:
     """Inside `with`, a signal is held until the end. A second one is not held."""
 
-    def __init__(self, *, active: bool) -> None:
+    def __init__(self, *, active: bool, as_keyboard_interrupt: bool = False) -> None:
+        """`as_keyboard_interrupt` raises that for every signal, where SystemExit would be taken for a target's own."""
+        self._as_keyboard_interrupt = as_keyboard_interrupt
         self.terminated = False
         self.received = 0
         self.whole = True
@@ -70,7 +72,7 @@ class Interrupts:
         raise self._exception(number)
 
     def _exception(self, number: signal.Signals) -> BaseException:
-        stop = KeyboardInterrupt() if number == signal.SIGINT else Terminated(number)
+        stop = KeyboardInterrupt() if number == signal.SIGINT or self._as_keyboard_interrupt else Terminated(number)
         self._raised = id(stop), number
         return stop
 

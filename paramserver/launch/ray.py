@@ -51,13 +51,13 @@ def cluster() -> Iterator[Address]:
         ray.shutdown()
 
 
-def _work(arguments: list[str], folder: str, token: str) -> Iterator[str | int]:
+def _work(arguments: list[str], folder: str, variables: dict[str, str]) -> Iterator[str | int]:
     """The task: yields each line of a worker's output, then its status. Ray has set its GPUs and its threads."""
     with subprocess.Popen(
         [sys.executable, "-u", *arguments],
         # Where the folder is missing, Ray's own holds the job's files if it has any.
         cwd=folder if os.path.isdir(folder) else None,
-        env={**os.environ, "PARAMSERVER_TOKEN": token, CHILD: "1"},
+        env={**os.environ, **variables, CHILD: "1"},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -82,7 +82,7 @@ class RayWorkers:
                 message = "The workers need %g %ss and the Ray cluster has %g. Some will wait until it grows."
                 log.warning(message, each * settings.workers, kind, total)
         self._task = ray.remote(num_cpus=settings.cpus, num_gpus=settings.gpus, max_retries=0)(_work)
-        self._arguments = worker_command(launch, info), launch.folder, info.token
+        self._arguments = worker_command(launch, info), launch.folder, info.variables
         self._statuses: list[int | None] = [None] * settings.workers
         self._running: dict[int, Any] = {}
         self._stopping = False

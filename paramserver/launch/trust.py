@@ -1,18 +1,30 @@
-"""The KEY with which a worker trusts a server's code: the server's public key, and a secret for admission."""
+"""The private key of a `parallel` server, and the file in which its user keeps it between runs."""
 
-import base64
-import hashlib
+import os
+import re
 import secrets
+import tempfile
 from dataclasses import dataclass, field
+from pathlib import Path
 
-import zmq
-from zmq.utils import z85
+import filelock
+import platformdirs
 
-from paramserver.protocol.transport.keys import Keys
+from paramserver.protocol import system
+from paramserver.protocol.errors import Error
+from paramserver.protocol.transport.keys import ADMISSION_BYTES, Keys, key_text
+
+FILE_VARIABLE = "PARAMSERVER_KEY_FILE"
+
+_HEADING = "paramserver private key 1"
+_STORED = re.compile(rf"{_HEADING}\s+([0-9a-f]{{64}})\s+([0-9a-f]{{{2 * ADMISSION_BYTES}}})")
 
 
-def _worker_secret(admission: bytes) -> bytes:
-    return hashlib.sha256(admission).digest()
+def key_file() -> Path:
+    if named := os.environ.get(FILE_VARIABLE, "").strip():
+        return Path(named).expanduser().absolute()
+    # Not with the configuration, which people copy between machines and publish.
+    return platformdirs.user_data_path("paramserver", appauthor=False) / "private-key"
 
 
 @dataclass(frozen=True)
@@ -22,23 +34,46 @@ class ServerKey:
 
     @classmethod
     def new(cls) -> "ServerKey":
-        return cls(secrets.token_bytes(32), secrets.token_bytes(18))
+        return cls(secrets.token_bytes(32), secrets.token_bytes(ADMISSION_BYTES))
 
     @classmethod
-    def of_user(cls) -> "ServerKey":
-        return cls.new()
+    def of_user(cls, *, replace: bool = False) -> "ServerKey":
+        """The one in the key file, which is made if there is none."""
+        path = key_file()
+        try:
+            if replace or not path.exists():
+                path.parent.mkdir(0o700, parents=True, exist_ok=True)
+                # Two servers that start together must end up with one key.
+                with filelock.FileLock(f"{path}.lock", timeout=10):
+                    if replace or not path.exists():
+                        cls.new()._write(path)
+            stored = _STORED.fullmatch(path.read_text(encoding="utf-8-sig", errors="replace").strip())
+        except OSError as error:
+            raise Error(
+                f"Cannot keep the server's key in {path} ({error.strerror or error}). Set {FILE_VARIABLE} to a file "
+                "that only you can read and write."
+            ) from None
+        if not stored:
+            raise Error(
+                f"{path} does not hold a private key of paramserver. Restore it, or overwrite it with "
+                "`paramserver key --new` and give the workers the new KEY."
+            )
+        return cls(*map(bytes.fromhex, stored.groups()))
+
+    def _write(self, path: Path) -> None:
+        # Only its owner can read a temporary file.
+        with tempfile.NamedTemporaryFile(dir=path.parent, prefix=path.name, delete=False) as draft:
+            draft.write(f"{_HEADING}\n{self.private.hex()}\n{self.admission.hex()}\n".encode())
+            draft.flush()
+            system.sync_file(draft.fileno())
+        system.replace(Path(draft.name), path)
+        system.sync_directory(path.parent)
 
     @property
     def keys(self) -> Keys:
-        return Keys.from_secrets(self.private, _worker_secret(self.admission))
+        return Keys.from_private_key(self.private, self.admission)
 
     @property
     def text(self) -> str:
-        return base64.b32encode(z85.decode(self.keys.server_public) + self.admission).decode().lower()
-
-
-def worker_keys(text: str) -> Keys:
-    """Without the server's secret, so that their holder cannot pose as the server."""
-    raw = base64.b32decode(text, casefold=True)
-    secret = z85.encode(_worker_secret(raw[32:]))
-    return Keys(b"", z85.encode(raw[:32]), secret, zmq.curve_public(secret))
+        """KEY, which leaves the private key out."""
+        return key_text(self.keys.server_public, self.admission)

@@ -44,13 +44,12 @@ class _Steps:
             print(f"{verdict:<8}{result}".rstrip(), flush=True)
 
 
-def _connect(server: Address | None, token: str | None, find: Find, steps: _Steps) -> StatusClient:
-    if token is None:
+def _connect(server: Address | None, keys: Keys | None, find: Find, steps: _Steps) -> StatusClient:
+    if keys is None:
         raise UsageError(
-            "This needs the run's token. Give --token as the server printed it; it is also in the token file of "
-            "its run directory."
+            "This needs the run's token or the server's KEY. Give --token or --trust as the server printed it. The "
+            "token is also in its run directory, and `paramserver key` there prints KEY."
         )
-    keys = Keys.from_token(token)
     if server is None:
         steps.begin("discovery")
         try:
@@ -76,16 +75,16 @@ def _connect(server: Address | None, token: str | None, find: Find, steps: _Step
     if found.answer is not PortState.ENCRYPTED_ZMQ:
         raise failure
     steps.end("it greets as a paramserver does")
-    steps.begin("token")
+    steps.begin(keys.word.lower())
     client = StatusClient(found.address, keys)
     steps.end("it fits")
     return client
 
 
-def check(server: Address | None, token: str | None, find: Find) -> None:
+def check(server: Address | None, keys: Keys | None, find: Find) -> None:
     steps = _Steps(shown=True)
     try:
-        with _connect(server, token, find, steps) as client:
+        with _connect(server, keys, find, steps) as client:
             steps.begin("versions")
             release, figures = client.status()
             steps.end(f"both have {RELEASE}" if release == RELEASE else f"{RELEASE} here works with {release} there")
@@ -128,8 +127,8 @@ def estimate(status: Mapping[str, Any], latency: float, down: float, up: float) 
     return lines
 
 
-def status(server: Address | None, token: str | None, find: Find, *, as_json: bool) -> None:
-    with _connect(server, token, find, _Steps(shown=False)) as client:
+def status(server: Address | None, keys: Keys | None, find: Find, *, as_json: bool) -> None:
+    with _connect(server, keys, find, _Steps(shown=False)) as client:
         _, figures = client.status()
     formatting.show(formatting.to_json(figures, indent=2) if as_json else "\n".join(describe(figures)))
 

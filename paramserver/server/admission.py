@@ -8,7 +8,7 @@ from itertools import count
 from paramserver.core.modes import Mode, Pushes
 from paramserver.protocol import limits
 from paramserver.protocol.manifest import model_difference
-from paramserver.protocol.messages import Hello, Payload, TensorSpec, Welcome
+from paramserver.protocol.messages import Goodbye, Hello, Payload, TensorSpec, Welcome
 from paramserver.protocol.release import PYTHON
 from paramserver.protocol.text import printable
 from paramserver.protocol.transport import shared_memory
@@ -33,8 +33,11 @@ class Admission:
         self._new_ids = count()
         self._run = secrets.token_bytes(16)
 
-    def welcome(self, hello: Hello, connected: int) -> Welcome | str:
+    def welcome(self, hello: Hello, connected: int) -> Welcome | Goodbye | str:
         """The welcome, or the reason to refuse."""
+        # A process that holds an earlier run's code must not count as one of this run's workers, even for a moment.
+        if hello.python and hello.run not in (b"", self._run):
+            return Goodbye()
         if connected >= limits.WORKERS:
             return f"the run already has {limits.WORKERS} workers, which is the limit."
         if reason := self._mismatch(hello):

@@ -243,6 +243,9 @@ class Listener:
         if isinstance(welcome, str):
             self._refuse(route, f'Worker "{name_of(hello)}"', welcome)
             return
+        if isinstance(welcome, messages.Goodbye):
+            self._transmit(route, welcome)
+            return
         channel = Channel(partial(self._transmit, route), self._largest, admits_all=False, peer_admits_all=True)
         channel.shares_memory = welcome.shares_memory
         now = time.perf_counter()

@@ -10,6 +10,9 @@ from paramserver.protocol.transport.addresses import Address
 _GREETING = b"\xff" + bytes(8) + b"\x7f\x03"
 """The opening of a ZMTP 3 greeting. The other side answers with the whole of its own, which names its security."""
 
+PARALLEL_ID = b"parallel"
+"""The routing id of a `parallel` server. ZeroMQ greets with its length, so a peer that is refused can be told why."""
+
 
 class PortState(Enum):
     """From the least to the most promising."""
@@ -58,6 +61,16 @@ def probe_port(address: Address, timeout: float) -> PortProbe:
         if probes[-1].answer is PortState.ENCRYPTED_ZMQ:
             break
     return max(probes, key=lambda probe_port: probe_port.answer.value)
+
+
+def greets_as_parallel(address: Address, timeout: float = 2.0) -> bool | None:
+    """None if it does not greet. Anyone can claim it, so it serves only to word a message."""
+    try:
+        with socket.create_connection(address, timeout) as connection, connection.makefile("rb") as stream:
+            signature = stream.read(10)
+    except OSError:
+        return None
+    return signature[8] == len(PARALLEL_ID) + 1 if len(signature) == 10 else None
 
 
 def _answer(address: Address, timeout: float) -> PortState:

@@ -12,6 +12,7 @@ from paramserver.protocol.errors import ProtocolError
 from paramserver.protocol.messages import Message
 from paramserver.protocol.transport.addresses import Address
 from paramserver.protocol.transport.keys import Keys
+from paramserver.protocol.transport.probe import PARALLEL_ID
 
 Socket = zmq.Socket[bytes]
 Context = zmq.Context[Socket]
@@ -54,6 +55,8 @@ def listen(context: Context, address: Address, keys: Keys) -> tuple[Socket, Sock
     router.curve_server = True
     router.curve_secretkey = keys.server_secret
     router.zap_domain = b"paramserver"
+    if keys.trusted:
+        router.routing_id = PARALLEL_ID
     router.bind(f"tcp://{address}")
     return router, admissions
 

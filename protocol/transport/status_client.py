@@ -1,5 +1,6 @@
 """A connection to a server that asks questions, and does not join the run."""
 
+import contextlib
 import json
 import time
 from collections import deque
@@ -17,7 +18,7 @@ from paramserver.protocol.release import RELEASE
 from paramserver.protocol.text import printable
 from paramserver.protocol.transport import sockets
 from paramserver.protocol.transport.addresses import Address
-from paramserver.protocol.transport.keys import HANDSHAKES_FOR_WRONG_TOKEN, Keys, WrongToken
+from paramserver.protocol.transport.keys import HANDSHAKES_FOR_WRONG_TOKEN, Keys, why_refused
 
 PATIENCE = 4.0
 
@@ -26,12 +27,14 @@ QUEUED_SECONDS = 0.04
 """The most that a probe keeps in flight beyond the round trip, which is all that it can delay a worker's message."""
 
 _SMALLEST_PIECE = 4 << 10
+_ASK_EVERY = 2.0
 
 
 class StatusClient:
     def __init__(self, address: Address, keys: Keys, patience: float = PATIENCE) -> None:
-        """Returns once the server has accepted the token. `address` has its name resolved."""
+        """Returns once the server has accepted the keys. `address` has its name resolved."""
         self.address, self._patience = address, patience
+        self._asked_at, self._answered, self._closed = 0.0, True, False
         self._context = sockets.Context()
         try:
             for _ in range(HANDSHAKES_FOR_WRONG_TOKEN):
@@ -41,7 +44,7 @@ class StatusClient:
                 if recv_monitor_message(self._monitor)["event"] == zmq.EVENT_HANDSHAKE_SUCCEEDED:
                     return
                 sockets.hang_up(self._dealer, self._monitor)
-            raise WrongToken.at(address)
+            raise why_refused(address, keys)
         except BaseException:
             self._context.destroy(0)
             raise
@@ -77,6 +80,17 @@ class StatusClient:
         return Error(
             f"The server at {self.address} sent {printable(what)}. Install the same paramserver on both machines."
         )
+
+    def present(self, silence: float) -> bool:
+        """Without waiting: whether the server is still there, and has left no question open for `silence` seconds."""
+        now = time.perf_counter()
+        self._closed = self._closed or bool(self._monitor.poll(0))
+        self._answered |= bool(list(sockets.waiting(self._dealer)))
+        if self._answered and now - self._asked_at > _ASK_EVERY:
+            self._asked_at, self._answered = now, False
+            with contextlib.suppress(Error):
+                self._send(messages.Probe())
+        return not self._closed and (self._answered or now - self._asked_at < silence)
 
     def status(self) -> tuple[str, dict[str, Any]]:
         """The server's release, and its figures."""

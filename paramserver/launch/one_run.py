@@ -1,0 +1,44 @@
+"""A worker with no script serves one run in this process: under `--once`, for a supervisor, or as a launcher's rank."""
+
+import importlib
+from collections.abc import Callable
+
+import torch
+
+from paramserver.launch.discovery import Finder
+from paramserver.protocol.errors import UsageError
+from paramserver.protocol.transport.addresses import Address
+from paramserver.protocol.transport.keys import Keys
+from paramserver.settings import Settings
+from paramserver.worker.calls import CallWorker
+
+
+def device_for(name: str | None) -> torch.device:
+    """It takes none of the device's memory, since the wait for a run may be long."""
+    if name is None:
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    kind, _, index = name.partition(":")
+    if kind == "cpu":
+        return torch.device("cpu")
+    counts = {each: getattr(torch, each).device_count() for each in ("cuda", "mps", "xpu")}
+    if int(index or 0) >= counts.get(kind, 0):
+        present = ["cpu", *(f"{each}:{number}" for each, count in counts.items() for number in range(count))]
+        raise UsageError(
+            f"--device {name} is not a device that torch {torch.__version__} finds on this machine. "
+            f"It finds: {', '.join(present)}."
+        )
+    return torch.device(name)
+
+
+def worker_for(settings: Settings, device: torch.device) -> CallWorker:
+    assert settings.trust
+    keys, server = Keys.from_key(settings.trust), settings.server
+    if device.index is not None and device.type != "mps":
+        getattr(torch, device.type).set_device(device)
+    locate: Callable[[], Address] = (lambda: server) if server else Finder(keys).locate
+    return CallWorker(locate, keys, name=settings.name, wait=settings.wait, threads=settings.threads, device=device)
+
+
+def warm_up() -> None:
+    """Torch imports this at the first operation that is watched, which would make the first answer seconds late."""
+    importlib.import_module("torch._dynamo")
