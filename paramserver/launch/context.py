@@ -63,6 +63,10 @@ class Launch:
     """Set by `join`."""
     parallel: Any = None
     """Set by `parallel`: its server."""
+    worked: bool = False
+    """Set by `parallel` on a rank that is not the server."""
+    trust_is_given: bool = False
+    """The ranks have the KEY of rank 0's user, and need none from the launcher."""
 
     def start_workers(self, info: ServerInfo) -> WorkerGroup:
         return (self.worker_group or Children)(self, info)

@@ -31,14 +31,20 @@ from paramserver.worker.threads import ThreadBudget
 log = logging.getLogger("paramserver")
 
 
-def check_workers(settings: Settings, launch: Launch | None) -> None:
+def check_workers(settings: Settings, launch: Launch | None, *, trusted: bool = False) -> None:
+    """`trusted` workers have no script, and the server computes too."""
     if settings.workers and not launch:
-        raise UsageError("`workers` starts copies of a script, so it needs `paramserver run` or `paramserver server`.")
-    if (
-        launch
-        and launch.command == "run"
-        and (needed := 1 if settings.min_workers is None else settings.min_workers) > settings.workers
-    ):
+        raise UsageError(
+            "`workers` starts processes for a script, so it needs `paramserver run` or `paramserver server`."
+        )
+    if not trusted and settings.min_workers == 0:
+        raise UsageError(
+            "--min-workers 0 is for parallel(). Under join() the server computes nothing, so it needs 1 or more."
+        )
+    if not trusted and settings.device:
+        raise UsageError("--device is for parallel(). Under join() each worker's script chooses its device. Drop it.")
+    needed = settings.min_workers or (0 if trusted else 1)
+    if launch and launch.command == "run" and needed > settings.workers:
         raise UsageError(f"`run` starts {settings.workers} workers and needs {needed}. Raise --workers.")
 
 
@@ -47,14 +53,13 @@ class Host:
         self,
         settings: Settings,
         launch: Launch | None,
-        directory: Path,
         figures: Figures,
         *,
         keys: Keys,
         admission: Admission,
         largest_bucket: int,
     ) -> None:
-        """It listens from here on. Others learn of it with `invite`."""
+        """It listens from here on. Others learn of it with `invite`, and `record` gives it a run directory."""
         self.mode = MODES[settings.mode]
         self.closed_to_others = launch is not None and launch.command == "run"
         self.peers: dict[int, Connection] = {}
@@ -62,32 +67,52 @@ class Host:
         self.children: WorkerGroup | None = None
         self.compression = Compression(settings.compress, local=self.mode.pushes is Pushes.MOVES)
         self.monitor = Monitor(figures, self.mode, self.compression, settings.local_steps)
-        self._settings, self._launch, self._directory = settings, launch, directory
+        self.reporter: Reporter | None = None
+        self._settings, self._launch = settings, launch
+        self._invitation: tuple[str, list[str]] | None = None
+        """The secret, and the workers' command."""
         self._announcement: Announcement | None = None
         self._machine = shared_memory.machine()
         self._machines: Counter[str] = Counter()
         self._server_computes = False
-        with ExitStack() as undo:
-            self.reporter = Reporter(self.monitor, directory, figures.version, settings)
-            undo.push(lambda kind, failure, traceback: self.reporter.close(failure))
-            self.listener = Listener(settings.bind, keys, admission, largest_bucket)
-            undo.pop_all()
-        self.listener.inquiries.figures = lambda: to_json(self.reporter.status())
+        self.listener = Listener(settings.bind, keys, admission, largest_bucket)
+        self.listener.inquiries.figures = self._status
         self.address = self.listener.address
         self._threads = ThreadBudget(settings.threads)
 
+    def _status(self) -> str:
+        reporter = self.reporter
+        return to_json(reporter.status() if reporter else self.monitor.snapshot() | {"advice": [], "logged": {}})
+
+    def record(self, directory: Path, version: int, settings: Settings) -> Reporter:
+        """Its files and its page appear once workers have been invited, so a run that cannot begin leaves none."""
+        self.reporter = Reporter(self.monitor, directory, version, settings)
+        log.info("Run directory: %s", directory, extra=UNLISTED)
+        self._start_record()
+        return self.reporter
+
+    def _start_record(self) -> None:
+        if self.reporter and self._invitation:
+            secret, command = self._invitation
+            self.reporter.start([secret], command)
+
+    def end_record(self, error: BaseException | None) -> None:
+        reporter, self.reporter = self.reporter, None
+        if reporter:
+            reporter.close(error)
+
     def invite(self, secret: str, worker_arguments: Sequence[str], *, trusted: bool = False) -> None:
-        """Print the workers' command, announce the server, start its own workers with `secret`, and open the page."""
+        """Print the workers' command, announce the server, and start its own workers with `secret`."""
         command = self._print_worker_command(worker_arguments)
         if not self.closed_to_others:
             self._announcement = Announcement(self.address)
         if self._launch:
             info = ServerInfo(self._settings, self.address, secret, self.listener.connected, trusted)
             self.children = self._launch.start_workers(info)
-        self.reporter.start([secret], command)
+        self._invitation = secret, command
+        self._start_record()
 
     def _print_worker_command(self, arguments: Sequence[str]) -> list[str]:
-        log.info("Run directory: %s", self._directory, extra=UNLISTED)
         if self.closed_to_others:
             return []
         found = interfaces.reachable_at(self.address)
@@ -137,10 +162,11 @@ class Host:
             if self._announcement:
                 steps.callback(self._announcement.close)
             # The run has failed too if its last checkpoint has.
-            steps.push(lambda kind, failure, traceback: self.reporter.close(error or failure))
+            steps.push(lambda kind, failure, traceback: self.end_record(error or failure))
             if last_steps:
                 steps.enter_context(last_steps)
-            steps.callback(self.reporter.pause)
+            if self.reporter:
+                steps.callback(self.reporter.pause)
             self.listener.close(self._goodbye_for(error))
 
     def _goodbye_for(self, error: BaseException | None) -> Goodbye | None:

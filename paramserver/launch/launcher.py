@@ -14,6 +14,8 @@ class Launcher(ABC):
     name: str
     rank_variable: str
     size_variable: str
+    counts: tuple[str, ...]
+    """The variables from which a training library would learn of the other ranks."""
 
     def __init__(self) -> None:
         self.size = self.number(self.size_variable, least=1)
@@ -38,6 +40,11 @@ class Launcher(ABC):
             raise UsageError(f"{variable} needs a whole number from {least} to {most:,}, and is {text!r}.")
         return int(text)
 
+    @classmethod
+    def hide_other_ranks(cls) -> None:
+        """They do not run the rest of the script, so a library that looked for them would wait for ever."""
+        os.environ.update({variable: "1" for variable in cls.counts if variable in os.environ})
+
     @abstractmethod
     def on_one_machine(self) -> bool: ...
 
@@ -55,7 +62,7 @@ class Launcher(ABC):
 
     @abstractmethod
     def publish(self, server: Address, token: str) -> None:
-        """The token is empty if the user gave one, which then stays off the launcher's channel."""
+        """`token` may be a KEY. It is empty if the user gave one, which then stays off the launcher's channel."""
 
     def withdraw(self) -> None:  # noqa: B027
         """The server has stopped."""

@@ -1,24 +1,52 @@
-"""Gives each rank of a launcher its role: rank 0 serves, and the others work."""
+"""Gives a process its role. Among a launcher's ranks, rank 0 serves and the others work."""
 
 import logging
+import os
+import sys
 import time
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
+
+import torch
 
 from paramserver import settings as options
+from paramserver.launch import context, one_run
 from paramserver.launch.context import Launch, ServerInfo
 from paramserver.launch.launcher import Launcher
 from paramserver.launch.slurm import Slurm
 from paramserver.launch.torchrun import Torchrun
+from paramserver.monitor import console
 from paramserver.protocol import system
 from paramserver.protocol.errors import UsageError
 from paramserver.protocol.transport.addresses import Address
+from paramserver.protocol.transport.keys import WrongToken
 
 log = logging.getLogger("paramserver")
 
 _NEW_WAIT = 5.0
 """The server asks after its workers only while it lacks some, so a pause this long means that it has trained since."""
+
+_STALE_KEY = 10.0
+"""Seconds from a restarted server's first refusal to its publishing its KEY, at most."""
+
+
+def choose_settings(script: dict[str, Any], *, trusted: bool = False) -> options.Settings:
+    """For `join`, or with `trusted` for `parallel`, according to how the script was started."""
+    started = context.current
+    if started and started.command == "server":
+        _refuse_second_server()
+    role_is_open = (started.command == "run" and not started.worker_group) if started else "role" not in script
+    if role_is_open and (launcher := find_launcher()):
+        console.show_log()
+        context.current = started or Launch("run", {"role": "server"}, list(sys.argv))
+        return _settings_for(launcher, context.current, script, trusted)
+    if started and started.command == "run":
+        script = {"workers": 2} | script
+    settings = options.combine(script, started.flags if started else {})
+    if settings.role:
+        console.show_log()
+    return settings
 
 
 def find_launcher() -> Launcher | None:
@@ -30,7 +58,7 @@ def find_launcher() -> Launcher | None:
     return launcher if launcher and launcher.size > 1 else None
 
 
-def refuse_second_server() -> None:
+def _refuse_second_server() -> None:
     if (launcher := find_launcher()) and launcher.rank:
         raise UsageError(
             f"{launcher.rank_variable} is {launcher.rank}, so `paramserver server` would start a server for each "
@@ -38,13 +66,18 @@ def refuse_second_server() -> None:
         )
 
 
-def settings_for(launcher: Launcher, started: Launch, script: dict[str, Any]) -> options.Settings:
+def _settings_for(launcher: Launcher, started: Launch, script: dict[str, Any], trusted: bool) -> options.Settings:
     """The ranks take the place of the workers that `paramserver run` would start."""
     flags = {name: value for name, value in started.flags.items() if name != "bind"}
     bind = Address("127.0.0.1" if launcher.on_one_machine() else "0.0.0.0", 0)
     defaults = {"bind": bind, "workers": launcher.size - 1, "threads": launcher.threads()}
     settings = options.combine(defaults | script, flags | {"role": "server"})
     _check(launcher, settings)
+    if trusted:
+        _refuse_process_group()
+        started.trust_is_given = bool(settings.trust)
+    if launcher.rank and trusted:
+        _work(launcher, started, settings)
     if launcher.rank:
         server, token = launcher.look_up(settings.bind, settings.wait)
         if not (settings.token or token):
@@ -52,11 +85,47 @@ def settings_for(launcher: Launcher, started: Launch, script: dict[str, Any]) ->
         return replace(settings, role="worker", server=server, token=settings.token or token)
     started.worker_group = partial(Ranks, launcher)
     port = launcher.port(settings.wait)
+    if trusted:
+        for kind in (Torchrun, Slurm):
+            kind.hide_other_ranks()
     return replace(
         settings,
         bind=Address(settings.bind.host, settings.bind.port or port),
         run_dir=settings.run_dir or launcher.run_dir(started.argv),
     )
+
+
+def _refuse_process_group() -> None:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        raise UsageError(
+            "torch.distributed has been started, but under parallel() only rank 0 goes on with the script. Drop "
+            "init_process_group, DDP and DistributedSampler, and call parallel() before making TrainingArguments or "
+            "an Accelerator."
+        )
+
+
+def _work(launcher: Launcher, started: Launch, settings: options.Settings) -> NoReturn:
+    """Under `parallel` this rank leaves the script here, and runs the code that rank 0 sends."""
+    started.worked, name = True, settings.device
+    if name in (None, "cuda") and os.environ.get("LOCAL_RANK", "").isdecimal() and torch.cuda.is_available():
+        name = f"cuda:{int(os.environ['LOCAL_RANK']) % torch.cuda.device_count()}"
+    device = one_run.device_for(name)
+    one_run.warm_up()
+    server, key = launcher.look_up(settings.bind, settings.wait)
+    while True:
+        if not (settings.trust or key):
+            raise UsageError("Rank 0 was given a KEY, and this rank was not. Set PARAMSERVER_TRUST on every node.")
+        try:
+            one_run.worker_for(replace(settings, server=server, trust=settings.trust or key), device).serve()
+            raise SystemExit(0)
+        except WrongToken:
+            # torchrun's store outlives a restart, so this may have been the KEY of the server before.
+            refused, deadline = key, time.perf_counter() + _STALE_KEY
+            while key == refused:
+                if settings.trust or time.perf_counter() > deadline:
+                    raise
+                time.sleep(0.05)
+                server, key = launcher.look_up(settings.bind, settings.wait)
 
 
 def _check(launcher: Launcher, settings: options.Settings) -> None:
@@ -85,7 +154,8 @@ class Ranks:
         self._count, self._wait = info.settings.workers, info.settings.wait
         self._connected = 0
         self._since = self._asked = time.perf_counter()
-        launcher.publish(info.server, "" if info.settings.token else info.token)
+        given = info.settings.trust if info.trusted else info.settings.token
+        launcher.publish(info.server, "" if given else info.token)
         log.info("Rank 0 of %s serves, and waits for the %d that work.", launcher.name, self._count)
         try:
             # A run may be over at once, if it resumes finished. A rank that missed it would wait in vain, and fail.

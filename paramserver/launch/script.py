@@ -21,7 +21,7 @@ def run_script(started: context.Launch) -> int:
     if not script.is_file():
         raise UsageError(
             f"There is no script {started.argv[0]!r} in {Path.cwd()}. Check its name, and put options before it. "
-            "Each machine needs its own copy."
+            "Under join(), each machine needs its own copy."
         )
     is_child = os.environ.pop(context.CHILD, None) is not None
     if is_child:
@@ -42,10 +42,15 @@ def run_script(started: context.Launch) -> int:
     finally:
         with ExitStack() as closing:
             if started.parallel:
-                closing.callback(started.parallel.close, ending)
+                # The run has failed too if its last checkpoint has.
+                closing.push(lambda kind, failure, trace: started.parallel.close(ending or failure))
             if started.run:
                 started.run._close(ending)
-    if not status and not started.run and not started.parallel and not (ending and _asked_for_help(started.argv)):
+    if (
+        not status
+        and not (started.run or started.parallel or started.worked)
+        and not (ending and _asked_for_help(started.argv))
+    ):
         raise UsageError(
             f"{script} ended without calling paramserver.join(model, optimizer) or paramserver.parallel(model), so "
             "nothing was shared. The README shows the lines to add."

@@ -26,6 +26,7 @@ def _typed_into_shell() -> bool:
 
 class Slurm(Launcher):
     name, rank_variable, size_variable = "srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS"
+    counts = ("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS", "SLURM_NTASKS_PER_NODE", "SLURM_NNODES", "PMI_SIZE")
 
     @staticmethod
     def present() -> bool:
@@ -51,7 +52,9 @@ class Slurm(Launcher):
 
     def publish(self, server: Address, token: str) -> None:
         if not (found := interfaces.reachable_at(server)):
-            raise Error("This node has no address that the other tasks could reach. Give join() one, as bind='HOST:0'.")
+            raise Error(
+                "This node has no address that the other tasks could reach. Give the script one, as bind='HOST:0'."
+            )
         try:
             # Only its owner can read a temporary file.
             with tempfile.NamedTemporaryFile(dir=self._file.parent, prefix=self._file.name, delete=False) as draft:

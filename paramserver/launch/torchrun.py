@@ -18,6 +18,7 @@ _SERVER, _RUN_DIR = "paramserver/server", "paramserver/run_dir"
 
 class Torchrun(Launcher):
     name, rank_variable, size_variable = "torchrun", "RANK", "WORLD_SIZE"
+    counts = ("WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE", "ROLE_WORLD_SIZE")
     _store: Any
 
     @staticmethod

@@ -14,6 +14,7 @@ from paramserver.loops import checks
 from paramserver.loops.roles.server import ServerRole
 from paramserver.loops.roles.worker import connect, goodbye_for
 from paramserver.loops.run import choose_settings, join
+from paramserver.parallel import hosting
 from paramserver.protocol.errors import UsageError
 from paramserver.protocol.tensors.optimizers import Optimizers
 from paramserver.worker.loading import Feed
@@ -160,6 +161,8 @@ class Worker:
 
 
 def _check_role(role: str, settings: dict[str, Any]) -> None:
+    if hosting.current:
+        raise UsageError(f"This process serves parallel(), so it cannot make a {role.title()} too. Use join().")
     started_as = context.current.flags["role"] if context.current else settings.get("role", role)
     if started_as != role:
         raise UsageError(

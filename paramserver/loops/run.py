@@ -20,8 +20,10 @@ from paramserver.loops import checks
 from paramserver.loops.roles.alone import Alone
 from paramserver.loops.roles.base import Role
 from paramserver.loops.roles.server import ServerRole
+from paramserver.loops.roles.spread import Spread
 from paramserver.loops.roles.worker import WorkerRole
 from paramserver.monitor import console
+from paramserver.parallel import hosting
 from paramserver.protocol import system
 from paramserver.protocol.errors import Error, UsageError
 from paramserver.server.state import TrainingState
@@ -46,7 +48,8 @@ def join(
     The server steps `step_scheduler` with each update and clips the averaged gradient to `clip_norm`. `state` is
     checkpointed, and restored in place. `settings` are the command line's options, which override them.
     """
-    chosen = choose_settings(settings)
+    script = _script_settings(settings)
+    chosen = hosting.current.settings if hosting.current else ranks.choose_settings(script)
     earlier: Run | None = getattr(_latest, "run", None)
     # A notebook's cell that is run again must get back the port, the run directory and the optimizer.
     if earlier and (chosen.role or earlier._holds_resources or earlier._store.model.model is model):
@@ -54,13 +57,18 @@ def join(
             earlier._close(KeyboardInterrupt() if earlier._loop_open or earlier._epoch_broken else None)
         except Error as error:
             console.log.error("%s", error)
-    run = _latest.run = Run(checks.checked_state(model, optimizer, step_scheduler, clip_norm, state), chosen)
+    store = checks.checked_state(model, optimizer, step_scheduler, clip_norm, state)
+    run = _latest.run = Run(store, hosting.current.join(script) if hosting.current else chosen)
     if context.current:
         context.current.run = run
     return run
 
 
 def choose_settings(keywords: dict[str, Any]) -> options.Settings:
+    return ranks.choose_settings(_script_settings(keywords))
+
+
+def _script_settings(keywords: dict[str, Any]) -> dict[str, Any]:
     console.plain_errors()
     started = context.current
     if started and started.run:
@@ -68,20 +76,9 @@ def choose_settings(keywords: dict[str, Any]) -> options.Settings:
             "join() was called twice. Started by `paramserver` or a launcher, a script is one run: start it once for "
             "each model, or train in stages with several loops of one run."
         )
-    script = options.from_keywords(keywords)
-    if started and started.command == "server":
-        ranks.refuse_second_server()
-    role_is_open = (started.command == "run" and not started.worker_group) if started else "role" not in script
-    if role_is_open and (launcher := ranks.find_launcher()):
-        console.show_log()
-        context.current = started or context.Launch("run", {"role": "server"}, list(sys.argv))
-        return ranks.settings_for(launcher, context.current, script)
-    if started and started.command == "run":
-        script = {"workers": 2} | script
-    settings = options.combine(script, started.flags if started else {})
-    if settings.role:
-        console.show_log()
-    return settings
+    script = hosting.left_for_join | options.from_keywords(keywords)
+    hosting.left_for_join.clear()
+    return script
 
 
 class Run:
@@ -101,7 +98,9 @@ class Run:
             self._interrupts = Interrupts(active=self._holds_resources)
             undo.callback(self._interrupts.release)
             self._role: Role
-            if settings.role == "server":
+            if settings.role == "server" and hosting.current:
+                self._role = Spread(store, settings, self._interrupts, hosting.current)
+            elif settings.role == "server":
                 self._role = ServerRole(store, settings, self._interrupts, context.current)
             elif settings.role == "worker":
                 self._role = WorkerRole(store.model, store.optimizers, settings)

@@ -33,14 +33,17 @@ log = logging.getLogger("paramserver")
 
 
 class Alone(Role):
-    def __init__(self, store: TrainingState, settings: Settings, interrupts: Interrupts) -> None:
+    def __init__(
+        self, store: TrainingState, settings: Settings, interrupts: Interrupts, *, owns_directory: bool = True
+    ) -> None:
         self.figures = self._store = store
         self.seed = torch.initial_seed() % 2**31
         self._interrupts = interrupts
-        self._directory = RunDir(settings.run_dir) if settings.run_dir else None
+        self._checkpoints, own = bool(settings.run_dir), settings.run_dir if owns_directory else None
+        self._directory = RunDir(own) if own else None
         try:
             self._tracker = LoopTracker(store, settings.run_dir, settings.checkpoint_every, interrupts)
-            self._recorder = settings.run_dir and Recorder(settings.run_dir, store.version, settings)
+            self._recorder = own and Recorder(own, store.version, settings)
         except BaseException:
             if self._directory:
                 self._directory.close(unused=True)
@@ -120,7 +123,7 @@ class Alone(Role):
         store, weight = self._store, self._average.weight
         means, totals, self._totals = self._average.take(), self._totals, Totals()
         # Bad gradients show in the next loss, so only a checkpoint is worth a pass over them.
-        sound = math.isfinite(totals.loss) and (not self._directory or all(map(buckets.finite, means.values())))
+        sound = math.isfinite(totals.loss) and (not self._checkpoints or all(map(buckets.finite, means.values())))
         if weight and not sound:
             where = (
                 f" on the sample indices {open_loop.order.at(task.turns[0])}" if open_loop.order.work.portable else ""

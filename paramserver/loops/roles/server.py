@@ -62,14 +62,14 @@ class ServerRole(Role):
             host = self._host = Host(
                 settings,
                 launch,
-                self._directory.path,
                 store,
                 keys=Keys.from_token(self.token),
                 admission=Admission(store.model.manifest, mode, seed, settings.timeout, store.clip_norm, shared),
                 largest_bucket=limits.bucket_bytes(store.model.nbytes),
             )
             undo.push(lambda kind, error, traceback: host.close(error))
-            self._monitor, self._reporter, self.address = host.monitor, host.reporter, host.address
+            self._monitor, self.address = host.monitor, host.address
+            self._reporter = host.record(self._directory.path, store.version, settings)
             host.listener.schedule.model_bytes = store.model.nbytes
             host.monitor.shapes = [(tuple(store.model[i].shape), store.model[i].dtype) for i in store.trained()]
             token = [f"--token={self.token}"] if self.token.startswith("-") else ["--token", self.token]
@@ -149,8 +149,12 @@ class ServerRole(Role):
             self._host.close(error, last_steps)
         finally:
             self._directory.close()
-        if error and self.figures.version and self._tracker.writer and self._tracker.writer.version is not None:
-            path = self._directory.path
-            flag = system.command_line(["--run-dir", path])
-            how = f"the same options and {flag}" if self._launch else f"run_dir={path.as_posix()!r}"
-            log.info("To resume, start again with %s", how)
+        if error and self.figures.version:
+            say_how_to_resume(self._tracker, self._directory.path, by_command=self._launch is not None)
+
+
+def say_how_to_resume(tracker: LoopTracker, path: Path, *, by_command: bool) -> None:
+    if tracker.writer and tracker.writer.version is not None:
+        flag = system.command_line(["--run-dir", path])
+        how = f"the same options and {flag}" if by_command else f"run_dir={path.as_posix()!r}"
+        log.info("To resume, start again with %s", how)
