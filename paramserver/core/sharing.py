@@ -5,17 +5,14 @@ cannot see everything, so whole steps are timed too, with and without workers, a
 """
 
 from collections import defaultdict, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from statistics import median
-from typing import NamedTuple
 
-from paramserver.core import speed
-from paramserver.core.speed import Speed
+from paramserver.core import splitting
+from paramserver.core.splitting import SERVER, Cost, Split, even_split
 from paramserver.core.work import WorkerId
 
-SERVER = -1
-
-STEADY = 1.02
+STEADY = 1.01
 """Shares change only for more than this gain, since steady shapes keep kernels and compiled graphs."""
 
 JUDGED_AFTER = 3
@@ -33,29 +30,14 @@ TIMED_CALLS = 6
 WORTH_SPREADING = 1.02
 
 
-class Cost:
-    """One machine's timings of both halves."""
+WORTH_LEAVING_OUT = 1.04
+"""Workers that share a link's limit all end at about the same time, and noise must not choose among them."""
 
-    def __init__(self) -> None:
-        self.forward, self.backward = Speed(), Speed()
-        self.rests_until: float | None = None
+CHOICE_LASTS = 0.1
+"""Seconds for each machine. Choosing shares takes time too, so quick steps do not each choose anew."""
 
-    def whole(self) -> Speed:
-        total = Speed()
-        total.per_sample = self.forward.per_sample + self.backward.per_sample
-        total.transfer = self.forward.transfer + self.backward.transfer
-        return total
-
-
-class Split(NamedTuple):
-    own: int
-    workers: dict[WorkerId, int]
-
-
-def even_split(samples: int, least: int, workers: Sequence[WorkerId]) -> Split:
-    used = workers[: max(0, samples // least - 1)]
-    each, extra = divmod(samples, len(used) + 1)
-    return Split(each + (extra > 0), {worker: each + (extra > place) for place, worker in enumerate(used, 1)})
+_UNTIMED = Cost()
+_UNTIMED.forward.per_sample = 1.0
 
 
 class Sharing:
@@ -71,6 +53,8 @@ class Sharing:
         self._trial: int | None = None
         """The calls left in a trial of the way that seemed slower."""
         self._offered: set[WorkerId] = set()
+        self._choices: dict[tuple[int, ...], tuple[Split, float]] = {}
+        """The latest, by what was asked, with the time until which it lasts."""
 
     @property
     def samples(self) -> int:
@@ -140,47 +124,42 @@ class Sharing:
         alone, spread = self.period(spread=False), self._periods[True]
         return bool(alone and len(spread) >= 2 and min(spread) > 2 * alone)
 
-    def _speed(self, machine: WorkerId) -> Speed:
+    def _cost(self, machine: WorkerId) -> Cost:
         """One that has not been timed is taken to be like the server."""
-        own, whole = self.costs[SERVER].whole(), self.costs[machine].whole()
-        own.per_sample = own.per_sample or 1.0
-        return whole if whole.per_sample else own
+        timed = (self.costs[each] for each in (machine, SERVER) if self.costs[each].forward.measurements)
+        return next(timed, _UNTIMED)
 
     def _finish(self, split: Split) -> float:
-        return max(self._speed(machine).seconds(size) for machine, size in {SERVER: split.own, **split.workers}.items())
+        return splitting.seconds(split, {each: self._cost(each) for each in (SERVER, *split.workers)})
 
     def _by_cost(self, samples: int, least: int, workers: Sequence[WorkerId], now: float) -> Split:
+        asked = samples, least, *workers
+        split, until = self._choices.get(asked, (self.split, now))
+        if now >= until or self._calls < TIMED_CALLS:
+            split = self._choose(samples, least, workers, now)
+            self._choices = {asked: (split, now + CHOICE_LASTS * (1 + len(workers)))}
+        return split
+
+    def _choose(self, samples: int, least: int, workers: Sequence[WorkerId], now: float) -> Split:
         for worker in workers:
             if (until := self.costs[worker].rests_until) is not None and now >= until:
                 self.costs[worker] = Cost()
-        speeds = {each: self._speed(each) for each in (SERVER, *workers) if self.costs[each].rests_until is None}
-        while len(speeds) > 1:
-            worst = max(speeds.keys() - {SERVER}, key=lambda worker: speeds[worker].seconds(least))
-            without = speed.finish_time(samples, [each for worker, each in speeds.items() if worker != worst])
-            loss = speeds[worst].seconds(least) - without
-            # One that is far off need not be measured again to be sure.
-            judged = self.costs[worst].forward.measurements >= (JUDGED_AFTER if loss < 3 * without else 1)
-            if len(speeds) * least <= samples:
-                if loss < 0 or not judged:
+        costs = {each: self._cost(each) for each in (SERVER, *workers) if self.costs[each].rests_until is None}
+        for worst in sorted(costs.keys() - {SERVER}, key=lambda worker: (-costs[worker].seconds(least), -worker)):
+            if len(costs) * least <= samples:
+                others = {each: cost for each, cost in costs.items() if each != worst}
+                without = self._finish(splitting.quickest(samples, least, others))
+                loss = costs[worst].seconds(least) - without
+                # One that is far off need not be measured again to be sure.
+                needed = JUDGED_AFTER if loss < 3 * without else 1
+                if loss + without < WORTH_LEAVING_OUT * without or self.costs[worst].forward.measurements < needed:
                     break
                 self.costs[worst].rests_until = now + max(SHORTEST_REST, RETRY_AFTER * loss)
-            del speeds[worst]
-        best = _balanced(samples, least, speeds)
+            del costs[worst]
+        best = splitting.quickest(samples, least, costs)
         for steady in (self.split, even_split(samples, least, list(best.workers))):
             fits = list(steady.workers) == list(best.workers) and steady.own + sum(steady.workers.values()) == samples
             if fits and min([steady.own, *steady.workers.values()]) >= least:  # noqa: SIM102
                 if self._finish(steady) <= STEADY * self._finish(best):
                     return steady
         return best
-
-
-def _balanced(samples: int, least: int, speeds: Mapping[WorkerId, Speed]) -> Split:
-    """Whole shares that end as nearly together as they can."""
-    finish = speed.finish_time(samples, list(speeds.values()))
-    sizes = {each: max(least, int((finish - cost.transfer) / cost.per_sample)) for each, cost in speeds.items()}
-    while (left := samples - sum(sizes.values())) != 0:
-        if left > 0:
-            sizes[min(sizes, key=lambda each: speeds[each].seconds(sizes[each] + 1))] += 1
-        else:
-            sizes[max(sizes, key=lambda each: (sizes[each] > least, speeds[each].seconds(sizes[each])))] -= 1
-    return Split(sizes.pop(SERVER), sizes)

@@ -1,7 +1,9 @@
 """What a parallel call needs of the machines. An engine moves bytes and tensors, and never looks inside them."""
 
+import contextlib
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -77,6 +79,7 @@ class RemoteCall(ABC):
 class Engine(ABC):
     even: bool
     """`--shares even`."""
+    untimed_seconds = 0.0
 
     @abstractmethod
     def untried(self, program: Program) -> list[WorkerId]:
@@ -92,6 +95,15 @@ class Engine(ABC):
     @abstractmethod
     def has_workers(self) -> bool:
         """Quick. While it is false, nothing need be pickled or checked."""
+
+    @contextlib.contextmanager
+    def untimed(self) -> Iterator[None]:
+        """Around a check or a trial, which must not make its step look slow."""
+        began = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.untimed_seconds += time.perf_counter() - began
 
     @abstractmethod
     def plan(self, program: Program, kind: Hashable, samples: int, least: int) -> Plan:

@@ -10,7 +10,8 @@ import torch
 
 from paramserver.core.coordinator import EVEN_SLACK
 from paramserver.core.cost import Links, exchange_seconds
-from paramserver.core.sharing import SERVER, Sharing, even_split
+from paramserver.core.sharing import Sharing
+from paramserver.core.splitting import SERVER, even_split
 from paramserver.launch.hosting import Host
 from paramserver.monitor.formatting import duration
 from paramserver.parallel.engine import Engine, Plan, Program, RemoteCall, WorkerId
@@ -119,7 +120,7 @@ class NetworkEngine(Engine):
     def plan(self, program: Program, kind: Hashable, samples: int, least: int) -> Plan:
         with self._shared.lock:
             self._force.catch_up()
-            now, kinds = time.perf_counter(), self._sharings[program.target]
+            now, kinds = time.perf_counter() - self.untimed_seconds, self._sharings[program.target]
             sharing = self._sharing = kinds[kind] = kinds.pop(kind) if kind in kinds else Sharing()
             if len(kinds) > KINDS:
                 del kinds[next(iter(kinds))]
@@ -152,7 +153,7 @@ class NetworkEngine(Engine):
         times = self._calls_at[program.target]
         if len(times) > 1:
             return (times[-1] - times[0]) / (len(times) - 1)
-        return time.perf_counter() - times[0] if times else None
+        return time.perf_counter() - self.untimed_seconds - times[0] if times else None
 
     def _link_allows(self, peer: Connection, program: Program) -> bool:
         """Weights come before forward and gradients after it, so no step is shorter than their time on the link."""

@@ -8,8 +8,9 @@ from functools import partial
 from paramserver.core.calls import Half
 from paramserver.core.coordinator import EVEN_SLACK, LATENESS_SLACK
 from paramserver.core.cost import exchange_seconds
-from paramserver.core.sharing import SERVER, Cost, Sharing
+from paramserver.core.sharing import Sharing
 from paramserver.core.speed import REMEMBERED, Speed
+from paramserver.core.splitting import SERVER, Cost, HalfSpeed
 from paramserver.core.work import Lease, WorkerId
 from paramserver.parallel.engine import Program, Pushes, RemoteCall, Unanswered
 from paramserver.parallel.exchange import Exchange
@@ -55,7 +56,7 @@ class NetworkCall(RemoteCall):
         self._forward = Half()
         self._exchange: Exchange | None = None
         self._asked: list[WorkerId] = []
-        self._began = self._sent = 0.0
+        self._began = self._sent = self._packed = 0.0
         self._busy: dict[WorkerId, float] = {}
 
     # Forward
@@ -90,6 +91,7 @@ class NetworkCall(RemoteCall):
         delivery.send({peer: half.leases[worker].id for worker, peer in self._peers.items()})
         replicas.publisher.settle()
         self._began, self._sent = time.perf_counter(), size
+        self._packed = min(peer.link_bytes(0, size)[1] for peer in self._peers.values())
 
     def outputs(self) -> dict[WorkerId, Bundle | Unanswered]:
         with self._shared.lock:
@@ -111,6 +113,7 @@ class NetworkCall(RemoteCall):
             order = force.replicas.gradient_order
             dense = {} if self._scheme else {key: expected[key].like for key in order if key in expected}
             self._sent = sum(like.nbytes for like in (dense or program.differentiable).values())
+            self._packed = min((peer.link_bytes(self._sent, 0)[0] for peer in self._peers.values()), default=0.0)
             layout = layout_for(dense, bucket_bytes(self._sent))
             if layout and (chain := self._chain(self._sent)):
                 leases = [exchange.half.leases[member.id].id for member in chain.members]
@@ -172,7 +175,7 @@ class NetworkCall(RemoteCall):
             self._force.on_answer[peer] = partial(_time_if_late, lease, half(self._sharing.costs[peer.id]))
         self._force.listener.send(peer, order, bucket)
 
-    def _wait(self, half: Callable[[Cost], Speed]) -> Exchange:
+    def _wait(self, half: Callable[[Cost], HalfSpeed]) -> Exchange:
         exchange, sharing = self._exchange, self._sharing
         assert exchange
         own = time.perf_counter() - self._began
@@ -181,7 +184,7 @@ class NetworkCall(RemoteCall):
         self._force.wait_until(lambda: not exchange.half.awaited)
         self._exchange = None
         if sharing and exchange.half.leases:
-            half(sharing.costs[SERVER]).record(self._own, own, 0.0, 0.0)
+            half(sharing.costs[SERVER]).timed(self._own, own, 0.0, 0.0)
             chained = {member.id for member in exchange.sum.chain.members} if exchange.sum else set()
             # A sum is whole only after its slowest member's answer, and that wait is no cost of the others.
             last = max((exchange.answered_at.get(worker, 0.0) for worker in chained), default=0.0)
@@ -189,7 +192,9 @@ class NetworkCall(RemoteCall):
                 worker, busy = lease.worker, exchange.busy(lease.worker)
                 waited = last - exchange.answered_at[worker] if worker in chained else 0.0
                 exposed = max(0.0, exchange.whole_at[worker] - waited - self._began - busy) if link.TRUE_COST else 0.0
-                half(sharing.costs[worker]).record(lease.task.size, busy, exposed, exposed)
+                peer = self._peers[worker]
+                wire = self._packed / peer.rate if link.OVERLAP and peer.remote and peer.rate else 0.0
+                half(sharing.costs[worker]).timed(lease.task.size, busy, exposed, wire)
                 self._busy[worker] = self._busy.get(worker, 0.0) + busy
         return exchange
 

@@ -1,5 +1,6 @@
 """Decides whether a call can be computed in shares, and has it computed. Any Doubt leaves everything as it was."""
 
+import contextlib
 import itertools
 import weakref
 from collections.abc import Callable, Hashable, Sequence
@@ -173,7 +174,8 @@ class Spreader:
         self._check(held, batch, groups, checks, conditions)
 
     def _check(self, held: Held, batch: Batch, groups: list[list[int]], checks: Checks, conditions: Conditions) -> None:
-        verdict = check.check(held, batch, groups, conditions, self._options)
+        with self._engine.untimed() if self._engine else contextlib.nullcontext():
+            verdict = check.check(held, batch, groups, conditions, self._options)
         verdict.buffers = merging.statistics(held.machine) | verdict.buffers
         checks.passed(checks.verdict.narrowed(verdict) if checks.verdict else verdict, held.tensors)
 
@@ -206,7 +208,9 @@ class Spreader:
         while True:
             if untried:
                 samples = check.few_samples(batch.size, self._options.max_share, checks.chance)[-1]
-                faults = trial.run(engine, program, untried, held, batch.piece(samples, held.state.names), conditions)
+                piece = batch.piece(samples, held.state.names)
+                with engine.untimed():
+                    faults = trial.run(engine, program, untried, held, piece, conditions)
                 late |= set(untried) - faults.keys()
                 for worker, fault in faults.items():
                     checks.tried.add(worker)

@@ -4,7 +4,8 @@ import time
 from collections import Counter, defaultdict, deque
 from typing import Any
 
-from paramserver.core.sharing import SERVER, Sharing
+from paramserver.core.sharing import Sharing
+from paramserver.core.splitting import SERVER
 from paramserver.monitor.status import Monitor
 from paramserver.protocol.tensors.average import Totals
 

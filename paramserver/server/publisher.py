@@ -188,7 +188,11 @@ class Publisher:
             if need == SET and packs and had >= 0 and self._has_differences(key):
                 needs[key] = DIFFERENCE if self._rebase(key, history.revision, bases.get(key)) else BASE
                 bases[key] = history.revision
-        groups = buckets.grouped({key: self._served(key).nbytes for key in needs}, least) if least else [list(needs)]
+        groups = [list(needs)]
+        if least:
+            # Cut from the end, so that a layer's small tensors come with its large one, and not with the next layer's.
+            sizes = {key: self._served(key).nbytes for key in reversed(needs)}
+            groups = [group[::-1] for group in reversed(buckets.grouped(sizes, least))]
         return [self._bucket(tuple((key, needs[key]) for key in group), shares_memory) for group in groups if group]
 
     def _has_differences(self, key: int) -> bool:

@@ -13,7 +13,8 @@ import pytest
 
 from paramserver.core import events as ev
 from paramserver.core.calls import Calls
-from paramserver.core.sharing import SERVER, Sharing
+from paramserver.core.sharing import Sharing
+from paramserver.core.splitting import SERVER
 from paramserver.core.work import TaskState
 
 SILENCE, SLACK = 0.6, 2.0

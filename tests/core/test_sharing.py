@@ -1,8 +1,12 @@
 """Shares of parallel calls follow their true cost, with a fake clock."""
 
+import random
+
 import pytest
 
-from paramserver.core.sharing import SERVER, Sharing, Split, even_split
+from paramserver.core import splitting
+from paramserver.core.sharing import Sharing
+from paramserver.core.splitting import SERVER, Cost, Split, even_split
 
 
 class Machines:
@@ -22,7 +26,7 @@ class Machines:
                 busy, transfer = self.fixed + self.costs[machine][0] * size, self.costs[machine][1]
                 times.append(busy + transfer)
                 if split.workers:
-                    self.sharing.costs[machine].forward.record(size, busy, transfer, transfer)
+                    self.sharing.costs[machine].forward.timed(size, busy, transfer, 0.0)
             self.now += max(times) + self.unseen * bool(split.workers)
         return (self.now - began) / steps
 
@@ -69,3 +73,29 @@ def test_a_long_step_is_seldom_spent_on_timing_the_server_alone():
     machines = Machines([(0.1, 0)] * 4, server=0.1)
     assert machines.train(100) == pytest.approx(2.0)
     assert machines.train(20_000) < 1.03 * 2.0
+
+
+def cost(forward, backward, *, exposed=(0, 0), wire=(0, 0), size=10):
+    made = Cost()
+    for half, each, beyond, link in zip((made.forward, made.backward), (forward, backward), exposed, wire, strict=True):
+        half.timed(size, each * size, beyond, link)
+    return made
+
+
+def test_workers_whose_link_binds_keep_the_samples_that_its_time_hides():
+    # 10 samples took 0.1 s of the 0.3 s that their weights took, so 30 would end no later.
+    costs = {SERVER: cost(0.01, 0)} | {worker: cost(0.01, 0, exposed=(0.2, 0), wire=(0.3, 0)) for worker in (0, 1)}
+    assert splitting.seconds(splitting.quickest(90, 1, costs), costs) == pytest.approx(0.3)
+
+
+def test_the_split_is_within_two_percent_of_the_best_of_all():
+    chance = random.Random(0)
+    for _ in range(40):
+        exposed, wire = ((chance.uniform(0, 0.3), chance.uniform(0, 0.3)) for _ in range(2))
+        costs = {
+            each: cost(speed, 2 * speed, **({} if each == SERVER else {"exposed": exposed, "wire": wire}))
+            for each, speed in ((each, chance.uniform(0.005, 0.03)) for each in (SERVER, 0, 1))
+        }
+        every = (Split(own, {0: first, 1: 48 - own - first}) for own in range(1, 47) for first in range(1, 48 - own))
+        best = min(splitting.seconds(split, costs) for split in every)
+        assert splitting.seconds(splitting.quickest(48, 1, costs), costs) <= 1.02 * best
