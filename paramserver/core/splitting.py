@@ -91,7 +91,9 @@ def quickest(samples: int, least: int, costs: Mapping[WorkerId, Cost]) -> Split:
     while step:
         best = min((own, own - step, own + step), key=time_with)
         own, step = best, step // 2 if best == own else step
-    return _polished(found[own][1], least, costs)
+    # Rounding makes the times of near shares uneven, so the best few are all worth a closer look.
+    polished = (_polished(found[own][1], least, costs) for own in sorted(found, key=time_with)[:3])
+    return min(polished, key=lambda split: seconds(split, costs))
 
 
 def _polished(split: Split, least: int, costs: Mapping[WorkerId, Cost]) -> Split:
