@@ -29,30 +29,25 @@ class _Unpickler(pickle.Unpickler):
         return self._tables[reference[0]][reference[1]]
 
 
-def _header(file: io.BytesIO) -> rebuild.Header:
-    header: rebuild.Header = pickle.load(file)
-    return header
-
-
-def missing_package(code: bytes, error: ModuleNotFoundError) -> str:
-    """The reason to give for a worker that lacks a module, with the server's version and the command to install it."""
-    advice = packages.how_to_install(error.name or "", _header(io.BytesIO(code)).packages)
-    return f"It lacks the module {error.name}. {advice}"
-
-
-def version_differences(code: bytes) -> list[str]:
-    """A phrase for each package of the target that has another version here than on the server."""
-    return packages.differences(_header(io.BytesIO(code)).packages)
+@contextlib.contextmanager
+def _naming_what_is_missing(header: rebuild.Header) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        advice = packages.how_to_install(error.name or "", header.packages)
+        raise ModuleNotFoundError(f"it lacks the module {error.name}. {advice}", name=error.name) from error
 
 
 class Executor:
     def __init__(self, code: bytes, tensors: Mapping[int, Tensor], device: torch.device) -> None:
         """It reads no tensor's values. The target's tensors are other objects on the same memory."""
         file = io.BytesIO(code)
-        self._header, self._device = _header(file), device
+        self._header: rebuild.Header = pickle.load(file)
+        self._device = device
         held = [rebuild.tensor(each, tensors[each.key]) for each in self._header.tensors]
         self._tables: dict[str, Sequence[Any]] = {"held": held, "device": [device], "generator": randomness.GLOBALS}
-        contents: rebuild.Contents = _Unpickler(file, self._tables).load()
+        with _naming_what_is_missing(self._header):
+            contents: rebuild.Contents = _Unpickler(file, self._tables).load()
         self._tables["shared"], self._imported = contents.shared, contents.imported
         for tensor, attributes in contents.attributes:
             vars(tensor).update(attributes)
@@ -73,7 +68,7 @@ class Executor:
         reentrant = False
         try:
             for piece in pieces:
-                with _importable(self._imported):
+                with _importable(self._imported), _naming_what_is_missing(self._header):
                     computed = (
                         self._try(piece, conditions) if conditions.constant else machine.forward(piece, conditions)
                     )

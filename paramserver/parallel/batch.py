@@ -1,7 +1,7 @@
 """Finds the batch in a call's arguments, and cuts it."""
 
 import inspect
-from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -61,7 +61,7 @@ class Batch:
         devices = (each.device for each in _leaves(self.roots) if isinstance(each, Tensor))
         return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
 
-    def kind(self, *, values: bool) -> Hashable:
+    def kind(self, *, values: bool) -> object:
         """What the check has to see once: the structure, and with `values` also the switches among the arguments."""
         return _kind(self.roots, self._cut, values)
 
@@ -170,7 +170,7 @@ def _pairs(given: Any, taken: Any, cut: Cut) -> Iterator[tuple[Any, Any]]:
         yield given, taken
 
 
-def _kind(value: Any, cut: Cut, values: bool) -> Hashable:
+def _kind(value: Any, cut: Cut, values: bool) -> object:
     if isinstance(value, Tensor):
         is_zero = values and value.ndim == 0 and is_dense(value) and not value.detach().any()
         return cut, value.ndim, value.dtype, value.requires_grad, is_zero

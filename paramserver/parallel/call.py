@@ -21,10 +21,11 @@ from paramserver.parallel.engine import Engine, Plan, Program, RemoteCall, Unans
 from paramserver.parallel.held import Held
 from paramserver.parallel.joining import Share
 from paramserver.parallel.options import Options
+from paramserver.parallel.report import Report
 from paramserver.parallel.tolerance import Tolerance, close, is_finite
 from paramserver.protocol.errors import Error, ProtocolError
 from paramserver.protocol.tensors.bundle import Bundle
-from paramserver.worker.shares import compute, graphs, randomness
+from paramserver.worker.shares import graphs, randomness
 from paramserver.worker.shares.answers import Answer, Seeds
 from paramserver.worker.shares.compute import Computed, Conditions, Piece
 from paramserver.worker.shares.doubt import Doubt
@@ -61,11 +62,18 @@ def _glance(tensor: Tensor) -> Tensor:
 
 class Call:
     def __init__(
-        self, held: Held, batch: Batch, conditions: Conditions, verdict: Verdict, plan: Plan, options: Options
+        self,
+        held: Held,
+        batch: Batch,
+        conditions: Conditions,
+        verdict: Verdict,
+        plan: Plan,
+        options: Options,
+        report: Report,
     ) -> None:
         self._held, self._conditions, self._verdict, self._options = held, conditions, verdict, options
         self._tolerance = Tolerance.of(verdict.dtypes, [held.device.type])
-        self._batch = batch
+        self._batch, self._report = batch, report
         self._parts: list[_Part] = []
         start = 0
         for worker, total in [(None, plan.own), *plan.workers.items()]:
@@ -77,6 +85,8 @@ class Call:
         self._shares = {worker: [part for part in self._parts if part.worker == worker] for worker in plan.workers}
         self._seeds: dict[_Part, dict[int, Tensor]] = {}
         self._asked: list[WorkerId] = []
+        self._restored: set[int] = set()
+        """The keys of the buffers that forward changed. For backward, each machine puts its own values back."""
         self.by_workers = 0
         """The samples whose outputs workers computed."""
 
@@ -90,7 +100,7 @@ class Call:
 
     def without_workers(self) -> "Call":
         plan = Plan(self._batch.size, {})
-        return Call(self._held, self._batch, self._conditions, self._verdict, plan, self._options)
+        return Call(self._held, self._batch, self._conditions, self._verdict, plan, self._options, self._report)
 
     def free(self) -> None:
         if self._remote is not None:
@@ -125,8 +135,8 @@ class Call:
         gradients = self._conditions.modes.gradients
         if gradients:
             self._moment = machine.moment(held.snapshot)
-            self._versions = [compute.version(each) for each in held.tensors if isinstance(each, torch.nn.Parameter)]
-        order = torch.autograd._get_sequence_nr()
+            self._versions, self._glimpses = held.versions(), held.glimpses()
+        order = torch._C._autograd._get_sequence_nr()
         own_parts = [part for part in parts if part.worker is None]
         live = len(own_parts) == 1
         own = machine.forward(parts[0].piece, self._conditions) if live else self._on_the_server(parts[0])
@@ -140,7 +150,9 @@ class Call:
         merging.refuse_unequal_changes(shares, self._verdict.harmless, self._tolerance.values)
         merged = {}
         if any(share.answer.buffers for share in shares):
-            merged = merging.merge(machine.buffers(), shares, self._verdict.buffers, self._tolerance)
+            buffers = machine.buffers()
+            merged = merging.merge(buffers, shares, self._verdict.buffers, self._tolerance)
+            self._restored = held.keys_of([buffers[name] for name in merged])
         if finite and not all(map(is_finite, merged.values())) and all(map(is_finite, machine.buffers().values())):
             raise joining.NotFinite("a buffer was not finite")
         if not (gradients and self._connect(parts[live:], shares[live:], order)):
@@ -184,7 +196,7 @@ class Call:
             self._tolerance = max(self._tolerance, Tolerance.of(self._verdict.dtypes, devices))
             for part, answer, of_part in zip(parts, reply.answers, tensors, strict=True):
                 results[part] = answer, of_part
-                part.repeats = not answer.drawn
+                part.repeats = not answer.drawn or set(devices) == {"cpu"}
                 self.by_workers += part.size
         return results
 
@@ -219,19 +231,21 @@ class Call:
         return True
 
     def send(self, seeds: Sequence[Tensor | None]) -> None:
-        self._seeds, self._asked = {}, []
+        self._seeds, self._asked, self._why_replayed = {}, [], "a worker was lost or late"
         for (part, index), seed in zip(self._outputs, seeds, strict=True):
             if seed is not None:
                 self._seeds.setdefault(part, {})[index] = seed
         self._retain = torch._C._autograd._get_current_graph_task_keep_graph()
         given = [seed for seed in seeds if seed is not None]
-        # Gradients that must themselves be differentiable, or that vmap has batched, need the server's own graph.
-        if (
-            self._remote is None
-            or torch.is_grad_enabled()
-            or any(map(torch._C._functorch.is_legacy_batchedtensor, given))
-        ):
+        if self._remote is None:
             return
+        if torch.is_grad_enabled() or any(map(torch._C._functorch.is_legacy_batchedtensor, given)):
+            self._why_replayed = "create_graph and batched gradients need the server's own graph"
+            return
+        if self._remote.overwritten() - self._restored:
+            self._why_replayed = "the target was called with other weights between forward and backward"
+            return
+        self._warn_of_changed_weights()
         bundles = {}
         for worker, parts in self._shares.items():
             mine = {
@@ -246,6 +260,15 @@ class Call:
         self._asked = list(bundles)
         if bundles:
             self._remote.backward(bundles)
+
+    def _warn_of_changed_weights(self) -> None:
+        """Torch raises for a change that it can see. After any other, it mixes old activations with new weights."""
+        held = self._held
+        if (glimpses := held.glimpses()) != self._glimpses:
+            states = zip(held.parameters, glimpses, self._glimpses, held.versions(), self._versions, strict=True)
+            for parameter, now, then, version, old in states:
+                if now != then and version == old:
+                    self._report.changed_before_backward(held.state.names[id(parameter)])
 
     def receive(self) -> list[Tensor | None]:
         seeds, self._seeds = self._seeds, {}
@@ -262,13 +285,13 @@ class Call:
         gradients = [total.take(tensor) for tensor in self._reached]
         # The graph did not show these, so they come from a backward inside backward, and arrive in the same way.
         if hidden := [(tensor, gradient) for tensor, gradient in total.rest() if tensor.requires_grad]:
-            torch.autograd.backward(*zip(*hidden, strict=True), retain_graph=True)
+            torch.autograd.backward([each[0] for each in hidden], [each[1] for each in hidden], retain_graph=True)
         return gradients
 
     def _add_pushes(self, total: "_Sum", seeds: Mapping[_Part, Mapping[int, Tensor]]) -> None:
         assert self._remote is not None and self._workers is not None
         pushes, by_key = self._remote.gradients(), self._workers.program.differentiable
-        found = [(by_key[key], gradient) for key, gradient in pushes.sums.items()]
+        found: list[tuple[Tensor, Tensor]] = []
         missing: dict[WorkerId, set[int]] = {}
         faults: dict[WorkerId, str | None] = {}
         sound = True
@@ -284,9 +307,11 @@ class Call:
                 ]
             except ProtocolError as error:
                 faults[worker], sound = str(error), False
-        if not (sound and all(is_finite(gradient) for _, gradient in found)):
-            found, missing = [], {worker: set() for worker in self._asked}
-        total.add_all(found)
+        if sound and all(is_finite(gradient) for _, gradient in found):
+            total.add_all([*((by_key[key], gradient) for key, gradient in pushes.sums.items()), *found])
+        else:
+            missing = {worker: set() for worker in self._asked}
+        self._why_replayed = "a worker was lost or late, or its gradient was not finite"
         for worker, counted in missing.items():
             for part in self._shares[worker]:
                 if part in seeds:
@@ -300,6 +325,8 @@ class Call:
         """Forward and backward on the server, with the target as the call found it."""
         held, machine, piece = self._held, self._held.machine, part.piece
         again = torch.is_grad_enabled()
+        if part.worker is not None:
+            self._report.replayed[self._why_replayed] += 1
         with self._moment.revisited(), held.isolated(piece.arguments, piece.inputs, connected=again) as leaves:
             computed = machine.forward(piece._replace(inputs=leaves[len(held.tensors) :]), self._conditions)
             self._refuse_another_result(part, computed)
@@ -316,8 +343,8 @@ class Call:
         return [(real, gradient) for (real, _), gradient in zip(pairs, found, strict=True) if gradient is not None]
 
     def _refuse_another_result(self, part: _Part, computed: Computed) -> None:
-        versions = [compute.version(each) for each in self._held.tensors if isinstance(each, torch.nn.Parameter)]
-        same = versions == self._versions and replies.differentiable(computed.answer.output) == list(part.glances)
+        differentiable = replies.differentiable(computed.answer.output)
+        same = self._held.versions() == self._versions and differentiable == list(part.glances)
         if same and part.repeats:
             slack = 10 * self._tolerance.values
             pairs = ((_glance(computed.tensors[index]), glance) for index, glance in part.glances.items())

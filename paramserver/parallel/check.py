@@ -58,7 +58,7 @@ def _common(old: dict[Any, list[Any]], new: dict[Any, list[Any]], name_of: Any) 
 
 def few_samples(size: int, most: int | None, chance: random.Random) -> list[list[int]]:
     """Two uneven shares. A share of one is avoided where possible, since `squeeze` drops its dimension."""
-    limit = min(size, max(most or size, 3))
+    limit = min(size, max(most or size, 2))
     sizes = (2, 3) if limit >= 5 else (1, 2) if limit >= 3 else (1, 1)
     chosen = sorted(chance.sample(range(size), sum(sizes)))
     return [chosen[: sizes[0]], chosen[sizes[0] :]]
@@ -190,8 +190,6 @@ def agree(
         other = wanted[expected.value]
         return close(tensors[found.value], other, tolerance, tolerance if other.numel() == 1 else 0.0)
     if isinstance(found.value, float) and isinstance(expected.value, float):
-        return close(
-            *(torch.tensor(each.value, dtype=torch.float64) for each in (found, expected)), tolerance, tolerance
-        )  # type: ignore[call-arg, arg-type]
+        return abs(found.value - expected.value) <= tolerance * (1 + abs(expected.value))
     pairs = zip(found.children, expected.children, strict=True)
     return found.value == expected.value and all(agree(a, tensors, b, wanted, tolerance) for a, b in pairs)

@@ -50,7 +50,10 @@ class Unanswered(NamedTuple):
 
 class Pushes(NamedTuple):
     sums: dict[int, Tensor]
-    """Summed over the workers, by key, each like its tensor and the caller's to keep. Some may be sparse."""
+    """Summed over the workers, by key, each like its tensor and the caller's to keep. Some may be sparse.
+
+    A share whose gradient is not finite counts as unanswered.
+    """
     replies: dict[WorkerId, Bundle | Unanswered]
     counted: dict[WorkerId, set[int]]
     """For each unanswered share, the keys whose gradient is in `sums` already. A replay must add only the others."""
@@ -62,6 +65,10 @@ class RemoteCall(ABC):
     @abstractmethod
     def outputs(self) -> dict[WorkerId, Bundle | Unanswered]:
         """Call it straight after computing the server's share, since that is how the server's speed is measured."""
+
+    @abstractmethod
+    def overwritten(self) -> set[int]:
+        """The keys of the program's tensors for which a later call has given workers other values."""
 
     @abstractmethod
     def backward(self, seeds: Mapping[WorkerId, Bundle]) -> None:

@@ -1,6 +1,7 @@
 """A target as it is now: what it holds, whether that has changed, and the program that workers get."""
 
 import contextlib
+import ctypes
 import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -39,6 +40,7 @@ class Held:
         self._odd = [tensor for tensor in state.tensors if not pickling.travels(tensor)]
         # Buffers come first, since a share reads them before it begins.
         self.tensors = sorted(filter(pickling.travels, state.tensors), key=lambda each: isinstance(each, nn.Parameter))
+        self.parameters = [each for each in self.tensors if isinstance(each, nn.Parameter)]
         self.device = next((each.device for each in self.tensors if each.device.type != "cpu"), device)
         self.machine = Machine(state, self.tensors, state.generators, self.device)
         self.snapshot = Snapshot(state)
@@ -56,6 +58,19 @@ class Held:
     def is_current(self, roots: dict[str, Any]) -> bool:
         same = list(map(id, roots.values())) == list(map(id, self.state.roots.values()))
         return same and self.snapshot.holds() and self._layouts == self._layouts_now()
+
+    def versions(self) -> list[int]:
+        return list(map(compute.version, self.parameters))
+
+    def glimpses(self) -> list[bytes]:
+        """The first bytes of each parameter. Reading those on another device would mean waiting for it."""
+        return [ctypes.string_at(p.data_ptr(), min(p.nbytes, 16)) if p.is_cpu else b"" for p in self.parameters]
+
+    def keys_of(self, tensors: Sequence[Tensor]) -> set[int]:
+        if self.keys is None:
+            return set()
+        wanted = set(map(id, tensors))
+        return {held.key for tensor, held in zip(self.tensors, self.keys.held, strict=True) if id(tensor) in wanted}
 
     def has_the_tensors_of(self, other: "Held") -> bool:
         return list(map(id, self.tensors)) == list(map(id, other.tensors))

@@ -158,9 +158,8 @@ class _Leaf:
             dim, outer = form
             if outer == 1:
                 return torch.cat(self.values, dim)
-            return torch.cat([value.unflatten(dim, (outer, -1)) for value in self.values], dim + 1).flatten(
-                dim, dim + 1
-            )
+            unflattened = [torch.unflatten(value, dim, (outer, -1)) for value in self.values]
+            return torch.cat(unflattened, dim + 1).flatten(dim, dim + 1)
         if rule.name == "same" and not (self.is_scalar and self.differentiable):
             return first
         if rule.name == "sum":
@@ -277,8 +276,19 @@ def join(template: Any, shares: Sequence[Share], rules: Rules, tolerance: Tolera
 
     With `finite`, a result that is not finite raises NotFinite.
     """
+    return _Joining(shares, rules, tolerance, finite).visit((), (), template, [share.answer.output for share in shares])
 
-    def visit(path: Path, names: Sequence[Any], template: Any, nodes: Sequence[Node]) -> Any:
+
+class _Joining(NamedTuple):
+    """Not a recursive closure, whose cycle would keep the graph and the workers' activations until a collection."""
+
+    shares: Sequence[Share]
+    rules: Rules
+    tolerance: Tolerance
+    finite: bool
+
+    def visit(self, path: Path, names: Sequence[Any], template: Any, nodes: Sequence[Node]) -> Any:
+        shares, rules, tolerance, finite = self
         first = nodes[0]
         if rules.get(path) == [Rule("items")]:
             if any(len(node.children) != share.size for node, share in zip(nodes, shares, strict=True)):
@@ -304,12 +314,12 @@ def join(template: Any, shares: Sequence[Share], rules: Rules, tolerance: Tolera
         if not first.children:
             return template
         parts = [
-            visit((*path, key), _inner_names(template, index, names), part, [each.children[index] for each in nodes])
+            self.visit(
+                (*path, key), _inner_names(template, index, names), part, [each.children[index] for each in nodes]
+            )
             for index, (key, part) in enumerate(zip(_keys(first), _parts(template), strict=True))
         ]
         return trees.rebuilt(template, parts)
-
-    return visit((), (), template, [share.answer.output for share in shares])
 
 
 def _join_leaf(path: Path, leaf: _Leaf, rules: Sequence[Rule]) -> Tensor:

@@ -63,7 +63,7 @@ def _base(views: Sequence[Tensor]) -> Tensor:
     start = (min(extent(view)[0] for view in views) - storage.data_ptr()) // widest * widest
     end = max(extent(view)[1] for view in views) - storage.data_ptr()
     empty = torch.empty(0, dtype=dtype, device=views[0].device)
-    return empty.set_(storage, start // dtype.itemsize, ((end - start) // dtype.itemsize,))
+    return empty.set_(storage, start // dtype.itemsize, ((end - start) // dtype.itemsize,), (1,))
 
 
 class Keys:
@@ -74,6 +74,7 @@ class Keys:
         """
         wanted: dict[Hashable, Tensor] = {}
         places: dict[int, tuple[Hashable, View | None]] = {}
+        identity: Hashable
         for group in _overlapping(tensors):
             first = tensors[group[0]]
             if len(group) == 1 and _fills_its_memory(first):

@@ -85,7 +85,7 @@ def merge(
         old = buffers[name].detach()
         values = _values(name, old, shares)
         first, *others = [_merged(rule, old, values, sizes, tolerance.values) for rule in rules.get(name, ())] or [None]
-        if first is None or not all(each is not None and close(each, first, 0.0) for each in others):
+        if first is None or not all(each is not None and _near(each, first, old, tolerance.values) for each in others):
             raise Undecided(f"the check cannot tell how the shares' changes to the buffer {name} add up", _REMEDY)
         new[name] = first
     return new

@@ -57,6 +57,7 @@ class NetworkCall(RemoteCall):
         self._exchange: Exchange | None = None
         self._asked: list[WorkerId] = []
         self._began = self._sent = self._packed = 0.0
+        self._publication = 0
         self._busy: dict[WorkerId, float] = {}
 
     # Forward
@@ -72,6 +73,7 @@ class NetworkCall(RemoteCall):
             return
         codec = self._host.compression.scheme
         keys = replicas.publish(program, codec.down if codec else None, exact=not self._sharing)
+        self._publication = replicas.publications
         lacking = {peer: replicas.publisher.lacking(peer.id, keys) for peer in self._peers.values()}
         needed = {peer: replicas.weights_for(peer, keys) for peer in self._peers.values()}
         size = max(link.link_bytes(peer, weights) for peer, weights in needed.items())
@@ -101,6 +103,11 @@ class NetworkCall(RemoteCall):
             return {worker: exchange.reply(worker) for worker in self._asked}
 
     # Backward
+
+    def overwritten(self) -> set[int]:
+        replicas = self._force.replicas
+        keys = self._program.tensors if replicas.publications > self._publication else ()
+        return {key for key in keys if replicas.changed_in.get(key, 0) > self._publication}
 
     def backward(self, seeds: Mapping[WorkerId, Bundle]) -> None:
         with self._shared.lock:

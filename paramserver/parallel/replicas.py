@@ -49,6 +49,9 @@ class Replicas:
         """By target."""
         self.gradient_order: dict[int, None] = {}
         """The keys of dense gradients, in the order that backward gives them."""
+        self.publications = 0
+        self.changed_in: dict[int, int] = {}
+        """By key, the latest publication that found the tensor changed."""
         self._listener = listener
         self._tensors: dict[int, Tensor] = {}
         self._programs: dict[int, Program] = {}
@@ -64,6 +67,8 @@ class Replicas:
         publisher = self.publisher
         publisher.compress(codec, {})
         changed = self._changes.since_last(program.tensors)
+        self.publications += 1
+        self.changed_in |= dict.fromkeys(changed, self.publications)
         mirrored = publisher.mirror.tensors if publisher.mirror else {}
         # Only what training moves is compressed, since later steps make up what a codec leaves out of that.
         lossy = {key for key in changed if codec and not exact and key in self.gradient_order}
@@ -117,7 +122,7 @@ class Replicas:
         self.publisher.forget(unused)
         self._changes.forget(unused)
         for key in unused:
-            del self._tensors[key]
+            del self._tensors[key], self.changed_in[key]
             self.gradient_order.pop(key, None)
         for peer in {peer for replicas in self.of.values() for peer in replicas}:
             self._listener.send(peer, messages.Free([], sorted(unused)))

@@ -23,6 +23,8 @@ class Report:
         self.name = name
         self.spread = self.samples = self.by_workers = 0
         self.whole: collections.Counter[str] = collections.Counter()
+        self.replayed: collections.Counter[str] = collections.Counter()
+        """Workers' shares that the server computed again for backward, by the reason."""
         self.nested = False
         self._said: set[str] = set()
 
@@ -86,6 +88,15 @@ class Report:
                 self.name,
             )
 
+    def changed_before_backward(self, parameter: str) -> None:
+        if self.once("changed"):
+            log.warning(
+                "%s was changed between forward and backward, by a fused optimizer or through .data. Workers use the "
+                "values that forward saw and the server uses the new ones, so the gradient may not be that of one "
+                "process. Call backward before changing it.",
+                parameter,
+            )
+
     def close(self) -> None:
         calls = self.spread + self.whole.total()
         if not calls:
@@ -100,5 +111,7 @@ class Report:
             return
         part = f", and workers computed {self.by_workers / self.samples:.0%} of their samples" if self.samples else ""
         reasons = "".join(f" {count:,} stayed on the server, because {why}." for why, count in self.whole.most_common())
+        for why, count in self.replayed.most_common():
+            reasons += f" For backward the server computed {counted(count, 'share')} again, because {why}."
         say = log.info if self.spread else log.warning
         say("%s: %s of %s spread%s.%s", self.name, f"{self.spread:,}", counted(calls, "call"), part, reasons)

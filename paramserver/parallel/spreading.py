@@ -130,7 +130,7 @@ class Spreader:
             raise Unready(self.why_alone)
         if normalizes:
             self._report.batch_norm()
-        call = Call(held, batch, conditions, checks.verdict, plan, options)
+        call = Call(held, batch, conditions, checks.verdict, plan, options, self._report)
         try:
             return self._forward(call, workers, over)
         except Undecided:
@@ -141,7 +141,7 @@ class Spreader:
             raise
         if workers:
             plan = workers.engine.plan(workers.program, kind.number, batch.size, least)
-        return self._forward(Call(held, batch, conditions, checks.verdict, plan, options), workers, over)
+        return self._forward(Call(held, batch, conditions, checks.verdict, plan, options, self._report), workers, over)
 
     def _forward(self, call: Call, workers: Workers | None, over: bool) -> tuple[Any, int]:
         self._calls.add(call)

@@ -1,10 +1,13 @@
 """An engine whose workers are Executors in this process, with their own copies of everything, and scripted faults."""
 
+import functools
+
 import torch
 
 from paramserver.parallel import target as targets
 from paramserver.parallel.engine import Engine, Plan, Pushes, RemoteCall, Unanswered
 from paramserver.parallel.options import Options
+from paramserver.parallel.tolerance import is_finite
 from paramserver.protocol.tensors.bundle import Bundle
 from paramserver.worker.executor import Executor
 
@@ -49,6 +52,8 @@ def as_a_worker(function, *args):
 class Call(RemoteCall):
     def __init__(self, engine, program, requests, trial):
         self.engine, self.replies, self.activations = engine, {}, {}
+        self.values = {key: tensor.detach().clone() for key, tensor in program.tensors.items()}
+        engine.published |= self.values
         for number, request in requests.items():
             worker = engine.workers[number]
             if worker.fault == "forward" and not trial:
@@ -67,6 +72,9 @@ class Call(RemoteCall):
         self.engine.events.append("outputs")
         return self.replies
 
+    def overwritten(self):
+        return {key for key, value in self.values.items() if not value.equal(self.engine.published[key])}
+
     def backward(self, seeds):
         self.engine.events.append("backward")
         self.pushes = Pushes({}, {}, {})
@@ -83,6 +91,8 @@ class Call(RemoteCall):
             reply = sent(as_a_worker(self.activations[number].backward, sent(bundle), emit))
             self.pushes.replies[number] = worker.tamper_gradients(reply, pushed)
             worker.backwards += 1
+            if not all(map(is_finite, pushed.values())):
+                pushed, self.pushes.replies[number] = {}, Unanswered()
             if worker.fault == "backward":
                 pushed = dict(list(pushed.items())[: len(pushed) // 2])
                 self.pushes.replies[number], self.pushes.counted[number] = Unanswered(), set(pushed)
@@ -102,10 +112,12 @@ class LocalEngine(Engine):
 
     def __init__(self, workers=2):
         self.workers = {number: Worker() for number in range(workers)}
-        self.approved, self.aside = set(), {}
+        self.approved, self.aside, self.published = set(), {}, {}
         self.records, self.events, self.calls, self.forgotten, self.reports = [], [], [], [], []
 
-    def parallel(self, target, **options):
+    def parallel(self, target=None, **options):
+        if target is None:
+            return functools.partial(self.parallel, **options)
         return targets.wrap(target, Options.checked(target, **options), self, self.reports.append)
 
     def untried(self, program):

@@ -153,9 +153,9 @@ class Machine:
                 watch.save(buffer)
         versions = [version(tensor) for tensor, _ in watched]
         before, given = Snapshot(state), Snapshot(arguments)
-        mode = constants.Constants() if conditions.constant else None
         try:
             with randomness.seeded(self.generators, conditions.seeds, piece.place) as drawn:
+                mode = constants.Constants(self.generators) if conditions.constant else None
                 output = self._run(arguments, conditions, watch, mode)
             if conditions.keep is not None:
                 output = keeping.kept(output, conditions.keep)
@@ -239,7 +239,7 @@ class Machine:
             stack.enter_context(conditions.modes._replace(autocast=None).applied(self.device))
             if conditions.constant:
                 stack.enter_context(randomness.seeded(self.generators, conditions.seeds, 0))
-                stack.enter_context(constants.Constants())
+                stack.enter_context(constants.Constants(self.generators))
             torch.autograd.backward(outputs, gradients, retain_graph=retain)
 
 

@@ -46,8 +46,11 @@ def _treatment(operation: Any) -> tuple[str, list[str], str | None] | None:
 
 
 class Constants(TorchDispatchMode):
-    def __init__(self) -> None:
+    def __init__(self, generators: Sequence[Any]) -> None:
+        """`generators` have just been seeded for the share. The first is the device's own."""
         super().__init__()
+        self._default = generators[0]
+        self._seeds = {each._cdata: each.initial_seed() for each in generators if type(each) is type(self._default)}
         self.dtypes: set[torch.dtype] = set()
         """Of every result, since the coarsest decides how closely two computations can agree."""
 
@@ -59,13 +62,18 @@ class Constants(TorchDispatchMode):
                 self.dtypes.add(result.dtype)
             return result
         name, names, rate = treatment
+        given = dict(zip(names, args, strict=False)) | kwargs
+        generator = given.get("generator") or self._default
+        # With a seed of the target's own, every share would draw the same numbers, and the check has to see that.
+        if self._seeds.get(generator._cdata) != generator.initial_seed():
+            return func(*args, **kwargs)
         if rate:
             args = [0.0 if each == rate else value for each, value in zip(names, args, strict=False)]
             return func(*args, **(kwargs | {rate: 0.0} if rate in kwargs else kwargs))
         if name.startswith("native_dropout"):
             kept = args[0].clone()
             return (kept, torch.ones_like(kept, dtype=torch.bool)) if name == "native_dropout" else kept
-        value = _FILLS[name](dict(zip(names, args, strict=False)) | kwargs | {"overload": func._overloadname})
+        value = _FILLS[name](given | {"overload": func._overloadname})
         result = func(*args, **kwargs)
         return result.copy_(value) if isinstance(value, Tensor) else result.fill_(value)
 

@@ -42,5 +42,5 @@ def probe(output: Tensor, number: int) -> Tensor:
     places = torch.arange(min(output.numel(), _PERIOD), dtype=torch.int64, device="cpu") + 97 * number + 31
     values = (places * places * 2654435761 % _PERIOD).double() / _PERIOD * 2 - 1
     values = (values + 0.25 * values.sign()) / max(output.numel(), 1) ** 0.25
-    tiled = values.to(output.dtype).to(output.device).repeat(output.numel() // _PERIOD + 1)
+    tiled: Tensor = values.to(output.dtype).to(output.device).repeat(output.numel() // _PERIOD + 1)
     return tiled[: output.numel()].view(output.shape)

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 import xxhash
 
+from paramserver.worker.shares.doubt import Doubt
+
 GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 GLOBALS: tuple[Any, ...] = (torch.default_generator, random._inst, np.random.mtrand._rand)
 
@@ -64,6 +66,10 @@ def _digest(state: Any) -> int:
     return hash(state) % 2**64
 
 
+def _initial_seeds(sources: Sequence[Any]) -> list[int]:
+    return [each.initial_seed() for each in sources if isinstance(each, torch.Generator)]
+
+
 def seeds(sources: Sequence[Any]) -> list[int]:
     """Read without drawing, so that a target with nothing random leaves the script's random numbers as they were."""
     return [_digest(_get(generator)) for generator in sources]
@@ -85,8 +91,11 @@ def seeded(sources: Sequence[Any], call_seeds: Sequence[int], place: int) -> Ite
     for index, (generator, seed) in enumerate(zip(sources, call_seeds, strict=True)):
         _seed(generator, xxhash.xxh3_64_intdigest(f"{seed} {index} {place}".encode()) >> 1)
     start, drawn = seeds(sources), list[int]()
+    initial = _initial_seeds(sources)
     try:
         yield drawn
+        if _initial_seeds(sources) != initial:
+            raise Doubt("it seeds a random generator", "Seed it outside the target.")
         drawn += [index for index, end in enumerate(seeds(sources)) if end != start[index]]
     finally:
         for generator, state in zip(sources, states, strict=True):

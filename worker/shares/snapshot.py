@@ -48,6 +48,11 @@ def _same(old: Any, new: Any) -> bool:
     return old is new or (type(old) is type(new) and type(old) in PLAIN and old == new)
 
 
+def _is_compilers(key: Any) -> bool:
+    """`torch.compile` leaves notes for itself on tensors."""
+    return isinstance(key, str) and key.startswith("_dynamo")
+
+
 class Snapshot:
     def __init__(self, state: State) -> None:
         self._state = state
@@ -104,7 +109,7 @@ class Snapshot:
             found += [
                 Difference(state.name_of(holder, key), holder, key, new.get(key, ABSENT))
                 for key in old | new
-                if not _same(old.get(key, ABSENT), new.get(key, ABSENT))
+                if not _same(old.get(key, ABSENT), new.get(key, ABSENT)) and not _is_compilers(key)
             ]
         whole = [array for array, data, _ in self._arrays if _bytes(array) != data]
         whole += [thing for thing, data in self._opaque if _pickled(thing) != data]

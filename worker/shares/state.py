@@ -95,7 +95,7 @@ class State:
         self._hold(roots, "", "{1}")
         while self._queue:
             self._visit(*self._queue.popleft())
-        self.buffers = {
+        self.buffers: dict[str, tuple[dict[str, Any], str]] = {
             self.name_of(module._buffers, key): (module._buffers, key)
             for module in self.modules
             if isinstance(module._buffers, dict)

@@ -108,7 +108,7 @@ class Watch(TorchFunctionMode):
             self.saved[id(tensor)] = Saved.of(tensor)
 
     def _inspect(self, name: str, args: Any, kwargs: Any) -> None:
-        first = args[0] if args else next(iter(kwargs.values()), None)
+        first: Any = args[0] if args else next(iter(kwargs.values()), None)
         if name == "backward":
             self.stop(Doubt("it calls backward", "Return the loss, and call backward outside the target."))
         elif name in ("register_hook", "retain_grad", "register_post_accumulate_grad_hook"):

@@ -1,0 +1,107 @@
+"""Runs a case as plain PyTorch and with `parallel`, and compares both the results and who computed them."""
+
+import contextlib
+import random
+import re
+from typing import NamedTuple
+from unittest import mock
+
+import numpy as np
+import torch
+from torch import nn
+
+from paramserver.parallel import target
+
+
+class Case(NamedTuple):
+    run: object
+    """Given `parallel`, it returns tensors and numbers, nested in any way."""
+    stays: str | None
+    """A pattern for the reason why some calls stay on the server. With None, none may."""
+    spreads: bool
+    replays: bool
+    tolerance: float
+
+
+class Table(dict):
+    def __call__(self, run=None, *, stays=None, spreads=None, replays=False, tolerance=1e-9):
+        def add(run):
+            self[run.__name__] = Case(run, stays, stays is None if spreads is None else spreads, replays, tolerance)
+            return run
+
+        return add(run) if run else add
+
+
+@contextlib.contextmanager
+def float64():
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float64)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
+
+
+@contextlib.contextmanager
+def reports():
+    """Of the targets that are made within it."""
+    made, real = [], target.Report
+    with mock.patch.object(target, "Report", lambda name: made.append(real(name)) or made[-1]):
+        yield made
+
+
+def plain(target=None, **_):
+    return plain if target is None else target
+
+
+def seeded(run, parallel):
+    torch.manual_seed(0), random.seed(0), np.random.seed(0)
+    return run(parallel)
+
+
+def compare(case, parallel):
+    with float64():
+        expected = seeded(case.run, plain)
+        with reports() as made:
+            found = seeded(case.run, parallel)
+    torch.testing.assert_close(found, expected, rtol=0, atol=case.tolerance, equal_nan=True)
+    causes = [cause for report in made for cause in report.whole]
+    assert bool(causes) == bool(case.stays) and all(re.search(case.stays, each) for each in causes), causes
+    for report in made:
+        if report.spread or report.whole or not report.nested:
+            assert bool(report.spread) == case.spreads, (report.name, report.spread, causes)
+            assert report.by_workers >= report.samples / 4, (report.by_workers, report.samples)
+    assert any(report.replayed for report in made) == case.replays
+
+
+def toy(samples=48):
+    x = torch.randn(samples, 6)
+    return x, x[:, :3].argmax(1)
+
+
+def batches(count=4, size=12):
+    x, y = toy(count * size)
+    return list(zip(x.split(size), y.split(size), strict=True))
+
+
+def mlp(outputs=3):
+    return nn.Sequential(nn.Linear(6, 16), nn.Tanh(), nn.Linear(16, outputs))
+
+
+def sgd(model, rate=0.1):
+    return torch.optim.SGD(model.parameters(), rate)
+
+
+def step(optimizer, loss):
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+    return loss.detach()
+
+
+def train(model, loss=None, data=None, optimizer=None):
+    """The plain loop. `loss` takes a batch, and is cross entropy unless given."""
+    optimizer = optimizer or sgd(model)
+    loss = loss or (lambda x, y: nn.functional.cross_entropy(model(x), y))
+    losses = [step(optimizer, loss(*batch)) for batch in (batches() if data is None else data)]
+    return losses, dict(model.state_dict())

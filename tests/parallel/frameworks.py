@@ -1,0 +1,188 @@
+"""Hugging Face's Trainer and Lightning's, each unchanged but for one call of `parallel`."""
+
+import tempfile
+
+import lightning
+import peft
+import psutil
+import torch
+import transformers
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import DataLoader, TensorDataset
+from transformers import Trainer, TrainerCallback, TrainingArguments
+
+from tests.parallel.comparing import Table, mlp, plain, toy, train
+
+case = Table()
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+
+
+def texts(count):
+    """Of different lengths, so that each share has another number of tokens."""
+    tokens, mask = torch.randint(1, 50, (count, 8)), torch.arange(8) < torch.randint(3, 9, (count, 1))
+    return [
+        {"input_ids": each * kept, "attention_mask": kept.long(), "labels": each.where(kept, -100)}
+        for each, kept in zip(tokens, mask, strict=True)
+    ]
+
+
+def classified(count):
+    return [each | {"labels": each["input_ids"][0] % 2} for each in texts(count)]
+
+
+def gpt(words=50):
+    none = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0, "bos_token_id": 0, "eos_token_id": 0}
+    config = transformers.GPT2Config(vocab_size=words, n_positions=16, n_embd=16, n_layer=1, n_head=2, **none)
+    return transformers.GPT2LMHeadModel(config)
+
+
+def bert():
+    sizes = {"vocab_size": 50, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    none = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
+    return transformers.BertForSequenceClassification(transformers.BertConfig(num_hidden_layers=1, **sizes, **none))
+
+
+def trainer(model, folder, training, evaluation=None, callbacks=(), **arguments):
+    usual = {"max_steps": 4, "per_device_train_batch_size": 8, "learning_rate": 1e-2, "save_strategy": "no"}
+    arguments = TrainingArguments(folder, use_cpu=True, report_to=[], disable_tqdm=True, **usual | arguments)
+    return Trainer(model, arguments, train_dataset=training, eval_dataset=evaluation, callbacks=list(callbacks))
+
+
+def accumulate_evaluate_and_resume(make, data, **more):
+    """`make` gives a new model. Its loss may be in float32, so the predictions are compared."""
+    training, evaluation = data(64), data(16)
+    options = {"gradient_accumulation_steps": 2, "eval_strategy": "steps", "save_strategy": "steps", "eval_steps": 2}
+    with tempfile.TemporaryDirectory() as folder:
+        trainers = []
+        for checkpoint in (None, f"{folder}/checkpoint-2"):
+            torch.manual_seed(0)
+            trainers.append(trainer(make(), folder, training, evaluation, save_steps=2, **options, **more))
+            trainers[-1].train(resume_from_checkpoint=checkpoint)
+        unbroken, resumed = (each.model.state_dict() for each in trainers)
+        return unbroken, resumed, trainers[1].predict(evaluation).predictions
+
+
+@case
+def trainer_with_a_mean_loss(parallel):
+    return accumulate_evaluate_and_resume(lambda: parallel(bert()), classified)
+
+
+@case
+def trainer_with_a_language_model(parallel):
+    return accumulate_evaluate_and_resume(lambda: parallel(gpt(), keep="loss"), texts)
+
+
+def with_lora(model):
+    return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", r=8, fan_in_fan_out=True))
+
+
+@case
+def trainer_with_lora(parallel):
+    return accumulate_evaluate_and_resume(lambda: parallel(with_lora(gpt()), keep="loss"), texts)
+
+
+@case
+def only_the_adapter_travels(parallel):
+    moved = []
+
+    class Counting(TrainerCallback):
+        def on_step_end(self, *_, **__):
+            counters = psutil.net_io_counters(pernic=True)["eth0"]
+            moved.append(counters.bytes_sent + counters.bytes_recv)
+
+    model = parallel(with_lora(gpt(words=10_000)), keep="loss")
+    with tempfile.TemporaryDirectory() as folder:
+        trainer(model, folder, texts(64), callbacks=[Counting()], max_steps=8).train()
+    adapter, backbone = (sum(p.nbytes for p in model.parameters() if p.requires_grad == is_) for is_ in (True, False))
+    if parallel is not plain:
+        assert 2 * adapter < (moved[-1] - moved[0]) / 7 < 2 * adapter + 10_000 < backbone / 50, (moved, adapter)
+    return model.state_dict()
+
+
+@case
+def trainer_with_checkpointing(parallel):
+    results = []
+    for reentrant in (False, True):
+        model, options = parallel(bert()), {"use_reentrant": reentrant}
+        with tempfile.TemporaryDirectory() as folder:
+            more = {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": options, "max_steps": 2}
+            trainer(model, folder, classified(16), **more).train()
+        results.append(model.state_dict())
+    return results
+
+
+@case
+def hidden_states_and_generation(parallel):
+    model, ids = parallel(gpt()), torch.randint(1, 50, (8, 4))
+    data = [[ids], [ids.flip(1)]]
+    trained = train(model, lambda x: model(x, output_hidden_states=True, use_cache=False).hidden_states[1].std(), data)
+    after = train(model, lambda x: model(x, use_cache=False).logits.square().mean(), data)
+    generate = parallel(lambda ids: model.generate(ids, min_new_tokens=3, max_new_tokens=3, pad_token_id=0))
+    model.eval()
+    return trained, after, generate(ids), generate(ids.flip(1))
+
+
+@case(stays="past_key_values.* cannot be joined")
+def a_generation_cache(parallel):
+    model = parallel(gpt())
+    return model(torch.randint(50, (8, 4))).logits.detach()
+
+
+@case(tolerance=2e-3)
+def trainer_in_bfloat16(parallel):
+    torch.set_default_dtype(torch.float32)
+    model = parallel(bert())
+    with tempfile.TemporaryDirectory() as folder:
+        trainer(model, folder, classified(32), bf16=True, optim="sgd", learning_rate=0.3).train()
+    torch.set_default_dtype(torch.float64)
+    return model.state_dict()
+
+
+class Classifier(lightning.LightningModule):
+    def __init__(self, width):
+        super().__init__()
+        self.save_hyperparameters()
+        self.net = nn.Sequential(mlp(width), nn.Linear(width, 3))
+
+    def forward(self, x):
+        return self.net(x)
+
+    def training_step(self, batch):
+        self.log("loss", loss := F.cross_entropy(self(batch[0]), batch[1]))
+        return loss
+
+    def validation_step(self, batch):
+        self.log("validation", F.cross_entropy(self(batch[0]), batch[1]))
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), 0.05)
+
+
+def fit(model, epochs, folder, checkpoint=None):
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
+    options = {"accumulate_grad_batches": 2, "gradient_clip_val": 0.5, "precision": "64-true"}
+    fitting = lightning.Trainer(max_epochs=epochs, default_root_dir=folder, **quiet, **options)
+    loaders = [DataLoader(TensorDataset(*toy(size)), 12, shuffle=size > 24) for size in (48, 24)]
+    fitting.fit(model, *loaders, ckpt_path=checkpoint)
+    return fitting
+
+
+@case
+def lightning_trainer(parallel):
+    with tempfile.TemporaryDirectory() as folder:
+        first = fit(parallel(Classifier(5)), 2, folder)
+        resumed = fit(parallel(Classifier(5)), 3, folder, first.checkpoint_callback.best_model_path)
+    return resumed.lightning_module.state_dict(), resumed.callback_metrics
+
+
+class Scheduled(Classifier):
+    def forward(self, x):
+        return self.net(x) * (1 + self.current_epoch)
+
+
+@case(stays=r"\._trainer, which pickling leaves out")
+def lightning_forward_that_reads_the_trainer(parallel):
+    with tempfile.TemporaryDirectory() as folder:
+        return fit(parallel(Scheduled(5)), 2, folder).lightning_module.state_dict()

@@ -1,0 +1,17 @@
+"""Every case, with workers in this process, whose shares are uneven and change from call to call."""
+
+import pytest
+
+from tests.parallel import habits, targets
+from tests.parallel.comparing import compare
+from tests.parallel.engine import LocalEngine
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*weight_norm.* is deprecated")
+CASES = habits.case | targets.case
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_result_is_plain_pytorchs(name):
+    engine = LocalEngine()
+    compare(CASES[name], engine.parallel)
+    assert not engine.aside

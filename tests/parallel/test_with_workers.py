@@ -1,0 +1,32 @@
+"""The cases with real worker processes. Many go through one run, since starting processes is most of the cost."""
+
+import json
+
+import pytest
+
+from tests.harness import ROOT
+
+SCRIPT = ROOT / "tests/parallel/run_cases.py"
+ENVIRONMENT = {"PYTHONPATH": ROOT}
+PATIENCE = 600
+pytestmark = pytest.mark.timeout(PATIENCE + 60)
+
+
+def passed(lab, server):
+    faults = json.loads((lab.folder / "faults.json").read_text())
+    assert not any(faults.values()), "\n".join(f"{name}: {fault}" for name, fault in faults.items() if fault)
+    assert "set aside" not in server.output, server.output
+    return len(faults)
+
+
+def test_every_habit_and_kind_of_target_in_one_run(lab):
+    argv = ["run", "--workers", 2, "--shares", "even", SCRIPT, "habits", "targets"]
+    server = lab.start("paramserver", *argv, env=ENVIRONMENT)
+    output = server.finish(PATIENCE)
+    assert passed(lab, server) > 80
+    assert "4 of 4 calls spread, and workers computed 67% of their samples" in output
+
+
+def test_trainers_across_hosts(lab, lan):
+    server, _ = lab.spread(SCRIPT, "frameworks", workers=1, lan=lan(2), env=ENVIRONMENT, timeout=PATIENCE)
+    assert passed(lab, server) >= 10
