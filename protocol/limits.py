@@ -25,6 +25,15 @@ TEXT_LENGTH = 2000
 
 WORKERS = 1024
 
+SAMPLES = 8
+"""That two machines compare for a loop."""
+
+CONSTANTS = 500
+"""A model's tensors that do not travel, and are compared."""
+
+MODULES, ARGUMENTS = 1000, 200
+"""Of a script, that are compared."""
+
 LOOKAHEAD = 32
 """Shares that a worker may learn of in advance."""
 

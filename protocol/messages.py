@@ -98,6 +98,32 @@ class Source(Struct, frozen=True):
     """A digest of which samples a Subset picks."""
 
 
+class Summary(Struct, array_like=True, frozen=True):
+    """Of an array. Two are the same if their figures are within the tolerance of each other."""
+
+    shape: Shape
+    figures: Annotated[tuple[float, ...], Meta(max_length=8)]
+    tolerance: float
+    shown: Annotated[str, Meta(max_length=limits.TEXT_LENGTH)]
+
+
+Summaries = dict[str, Summary]
+
+
+class Constants(Struct, frozen=True):
+    """The model's tensors that do not travel."""
+
+    tensors: Summaries = {}
+    changed: list[str] = []
+    """Since `join`."""
+
+
+class Script(Struct, frozen=True):
+    arguments: Annotated[list[str], Meta(max_length=limits.ARGUMENTS)]
+    modules: Annotated[dict[str, bytes], Meta(max_length=limits.MODULES)]
+    """For each, four bytes of digest for each line of code."""
+
+
 class Message(Struct, tag_field="type", tag=str.lower, omit_defaults=True):
     pass
 
@@ -241,6 +267,9 @@ class LoopOpened(Message):
     """The tensors in each parameter group."""
     frozen: list[Count]
     version: Count
+    samples: list[Any] = []
+    """The indices of those to summarize in Ready."""
+    constants: Constants = Constants()
 
 
 class LoopClosed(Message):
@@ -256,6 +285,9 @@ class Ready(Message):
     lookahead: Annotated[int, Meta(ge=0, le=limits.LOOKAHEAD)]
     digests: list[tuple[Count, bytes]] | None = None
     """Set if it does not hold what the server last sent: digests of its frozen tensors, to spare sending those."""
+    samples: Annotated[list[Summaries], Meta(max_length=limits.SAMPLES)] = []
+    script: Script | None = None
+    """Once on each connection."""
 
 
 class Compute(Carrier):
@@ -298,6 +330,8 @@ class Push(Carrier):
     """How many of the lease's turns it took, if the worker's own data ran out before the last."""
     absent: Keys = ()
     """The tensors of the lease's Summing that it has no gradient for."""
+    first_item: Annotated[bytes, Meta(max_length=16)] | None = None
+    """With own_data, a digest of the batch that the worker began this loop with."""
 
 
 class HandBack(Message):
@@ -368,9 +402,11 @@ class Answer(Carrier):
 
 
 class ScriptWarning(Message):
-    """Something in the worker's script that the person at the server should know of."""
+    """Something in the worker's script that the people at both machines should know of."""
 
     text: str
+    leaves: bool = False
+    """The worker is about to leave for this reason, which matters only if no other stays."""
 
 
 class Goodbye(Message):

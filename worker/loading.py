@@ -152,7 +152,7 @@ class ProcessFeed(LoaderFeed):
         self._asked: deque[Keys] = deque()
         self._to_ask: deque[Keys] = deque()
         requests = _requests(self._to_ask, self._asked)
-        self._batches: Iterator[Any] = iter(_rebuilt(loader, self._reader, requests, self._pin, prefetch_factor=1))
+        self._batches: Iterator[Any] = iter(rebuilt(loader, self._reader, requests, self._pin, prefetch_factor=1))
 
     def expect(self, pieces: Sequence[Keys]) -> None:
         asked = list(self._asked)
@@ -216,7 +216,7 @@ class OrderedFeed(LoaderFeed):
         self._states, self._count, self._recording = states, loader.num_workers, recording
         options = {"prefetch_factor": loader.prefetch_factor, "persistent_workers": loader.persistent_workers}
         seeds = torch.Generator().set_state(states.seeds)
-        self._loader = _rebuilt(loader, self._reader, self._requests, self._pin, generator=seeds, **options)
+        self._loader = rebuilt(loader, self._reader, self._requests, self._pin, generator=seeds, **options)
         self._batches: Iterator[Any] = iter(())
 
     def follow(self, pieces: Iterable[Keys]) -> None:
@@ -257,18 +257,18 @@ class _Recorded:
     state: Any
 
 
-def _rebuilt(loader: DataLoader[Any], reader: "_Reader", requests: Any, pin: bool, **options: Any) -> DataLoader[Any]:
+def rebuilt(loader: DataLoader[Any], reader: Dataset[Any], requests: Any, pin: bool, **options: Any) -> DataLoader[Any]:
+    """The loader's processes, with a `reader` of ours that holds its dataset as `dataset`."""
     return DataLoader(
         reader,
         batch_size=None,
         sampler=requests,
         collate_fn=_unchanged,
-        num_workers=loader.num_workers,
         pin_memory=pin,
         timeout=loader.timeout,
         worker_init_fn=partial(_start_process, loader.worker_init_fn),
         multiprocessing_context=loader.multiprocessing_context,
-        **options,
+        **{"num_workers": loader.num_workers} | options,
     )
 
 

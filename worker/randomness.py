@@ -30,6 +30,13 @@ def restore(state: dict[str, Any]) -> None:
     random.setstate(state["python"])
 
 
+def seed(number: int) -> None:
+    """The global generators that `capture` saves without `devices`."""
+    torch.default_generator.manual_seed(number)
+    np.random.seed(number)
+    random.seed(number)
+
+
 def state_of(generator: Any) -> tuple[str, Any]:
     """Its kind, and its state."""
     match generator:

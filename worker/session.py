@@ -13,9 +13,11 @@ from paramserver.protocol.tensors.average import LOSS, Totals
 from paramserver.protocol.tensors.buckets import SET, Item
 from paramserver.protocol.tensors.model import ModelTensors
 from paramserver.protocol.tensors.optimizers import Optimizers
+from paramserver.protocol.text import printable
 from paramserver.protocol.transport.addresses import Address
 from paramserver.protocol.transport.keys import Keys
 from paramserver.protocol.transport.memory import Bucket
+from paramserver.worker.experiment import samples
 from paramserver.worker.job import Job
 from paramserver.worker.link import ServerLink
 from paramserver.worker.loading import Feed, Turn
@@ -23,9 +25,10 @@ from paramserver.worker.pushing import Pusher
 from paramserver.worker.replica import Replica
 from paramserver.worker.report import Report
 from paramserver.worker.routines import Routine, routine_for
+from paramserver.worker.sources import Loop
 from paramserver.worker.state import Event, Instruction, Phase, RunOver, WorkerState
 from paramserver.worker.threads import ThreadBudget
-from paramserver.worker.watch import GradientWatch, OutsiderWatch, SettingsWatch, WeightWatch
+from paramserver.worker.watch.turn import Joined, TurnWatch
 
 log = logging.getLogger("paramserver")
 
@@ -44,14 +47,19 @@ class Session:
         name: str | None,
         wait: float,
         threads: int | None,
+        joined: Joined | None,
+        script: messages.Script | None,
     ) -> None:
         """Returns once the server has welcomed this worker."""
         self.state = WorkerState()
         self.totals = Totals()
         self._replica, self._optimizers = Replica(model), optimizers
         self._routine = Routine(self._replica, optimizers, None)
-        self._weights, self._gradients = WeightWatch(model), GradientWatch(model)
-        self._settings, self._outsiders = SettingsWatch(optimizers), OutsiderWatch(model)
+        self.watch = TurnWatch(model, optimizers, joined, self.warn)
+        self.warnings: list[str] = []
+        self._script, self._sampling = script, samples.Sampling()
+        self._first_item: bytes | None = None
+        self._awaits_first_item = False
         self._pusher = Pusher()
         self._threads = ThreadBudget(threads)
         self._held: dict[int, bytes] | None = None
@@ -86,10 +94,9 @@ class Session:
         for instruction in self.state.handle(Event.LOOP_WANTED):
             self._carry_out(instruction)
 
-    def pull(self, source: messages.Source | None, feed: Feed) -> Turn | None:
+    def pull(self, loop: Loop | None, feed: Feed) -> Turn | None:
         """The next turn of the loop that is open, or None once that is no longer so."""
-        self._warn(self._settings.check())
-        self._warn(self._outsiders.check())
+        self.watch.end_turn()
         prepared_at = 0.0
         while True:
             # Not before it has entered the loop that the script came here for.
@@ -98,7 +105,7 @@ class Session:
             for instruction in self.state.handle(Event.TURN_WANTED):
                 match instruction:
                     case Instruction.ENTER_LOOP:
-                        self._enter_loop(source, feed)
+                        self._enter_loop(loop, feed)
                     case Instruction.EXIT_LOOP:
                         self._exit_loop()
                         return None
@@ -120,7 +127,7 @@ class Session:
         """End the turn that `pull` began."""
         job = self._job
         assert job
-        self._warn(self._gradients.end_turn())
+        self.watch.before_step()
         gradients = self._replica.take_gradients()
         if report.weight:
             self._routine.collect(gradients, report.weight)
@@ -132,17 +139,21 @@ class Session:
         if not job.pieces:
             self._catch_up()
             self._computed()
+        self.watch.after_step()
 
-    def leave(self) -> None:
+    def leave(self, reason: str | None) -> None:
         """The script has broken out of its loop. If that was an exception, `close` follows in time to report it."""
+        self.watch.close()
+        if reason:
+            self._link.send(messages.ScriptWarning(reason, leaves=True))
         self.state = WorkerState(self.version, over=RunOver())
         self._link.leave(after=1.0)
 
     def close(self, goodbye: messages.Goodbye) -> None:
+        self.watch.close()
         self.state.handle(RunOver())
         self._link.close(goodbye)
         self._threads.release()
-        self._gradients.unhook()
 
     # What the server says
 
@@ -164,6 +175,8 @@ class Session:
                 self._connect(message, received.bucket)
             case messages.LoopClosed(metrics=metrics):
                 self.totals = Totals(metrics)
+            case messages.ScriptWarning(text):
+                self._note(printable(text))
             case messages.Compute():
                 self._job = Job(message, received.connection)
                 self._link.weights.expect(message.weights)
@@ -182,10 +195,14 @@ class Session:
         self._routine.clip_norm = welcome.clip_norm
         self._routine.connect(shared_weights)
 
-    def _warn(self, text: str | None) -> None:
-        if text:
-            log.warning("%s", text)
-            self._link.send(messages.ScriptWarning(text))
+    def warn(self, text: str) -> None:
+        self._note(text)
+        self._link.send(messages.ScriptWarning(text))
+
+    def _note(self, warning: str) -> None:
+        if warning not in self.warnings:
+            log.warning("%s", warning)
+            self.warnings.append(warning)
 
     # What the state machine decides
 
@@ -206,34 +223,37 @@ class Session:
                 message = messages.HandBack(job.lease.lease, busy=job.busy, samples=job.samples)
                 self._link.send(message, connection=job.connection)
 
-    def _enter_loop(self, source: messages.Source | None, feed: Feed) -> None:
+    def _enter_loop(self, loop: Loop | None, feed: Feed) -> None:
         opened = self.state.entered
         assert opened
         self._replica.model.check_unchanged()
         self._replica.follow(opened.groups, opened.frozen)
         self._routine.enter_loop(opened.groups)
-        self._outsiders.enter_loop()
+        self.watch.enter_loop(loop, opened, own_steps=self._routine.takes_steps)
+        self._first_item, self._awaits_first_item = None, bool(loop and loop.compare and loop.source.kind == "own")
         digests = None
         if self._held is None or self._held != self._replica.digests(self._held):
             digests = list(self._replica.digests(self._replica.frozen).items())
+        ready = messages.Ready(opened.position, loop.source if loop else None, feed.lookahead, digests)
+        ready.samples = self._sampling.take(loop, opened) if loop else []
+        ready.script = self._script if self._ready_on != self._link.connection else None
         self._ready_on = self._link.connection
-        self._link.send(messages.Ready(opened.position, source, feed.lookahead, digests))
+        self._link.send(ready)
 
     def _exit_loop(self) -> None:
-        self._weights.check(last=True)
+        self.watch.exit_loop()
         self._routine.exit_loop()
         if self._ready_on == self._link.connection:
             self._held = self._replica.digests(self._routine.held_for_server())
 
     def _load(self, job: Job) -> None:
         self._pusher.judged(job.lease.counted)
-        self._weights.check()
         self._routine.rewind()
         loaded = self._replica.load(job.weights)
         # The server cannot use their shared memory again until they are let go.
         job.weights.clear()
         if self.state.entered:
-            self._weights.written(self._routine.held_for_server(), [*loaded, *self._routine.stepped()])
+            self.watch.written(self._routine.held_for_server(), [*loaded, *self._routine.stepped()])
 
     def _begin(self, feed: Feed, prepared_at: float) -> None:
         job = self._job
@@ -258,18 +278,16 @@ class Session:
         job.samples += turn.samples
         if self._optimizers:
             self._optimizers.adopt(piece.rates)
-        self._settings.adopted()
-        self._outsiders.begin_turn()
+        if self._awaits_first_item:
+            self._first_item, self._awaits_first_item = samples.digest(turn.batch), False
         # A worker that steps on this one turn has the whole gradient of its step.
-        if not (self._routine.takes_steps and piece.ends_step):
-            self._gradients.begin_turn()
+        self.watch.begin_turn(whole_gradient=self._routine.takes_steps and piece.ends_step)
         return turn
 
     def _step(self, job: Job) -> bool:
         job.steps += 1
-        self._weights.check()
         sound = self._routine.end_turn()
-        self._weights.written(self._routine.held_for_server(), self._routine.stepped())
+        self.watch.written(self._routine.held_for_server(), self._routine.stepped())
         return sound
 
     def _computed(self) -> None:
@@ -281,6 +299,7 @@ class Session:
         means = {key: mean.to(model[key].dtype) for key, mean in self._routine.result().items()} if job.weight else {}
         push = messages.Push(lease.lease, job.weight, job.samples, job.totals.sums, job.busy, job.loading)
         push.turns = job.steps if job.pieces else None
+        push.first_item, self._first_item = self._first_item, None
         if lease.summing:
             push.absent = self._add_to_sum(lease.summing, job, means)
         items = (

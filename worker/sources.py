@@ -21,13 +21,16 @@ class Loop:
     data: Any = None
     limit: int | None = None
     max_share: int | None = None
+    compare: bool = True
 
     @classmethod
     def of_steps(cls, count: int) -> "Loop":
         return cls(Source("steps"), limit=whole_number("run.steps()", count, 0))
 
     @classmethod
-    def of_batches(cls, data: Any, limit: int | None, max_share: int | None, own_data: bool) -> "Loop":
+    def of_batches(
+        cls, data: Any, limit: int | None, max_share: int | None, own_data: bool, compare: bool = True
+    ) -> "Loop":
         source = _describe(data, own_data)
         if max_share is not None and source.kind != "batches":
             raise UsageError("max_share splits the batches of a DataLoader. These items go whole, so leave it out.")
@@ -36,6 +39,7 @@ class Loop:
             data,
             None if limit is None else whole_number("limit", limit, 0),
             None if max_share is None else whole_number("max_share", max_share, 1),
+            compare,
         )
 
 

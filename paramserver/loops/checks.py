@@ -8,19 +8,28 @@ from collections.abc import Sequence
 from numbers import Real
 from typing import Any
 
-import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from paramserver.protocol.errors import UsageError
+from paramserver.protocol.tensors import buckets
 from paramserver.protocol.tensors.model import ModelTensors
 from paramserver.protocol.tensors.optimizers import Optimizers
 from paramserver.server.state import TrainingState
-from paramserver.worker.watch import living
+from paramserver.worker.experiment.script import current_line
+from paramserver.worker.watch.gradients import living
+from paramserver.worker.watch.turn import OR_PARALLEL
 
 _LOOK_EVERY = 30.0
 """Seconds. A look through all objects takes about a twentieth of one."""
+
+_FEW_SKIPS = 4
+
+_ACCUMULATING = (
+    "To accumulate k batches, multiply batch_size by k and pass the old size as run.batches(loader, max_share=...). "
+    f"Then call run.step(loss) in every turn, and do not divide the loss by k. {OR_PARALLEL}"
+)
 
 
 def as_list(value: Any) -> list[Any]:
@@ -41,6 +50,11 @@ def checked_model(model: Any) -> ModelTensors:
             )
         if isinstance(module, nn.parallel.DistributedDataParallel) and module.process_group.size() > 1:
             raise UsageError("The model is wrapped in DistributedDataParallel. Pass the model itself to join().")
+    if any(hasattr(parameter, "grad_sample") for parameter in model.parameters()):
+        raise UsageError(
+            "The model keeps a gradient for each sample, as Opacus does for private training. Only their mean "
+            "reaches the server, unclipped, so the result would not be private. Train it without join()."
+        )
     return ModelTensors(model)
 
 
@@ -98,6 +112,11 @@ class Strays:
         for other in others:
             strange = [group for group in getattr(other, "param_groups", ()) if id(group) not in groups]
             held = {model.index_of(parameter) for group in strange for parameter in group["params"]} - {None}
+            if any(inner is own for inner in vars(other).values() for own in ours):
+                return (
+                    f"The {type(other).__name__} around this optimizer was not given to join(), so what it adds to a "
+                    f"step is left out. Pass it in place of the one inside it. {OR_PARALLEL}"
+                )
             if held & untrained if other in self._earlier else held:
                 return (
                     f"The {type(other).__name__} on this model was not given to join(), so it takes no steps. Pass "
@@ -124,9 +143,46 @@ def _with_children(schedulers: Sequence[Any]) -> list[Any]:
     return [each for top in schedulers for each in (top, *_with_children(getattr(top, "_schedulers", ())))]
 
 
-def refuse_scaled_gradients() -> None:
-    if any(scaler.is_enabled() and scaler._scale is not None for scaler in living(torch.amp.GradScaler)):
-        raise UsageError(
-            "A GradScaler has scaled the loss, and the server would step with the scaled gradients. Drop the scaler, "
-            "and use torch.autocast with dtype=torch.bfloat16, which needs none."
+def _gradients(model: ModelTensors) -> list[Tensor]:
+    return [gradient for index in model.parameters if (gradient := model[index].grad) is not None]
+
+
+def unanswered_turn(model: ModelTensors) -> UsageError:
+    remedy = _ACCUMULATING if _gradients(model) else "To leave a batch out, call run.skip() before the `continue`."
+    return UsageError(f"A turn of the loop ended without run.step(loss). {remedy}")
+
+
+class Skips:
+    """Warns of a loop that calls `skip` where it means to accumulate: it throws away half its gradients or more."""
+
+    def __init__(self, model: ModelTensors) -> None:
+        self._model = model
+        self.turns = self._discarded = 0
+        self._warned = False
+
+    def skipped(self) -> str | None:
+        self.turns += 1
+        if self._warned or not (gradients := _gradients(self._model)) or not all(map(buckets.finite, gradients)):
+            return None
+        self._discarded += 1
+        if self._discarded < _FEW_SKIPS or 2 * self._discarded < self.turns:
+            return None
+        self._warned = True
+        return f"{current_line()}: run.skip() throws away the gradient of most turns. {_ACCUMULATING}"
+
+
+def advice_on_failure(*, not_finite: bool, split: bool) -> str:
+    """`split` says that a turn gets only part of a batch."""
+    usual = "Look at the data, the script and the learning rate."
+    if not split:
+        return usual
+    if not_finite:
+        return (
+            f"{usual} If it trains on whole batches, its loss may be a mean over nothing in this share, as with "
+            "ignore_index or a mask. Pass that mean's denominator: run.step(loss, weight=(labels != -100).sum())."
         )
+    return (
+        f"{usual} If it trains on whole batches, the cause is that a turn gets only a share, whose size varies. For "
+        "pairs of samples, a fixed batch size or a state that goes from batch to batch, keep the plain loop, with "
+        "paramserver.parallel(model) in place of join()."
+    )

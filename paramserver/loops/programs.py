@@ -62,7 +62,8 @@ class Server:
         """Return once the workers have been through a DataLoader or a sequence, or have made `steps` updates."""
         if (source is None) == (steps is None):
             raise UsageError("serve() needs either a DataLoader or sequence, or steps=K.")
-        next(self._run.batches(source, limit=limit) if steps is None else self._run.steps(steps), None)
+        # Its source need only give the indices.
+        next(self._run.batches(source, limit=limit, compare=False) if steps is None else self._run.steps(steps), None)
 
     def close(self) -> None:
         self._run.close()
@@ -102,7 +103,6 @@ class Worker:
         self.worker_id, self.seed = self._session.worker_id, self._session.seed
         self._feed = Feed(chosen.max_share)
         self._share: Share | None = None
-        self._pushed = False
         if context.current:
             context.current.run = self
 
@@ -124,9 +124,6 @@ class Worker:
 
     def push(self, loss: Tensor | float, *, weight: Tensor | float | None = None, **metrics: Tensor | float) -> None:
         """Send the model's gradients, and clear them. The arguments are those of `Run.step`."""
-        if not self._pushed:
-            checks.refuse_scaled_gradients()
-            self._pushed = True
         self._answer(Report.checked(self._model, loss, weight, metrics, len(self._pulled().indices)))
 
     def skip(self) -> None:

@@ -10,6 +10,7 @@ from types import TracebackType
 from typing import Any, Self
 
 from torch import Tensor, nn
+from torch.amp import GradScaler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -30,6 +31,7 @@ from paramserver.server.state import TrainingState
 from paramserver.worker.loading import Turn
 from paramserver.worker.report import SKIP, Report
 from paramserver.worker.sources import Loop, whole_number
+from paramserver.worker.watch.gradients import living, refuse_scaled
 
 _latest = threading.local()
 
@@ -92,7 +94,7 @@ class Run:
         self._turn: Turn | None = None
         self._answered = self._loop_open = self._epoch_broken = self._closed = False
         self._stepped = False
-        self._strays = checks.Strays(store)
+        self._strays, self._skips = checks.Strays(store), checks.Skips(store.model)
         with ExitStack() as undo:
             undo.callback(store.optimizers.release)
             self._interrupts = Interrupts(active=self._holds_resources)
@@ -103,7 +105,7 @@ class Run:
             elif settings.role == "server":
                 self._role = ServerRole(store, settings, self._interrupts, context.current)
             elif settings.role == "worker":
-                self._role = WorkerRole(store.model, store.optimizers, settings)
+                self._role = WorkerRole(store, settings)
             else:
                 self._role = Alone(store, settings, self._interrupts)
             self._release = undo.pop_all()
@@ -113,6 +115,8 @@ class Run:
     @property
     def is_server(self) -> bool:
         """True where `model` holds the canonical weights: on the server, and when training alone."""
+        if self._turn:
+            self._role.asked_for_server()
         return self._role.is_server
 
     @property
@@ -160,13 +164,20 @@ class Run:
             self._epoch = None
 
     def batches(
-        self, source: Any, *, limit: int | None = None, max_share: int | None = None, own_data: bool = False
+        self,
+        source: Any,
+        *,
+        limit: int | None = None,
+        max_share: int | None = None,
+        own_data: bool = False,
+        compare: bool = True,
     ) -> Iterator[Any]:
         """This process's shares of `source`: a DataLoader, a sequence, or with `own_data` any iterable.
 
         On the server it yields nothing, and returns when the workers have done them all, or `limit` updates.
+        `compare=False` is for samples that are meant to differ between machines.
         """
-        return self._turns(Loop.of_batches(source, limit, max_share, own_data))
+        return self._turns(Loop.of_batches(source, limit, max_share, own_data, compare))
 
     def steps(self, k: int) -> Iterator[int]:
         """This process's turns in `k` more updates, for a loop with no dataset."""
@@ -184,10 +195,7 @@ class Run:
                     self._turn, self._answered = turn, False
                     yield turn.batch
                     if not self._answered:
-                        raise UsageError(
-                            "A turn of the loop ended without run.step(loss). Call it once in each turn, or "
-                            "run.skip() before a `continue`. To accumulate gradients, pass max_share to run.batches()."
-                        )
+                        raise checks.unanswered_turn(self._store.model)
         except BaseException as error:
             # Workers are waiting on this loop, and a notebook lives on after the exception.
             if isinstance(self._role, ServerRole):
@@ -210,14 +218,17 @@ class Run:
         `loss` is the mean over this share, and `weight` that mean's denominator: by default its sample count.
         """
         turn = self._open_turn()
-        if not self._stepped:
-            checks.refuse_scaled_gradients()
-            self._stepped = True
+        if not self._stepped and self._role.is_server:
+            refuse_scaled(living(GradScaler))
+        self._stepped = True
+        self._skips.turns += 1
         self._answer(Report.checked(self._store.model, loss, weight, metrics, turn.samples))
 
     def skip(self) -> None:
         """End this turn without adding anything to the update."""
         self._open_turn()
+        if warning := self._skips.skipped():
+            self._role.warn(warning)
         self._answer(SKIP)
 
     def _open_turn(self) -> Turn:
@@ -249,11 +260,12 @@ class Run:
         atexit.unregister(self._close_at_exit)
         if getattr(_latest, "run", None) is self:
             _latest.run = None
-        ran_on = self._epoch_broken and not (self._role.ended_script or error or sys.exception())
-        if context.current and ran_on and not self.is_server:
+        role = self._role
+        ran_on = (self._epoch_broken or role.broke_out) and not (role.ended_script or error or sys.exception())
+        if context.current and ran_on and not role.is_server:
             console.log.warning(
-                "This worker broke out of its last loop and ran the code after it, with weights that are not final. "
-                "Put that break under `if run.is_server`."
+                "This worker broke out of its last loop and ran the code after it, with weights that are not final. %s",
+                role.broke_out or "Put that break under `if run.is_server`.",
             )
         if isinstance(error, SystemExit) and not error.code:
             error = None

@@ -11,12 +11,13 @@ from paramserver.checkpoint.resuming import OpenLoop
 from paramserver.core import events as ev
 from paramserver.core.coordinator import Coordinator
 from paramserver.core.cost import Links, exchange_seconds
-from paramserver.core.work import Failure, Lease, Rules, Task
+from paramserver.core.work import Failure, Kind, Lease, Rules, Task
 from paramserver.launch.hosting import Host
+from paramserver.loops import checks
+from paramserver.loops.experiment import Experiment
 from paramserver.loops.publishing import ModelPublisher
 from paramserver.protocol import messages
 from paramserver.protocol.errors import Error, ProtocolError, WorkersMisuse
-from paramserver.protocol.manifest import source_difference
 from paramserver.protocol.tensors.average import LOSS, Totals
 from paramserver.protocol.text import printable
 from paramserver.protocol.transport.memory import Bucket
@@ -30,6 +31,7 @@ from paramserver.server.routes import Routes
 from paramserver.server.state import TrainingState
 from paramserver.server.summing import ChainSum, layout_for
 from paramserver.server.updates import UpdateRule
+from paramserver.worker.sources import Loop
 
 log = logging.getLogger("paramserver")
 
@@ -37,7 +39,9 @@ TICK = 0.05
 
 
 class Serving:
-    def __init__(self, store: TrainingState, host: Host, rule: UpdateRule, rules: Rules) -> None:
+    def __init__(
+        self, store: TrainingState, host: Host, rule: UpdateRule, rules: Rules, experiment: Experiment
+    ) -> None:
         self.core = Coordinator(host.mode.policy, rules, version=store.version, first_lease=secrets.randbits(30) << 32)
         self.publisher = ModelPublisher(store, rule)
         self.halted: Error | None = None
@@ -59,15 +63,15 @@ class Serving:
         self._follow_ups: deque[ev.Event] = deque()
         self._ticked = self._stepping = 0.0
         self._busy: deque[float] = deque(maxlen=8)
-        self._warnings: deque[str] = deque(maxlen=8)
+        self._experiment = experiment
 
     @property
     def finished(self) -> bool:
         return self.core.policy is None
 
-    def open(self, open_loop: OpenLoop) -> None:
+    def open(self, open_loop: OpenLoop, loop: Loop) -> None:
         store, position, source = self._store, open_loop.position, open_loop.source
-        self._position, self._source, self._order, self.ledger = position, source, open_loop.order, open_loop.ledger
+        self._position, self._order, self.ledger = position, open_loop.order, open_loop.ledger
         movable = self._rule.movable()
         self._dense &= movable
         self._aggregator.expected = {
@@ -77,8 +81,9 @@ class Serving:
         self._monitor.opened(position[1], open_loop.ledger)
         self.publisher.resume()
         self._use_codec()
+        compared = self._experiment.open(open_loop, loop, store.version)
         self._listener.announce(
-            messages.LoopOpened(position, source, store.optimizers.groups(), store.frozen(), store.version)
+            messages.LoopOpened(position, source, store.optimizers.groups(), store.frozen(), store.version, *compared)
         )
         self._tell(ev.Opened(self.ledger))
 
@@ -107,19 +112,20 @@ class Serving:
                 self._tell(lost)
                 self.publisher.lacks(peer.id)
                 self._host.lost(peer, server_computes=self._rule.overlaps_workers)
+                misuse = self._experiment.lost(peer, lost.failure, others=bool(self._host.peers))
+                self.halted = self.halted or misuse
             case messages.Ready() as ready:
                 self._ready(peer, ready)
             case messages.Push() as push:
+                self._experiment.first_item(peer, push.first_item)
                 self._stage(peer, push, received.bucket)
             case messages.Gradients() as part:
                 self._stage_part(peer, part, received.bucket)
             case messages.HandBack(lease, exhausted, busy, samples):
                 self._discard(lease)
                 self._tell(ev.HandedBack(peer.id, lease, exhausted, busy, samples))
-            case messages.ScriptWarning(text):
-                if text not in self._warnings:
-                    log.warning("%s: %s", peer, printable(text))
-                    self._warnings.append(text)
+            case messages.ScriptWarning() as warning:
+                self._experiment.hear(peer, warning)
             case ChainEnded(chain):
                 if self._sum and self._sum.chain.id == chain:
                     self._sum.fall_back()
@@ -129,14 +135,13 @@ class Serving:
                 self._tell(event)
 
     def _ready(self, peer: Connection, ready: messages.Ready) -> None:
+        self._experiment.compare_scripts(peer, ready.script)
         if ready.digests is not None:
             self.publisher.declared(peer.id, ready.digests)
         if ready.position != self._position:
             return
-        if ready.source and (
-            problem := source_difference(self._source, ready.source, "on the worker", "on the server")
-        ):
-            self._listener.dismiss(peer, f"{problem}. Give both machines the same script and the same data.")
+        if problem := self._experiment.refusal(peer, ready):
+            self._listener.dismiss(peer, problem)
         else:
             self._tell(ev.Ready(peer.id, ready.lookahead))
 
@@ -307,6 +312,6 @@ class Serving:
             shown = printable(str(keys[:1000]), 10_000) + (f" and {len(keys) - 1000} more" if keys[1000:] else "")
             what = f"The share with the sample indices {shown} fails wherever it runs"
         reasons = "".join(f"\n  worker {failure.worker}: {failure.reason}" for failure in dict.fromkeys(failures))
-        return Error(
-            f"{what}, at version {self._store.version}:{reasons}\nLook at the data, the script and the learning rate."
-        )
+        not_finite = any("NaN or Inf" in failure.reason for failure in failures)
+        advice = checks.advice_on_failure(not_finite=not_finite, split=self._order.work.kind is Kind.BATCHES)
+        return Error(f"{what}, at version {self._store.version}:{reasons}\n{advice}")

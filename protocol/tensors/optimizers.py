@@ -142,6 +142,11 @@ def is_stock(optimizer: Optimizer) -> bool:
 def _check(optimizer: Optimizer) -> None:
     if not isinstance(optimizer, Optimizer):
         raise UsageError(f"join() needs a torch optimizer, or a list of them, and got {type(optimizer).__name__}.")
+    if not hasattr(optimizer, "_optimizer_step_pre_hooks"):
+        raise UsageError(
+            f"{type(optimizer).__name__} never ran Optimizer.__init__, as a wrapper around another often does not, so "
+            "join() cannot step it. Keep the plain loop, with paramserver.parallel(model) in place of join()."
+        )
     closure = inspect.signature(type(optimizer).step).parameters.get("closure")
     if closure is not None and closure.default is inspect.Parameter.empty:
         raise UsageError(

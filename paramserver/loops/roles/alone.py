@@ -13,6 +13,7 @@ from paramserver.checkpoint.run_directory import RunDir
 from paramserver.core.ledger import Ledger
 from paramserver.core.work import Kind, Task
 from paramserver.launch.interrupts import Interrupts
+from paramserver.loops import checks
 from paramserver.loops.roles.base import Role
 from paramserver.monitor.recorder import Recorder
 from paramserver.protocol.errors import Error, UsageError
@@ -27,7 +28,7 @@ from paramserver.worker.replica import Replica
 from paramserver.worker.report import Report
 from paramserver.worker.sources import Loop
 from paramserver.worker.threads import ThreadBudget
-from paramserver.worker.watch import GradientWatch
+from paramserver.worker.watch.gradients import GradientWatch
 
 log = logging.getLogger("paramserver")
 
@@ -54,6 +55,7 @@ class Alone(Role):
         self._replica = Replica(store.model)
         self._gradients = GradientWatch(store.model)
         self._groups = self._samples = 0
+        self._split = False
         self._schedules: list[object] = []
         self._average, self._totals = Average(), Totals()
         self._completes: tuple[OpenLoop, Task] | None = None
@@ -98,7 +100,8 @@ class Alone(Role):
                     ledger.withdraw([task])
                     return
                 self._completes = (open_loop, task) if keys is pieces[-1] else None
-                if len(pieces) > 1:
+                self._split = len(pieces) > 1
+                if self._split:
                     self._gradients.begin_turn()
                 self._samples += turn.samples
                 yield turn
@@ -130,7 +133,7 @@ class Alone(Role):
             )
             raise Error(
                 f"NaN or Inf in the loss or its gradient{where}, at version {store.version}. "
-                "Look at the data, the script and the learning rate."
+                + checks.advice_on_failure(not_finite=True, split=self._split)
             )
         if self._schedules != self._schedule_places():
             raise UsageError("The loop steps the step_scheduler, and so does run.step(). Drop scheduler.step().")

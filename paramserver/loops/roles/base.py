@@ -1,5 +1,6 @@
 """What `Run` needs of a role."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Generator
 from typing import Any
@@ -16,6 +17,8 @@ class Role(ABC):
     worker_id = 0
     ended_script = False
     """Whether it raised SystemExit because the run was over, which a handler at exit has no other way to see."""
+    broke_out: str | None = None
+    """What to say of a `break` that took a worker out of a turn."""
     seed: int
     figures: Figures
 
@@ -28,6 +31,12 @@ class Role(ABC):
 
     def answer(self, report: Report) -> None:
         raise NotImplementedError
+
+    def warn(self, text: str) -> None:
+        logging.getLogger("paramserver").warning("%s", text)
+
+    def asked_for_server(self) -> None:  # noqa: B027
+        """The script has read `run.is_server` inside a turn."""
 
     @abstractmethod
     def close(self, error: BaseException | None) -> None:

@@ -16,6 +16,7 @@ from paramserver.core.work import Rules
 from paramserver.launch.context import Launch
 from paramserver.launch.hosting import Host, check_workers
 from paramserver.launch.interrupts import Interrupts
+from paramserver.loops.experiment import Experiment
 from paramserver.loops.roles.base import Role
 from paramserver.loops.serving import Serving
 from paramserver.protocol import limits, system
@@ -70,6 +71,7 @@ class ServerRole(Role):
             undo.push(lambda kind, error, traceback: host.close(error))
             self._monitor, self.address = host.monitor, host.address
             self._reporter = host.record(self._directory.path, store.version, settings)
+            self._experiment = Experiment(store.model, host.listener, launch.argv if launch else None)
             host.listener.schedule.model_bytes = store.model.nbytes
             host.monitor.shapes = [(tuple(store.model[i].shape), store.model[i].dtype) for i in store.trained()]
             token = [f"--token={self.token}"] if self.token.startswith("-") else ["--token", self.token]
@@ -80,7 +82,7 @@ class ServerRole(Role):
             undo.pop_all()
         min_workers = settings.min_workers or settings.workers or 1
         rules = Rules(min_workers, settings.max_staleness, settings.local_steps, settings.shares == "even")
-        self._serving = Serving(store, host, self._rule, rules)
+        self._serving = Serving(store, host, self._rule, rules, self._experiment)
 
     def epochs(self, loop: int, total: int | None) -> Generator[int, None, None]:
         return self._monitor.timed(self._tracker.epochs(loop, total), total)
@@ -90,7 +92,7 @@ class ServerRole(Role):
         if open_loop is None:
             return
         with self._interrupts:
-            self._serving.open(open_loop)
+            self._serving.open(open_loop, loop)
         while not self._serving.finished:
             with self._interrupts:
                 self._serving.advance()
@@ -149,6 +151,8 @@ class ServerRole(Role):
             self._host.close(error, last_steps)
         finally:
             self._directory.close()
+        if not error:
+            self._experiment.finish()
         if error and self.figures.version:
             say_how_to_resume(self._tracker, self._directory.path, by_command=self._launch is not None)
 

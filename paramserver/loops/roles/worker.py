@@ -8,7 +8,10 @@ from collections.abc import Callable, Generator, Iterator
 import numpy as np
 import torch
 
+from paramserver.checkpoint import frames
+from paramserver.launch import context
 from paramserver.launch.discovery import Finder
+from paramserver.loops.experiment import repeat
 from paramserver.loops.roles.base import Role
 from paramserver.monitor.progress import ProgressBar
 from paramserver.protocol.errors import Error, UsageError, describe
@@ -18,17 +21,22 @@ from paramserver.protocol.tensors.optimizers import Optimizers
 from paramserver.protocol.text import printable
 from paramserver.protocol.transport.addresses import Address
 from paramserver.protocol.transport.keys import Keys
+from paramserver.server.state import TrainingState
 from paramserver.settings import Settings
+from paramserver.worker.experiment.script import ScriptFiles, current_line
 from paramserver.worker.loading import Feeds, Turn
 from paramserver.worker.report import Report
 from paramserver.worker.session import Session
 from paramserver.worker.sources import Loop
 from paramserver.worker.state import RunOver
+from paramserver.worker.watch.turn import OR_PARALLEL, STOPPING, Joined
 
 log = logging.getLogger("paramserver")
 
 
-def connect(model: ModelTensors, optimizers: Optimizers | None, settings: Settings) -> Session:
+def connect(
+    model: ModelTensors, optimizers: Optimizers | None, settings: Settings, joined: Joined | None = None
+) -> Session:
     server, token = settings.server, settings.token
     if token is None:
         raise Error(
@@ -43,6 +51,8 @@ def connect(model: ModelTensors, optimizers: Optimizers | None, settings: Settin
         name=settings.name,
         wait=settings.wait,
         threads=settings.threads,
+        joined=joined,
+        script=ScriptFiles(context.current.argv).script if joined and context.current else None,
     )
     torch.manual_seed(session.seed)
     np.random.seed(session.seed)
@@ -67,9 +77,10 @@ def goodbye_for(error: BaseException | None) -> Goodbye:
 class WorkerRole(Role):
     is_server = False
 
-    def __init__(self, model: ModelTensors, optimizers: Optimizers, settings: Settings) -> None:
+    def __init__(self, store: TrainingState, settings: Settings) -> None:
+        joined = Joined(store.state, store.schedulers)
         with self._script_ends_with_run():
-            self.figures = self._session = connect(model, optimizers, settings)
+            self.figures = self._session = connect(store.model, store.optimizers, settings, joined)
         self.seed, self.worker_id = self._session.seed, self._session.worker_id
         self._feeds = Feeds(settings.max_share)
         self._progress, self._samples = ProgressBar(), 0
@@ -124,11 +135,12 @@ class WorkerRole(Role):
                     return
                 if feed is None:
                     feed = cleanup.enter_context(contextlib.closing(self._feeds.open(loop)))
-                while turn := session.pull(loop.source, feed):
+                while turn := session.pull(loop, feed):
                     try:
                         yield turn
                     except GeneratorExit:
-                        session.leave()
+                        self.broke_out = _breaking_out() if frames.left_by_break() else None
+                        session.leave(self.broke_out)
                         raise
                     self._show(position[1], turn)
 
@@ -141,6 +153,22 @@ class WorkerRole(Role):
     def answer(self, report: Report) -> None:
         self._session.answer(report)
 
+    def warn(self, text: str) -> None:
+        self._session.warn(text)
+
+    def asked_for_server(self) -> None:
+        self._session.watch.asked_for_server()
+
     def close(self, error: BaseException | None) -> None:
         self._session.close(goodbye_for(error))
         self._feeds.close()
+        # The server speaks for the workers that it started.
+        if log.isEnabledFor(logging.INFO):
+            repeat(self._session.warnings)
+
+
+def _breaking_out() -> str:
+    return (
+        f"{current_line()}: A break inside a turn takes that worker out of the run, and stops nothing on the server. "
+        f"{STOPPING} {OR_PARALLEL}"
+    )
