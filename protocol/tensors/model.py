@@ -94,7 +94,7 @@ class ModelTensors:
             raise UsageError(
                 f"{changed[0]} was added, removed, replaced, resized or converted after join(). Finish building the "
                 "model before join(), with one forward pass if that creates or sizes tensors, and then change "
-                "weights in place (copy_, load_state_dict)."
+                "weights in place (copy_, load_state_dict). A buffer that is only a cache takes persistent=False."
             )
 
 

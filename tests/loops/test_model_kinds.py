@@ -18,7 +18,7 @@ from tests.cases import Case, assert_matches_reference, reference
 from tests.loops.models import Gan, Unfreezing
 from tests.scripts import ALONE, Probe, join_case, play, train
 
-REMARKS = ("gradient of", "optimizer's settings", "not in the model", "not given to join")
+REMARKS = ("Before you use the result", "not given to join")
 
 
 class Branches(Case):

@@ -86,7 +86,7 @@ def halving_rates(meddle):
 def test_the_schedule_counts_updates_and_a_workers_own_change_is_flagged(lab, workers, meddle):
     assert play(lab, halving_rates, meddle, workers=workers) == [0.5**step for step in range(10)]
     if workers:
-        assert lab.processes[0].output.count("do not step it yourself") == meddle
+        assert lab.processes[0].output.count("do not step it yourself") == 2 * meddle
 
 
 def test_alone_a_schedule_stepped_twice_is_refused(lab):

@@ -97,10 +97,10 @@ def doubtful_habits(hook):
 
 
 @pytest.mark.parametrize(("hook", "remark"), [(False, "The loop changes the gradient"), (True, "A hook sees")])
-def test_clipping_a_share_and_averaging_outside_the_model_are_flagged_once_at_the_server(lab, hook, remark):
+def test_clipping_a_share_and_averaging_outside_the_model_are_flagged_at_the_server_and_at_its_end(lab, hook, remark):
     assert play(lab, doubtful_habits, hook) == 5
     output = lab.processes[0].output
-    assert output.count(remark) == output.count("that is not in the model") == 1
+    assert output.count(remark) == output.count("that is not in the model") == 2
     assert "clip_norm=" in output
 
 
