@@ -77,6 +77,7 @@ class Host:
         self._server_computes = False
         self.listener = Listener(settings.bind, keys, admission, largest_bucket)
         self.listener.inquiries.figures = self._status
+        self.monitor.connections = self.listener.connections
         self.address = self.listener.address
         self._threads = ThreadBudget(settings.threads)
 

@@ -44,18 +44,22 @@ class Link(NamedTuple):
     """With what `--compress auto` would choose, unless a codec is in use."""
 
 
-def advise(timing: Timing, mode: str, link: Link | None, steps_in_loop: int | None) -> Advice | None:
-    """`link` is None where no weights cross a network, or that is not what takes the time."""
+def advise(timing: Timing, mode: str | None, link: Link | None, steps_in_loop: int | None) -> Advice | None:
+    """`link` is None where no weights cross a network, or that is not what takes the time.
+
+    `mode` is None under `parallel`, whose engine says itself what would make a worker useful.
+    """
     parts = timing.split()
     step = sum(parts.values())
     busy = parts["computing"] + parts["loading"]
-    if link and link.now >= parts["network"] / 3:
+    if mode and link and link.now >= parts["network"] / 3:
         return _on_network(timing, mode, link, steps_in_loop)
     if parts["loading"] >= LIMITING * step:
+        what = "loading data" if mode else "the script's own, between an update and the next call, as in loading data"
         return Advice(
             "loading",
-            f"{parts['loading'] / step:.0%} of each step is loading data. Give the DataLoader num_workers, or prepare "
-            f"the samples beforehand: up to {_times(step / (step - parts['loading']))} faster.",
+            f"{parts['loading'] / step:.0%} of each step is {what}. Give the DataLoader num_workers, or prepare "
+            f"the samples beforehand: up to {_times(step / max(step - parts['loading'], step / 100))} faster.",
         )
     gain = LARGER * step / (step + (LARGER - 1) * busy)
     if parts["server"] >= LIMITING * step:
@@ -64,7 +68,7 @@ def advise(timing: Timing, mode: str, link: Link | None, steps_in_loop: int | No
             f"{parts['server'] / step:.0%} of each step is the server's update. Try fused=True in the optimizer, or "
             f"serve from the fastest machine. A batch {LARGER} times as large {_more(gain)}.",
         )
-    if busy <= MOSTLY_IDLE * step and MODES[mode].pushes is not Pushes.NOTHING:
+    if mode and busy <= MOSTLY_IDLE * step and MODES[mode].pushes is not Pushes.NOTHING:
         # An unknown part of a small share's time is setting it up. The gain lies between all of it growing and none.
         gain = (gain * LARGER) ** 0.5
         return Advice(
@@ -113,14 +117,18 @@ class Advisor:
         self._suspect: str | None = None
         self._looked_at, self._updates = time.perf_counter(), 0
 
-    def consider(self, conditions: Measure) -> None:
+    def consider(self, conditions: Measure | None) -> None:
         monitor, now = self._monitor, time.perf_counter()
         if now - self._looked_at < RECENT_SECONDS or monitor.updates - self._updates < RECENT_UPDATES:
             return
         self._looked_at, self._updates = now, monitor.updates
         timing = monitor.recent()
         steps = monitor.loop_progress()[1]
-        advice = advise(timing, monitor.mode.name, self._link(timing, steps, conditions), steps) if timing else None
+        advice = None
+        if timing and conditions:
+            advice = advise(timing, monitor.mode.name, self._link(timing, steps, conditions), steps)
+        elif timing and monitor.workers:
+            advice = advise(timing, None, None, None)
         if advice and advice.limit == self._suspect and advice.limit not in self.given:
             self.given[advice.limit] = advice.text
             log.info("%s", advice.text, extra=UNLISTED)

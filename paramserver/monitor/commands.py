@@ -21,9 +21,11 @@ Find = Callable[[Keys], Address]
 _STATES = {
     "training": "Training",
     "waiting": "Waiting for workers",
-    "script": "Between loops, in the script",
+    "script": "In the script",
     "stalled": "Stalled",
 }
+_PARALLEL_PARTS = {"loading": "loading and the script", "server": "optimizer", "network": "waiting for workers"}
+_OF_THE_SERVER = ("samples/s", "share", "of all samples")
 
 
 class _Steps:
@@ -106,6 +108,8 @@ def estimate(status: Mapping[str, Any], latency: float, down: float, up: float) 
     if MODES[status["mode"]].pushes is Pushes.NOTHING:
         return [f"This run is {status['mode']}, which only workers on the server's machine can join."]
     size, steps = status["exchange_bytes"], status["steps_per_exchange"]
+    if not size and "parallel" in status:
+        return ["What a step costs on this link is known once a call has been shared with a worker."]
     rate = harmonic_mean([down, up])
     network = (exchange_seconds(size, size, Links(1, rate, rate)) + 2 * latency) / steps
     often = "a step" if steps == 1 else f"every {steps} steps"
@@ -121,7 +125,8 @@ def estimate(status: Mapping[str, Any], latency: float, down: float, up: float) 
     else:
         lines.append("The time to compute comes on top of that; no worker has shown it yet.")
     if status["compress"] == "none" and network > (0.05 if rest is None else rest):
-        lines.append("To cut the network's part, start the server with `--compress auto` or `--mode local`.")
+        options = "`--compress auto`" + ("" if "parallel" in status else " or `--mode local`")
+        lines.append(f"To cut the network's part, start the server with {options}.")
     if status["state"] == "training" and any(worker["remote"] for worker in status["workers"]):
         lines.append("Training is using the server's link, so the rates above are what it leaves.")
     return lines
@@ -136,27 +141,37 @@ def status(server: Address | None, keys: Keys | None, find: Find, *, as_json: bo
 def describe(status: Mapping[str, Any]) -> list[str]:
     workers, state = status["workers"], states.of_status(status)
     done = [] if status["done"] is None else [f"{status['done']:.0%} done"]
+    parallel = status.get("parallel")
+    mode = "parallel" if parallel else status["mode"]
     lines = [
-        f"{_STATES[state.name]}: {status['mode']}, compress {status['compress']}, version {status['version']:,}",
+        f"{_STATES[state.name]}: {mode}, compress {status['compress']}, version {status['version']:,}",
         ", ".join(done + progress.facts(status, len(workers), loss_label="latest loss")),
     ]
-    if state.name == "stalled":
-        lines.append(printable(f"{state.reason} {state.next_step}"))
+    if state.reason:
+        lines.append(printable(f"{state.reason} {state.next_step}".strip()))
     if status["loss"] is not None:
         lines.append(f"Means over this loop so far: {_listed({'loss': status['loss'], **status['metrics']})}")
     if logged := status.get("logged"):
         lines.append(f"Logged: {_listed(logged)}")
     if parts := status["step_seconds"]:
         step = sum(parts.values())
-        shown = [f"{name} {seconds / step:.0%}" for name, seconds in parts.items()]
+        names = _PARALLEL_PARTS if parallel else {}
+        shown = [f"{names.get(name, name)} {seconds / step:.0%}" for name, seconds in parts.items()]
         lines.append(f"A step takes {formatting.duration(step)}: {', '.join(shown)}")
-    rows = [[show(worker) for show in _COLUMNS.values()] for worker in workers]
-    if parallel := status.get("parallel"):
+    columns = _COLUMNS
+    if parallel:
         lines += _spread(parallel)
-        speed, share = parallel["server"]["samples_per_second"], parallel["server"]["share"]
-        rows.insert(0, ["the server", formatting.rate(speed or 0), f"{share:,}", *[""] * (len(_COLUMNS) - 3)])
+        samples = max(1, sum(each["samples"] for each in (parallel["server"], *workers, *status["departed"])))
+        columns = dict(
+            ("of all samples", lambda each: f"{each['samples'] / samples:.0%}") if name == "staleness" else (name, show)
+            for name, show in _COLUMNS.items()
+        )
+    rows = [[show(each) for show in columns.values()] for each in workers]
+    if parallel:
+        shown = [show(parallel["server"]) if name in _OF_THE_SERVER else "" for name, show in columns.items()]
+        rows.insert(0, ["the server", *shown[1:]])
     if rows:
-        lines += ["", *formatting.columns([list(_COLUMNS), *rows], right=range(1, len(_COLUMNS)))]
+        lines += ["", *formatting.columns([list(columns), *rows], right=range(1, len(columns)))]
     lines += [printable(f"Worker {each['id']} is not used: {each['unused']}") for each in workers if each.get("unused")]
     for advice in status["advice"]:
         lines += ["", printable(advice)]
@@ -170,12 +185,13 @@ def _listed(figures: Mapping[str, float | None]) -> str:
 def _spread(parallel: Mapping[str, Any]) -> list[str]:
     line = f"Workers computed {parallel['spread'] or 0:.0%} of the recent samples"
     if parallel["speedup"] is not None:
-        line += f", at {parallel['speedup']:.2f} times the speed of the server alone"
+        about = "" if parallel["speedup_timed"] else "an estimated "
+        line += f", at {about}{parallel['speedup']:.2f} times the speed of the server alone"
     lines = [line]
     for target in parallel["targets"]:
         lines.append(printable(f"{target['name']}: {formatting.counted(target['spread'], 'call')} spread"))
         for reason, calls in target["whole"].items():
-            lines.append(f"  {formatting.counted(calls, 'call')} on the server alone: {printable(reason)}")
+            lines.append(f"  {formatting.counted(calls, 'call')} on the server alone, because {printable(reason)}")
     return lines
 
 
@@ -186,7 +202,7 @@ def _part(worker: Mapping[str, Any], key: str) -> str:
 
 _COLUMNS: dict[str, Callable[[Mapping[str, Any]], str]] = {
     "worker": lambda worker: f"{worker['id']} {printable(worker['name'])}" + (" (silent)" if worker["silent"] else ""),
-    "samples/s": lambda worker: formatting.rate(worker["samples_per_second"]),
+    "samples/s": lambda worker: formatting.rate(speed) if (speed := worker["samples_per_second"]) else "-",
     "share": lambda worker: f"{worker['share']:,}",
     "staleness": lambda worker: f"{worker['staleness_mean']:.1f} / {worker['staleness_max']}",
     "sent": lambda worker: formatting.size(worker["bytes_up"]),

@@ -67,6 +67,9 @@ def facts(status: Mapping[str, Any], workers: int, loss_label: str = "loss") -> 
     where = f"step {status['step']:,}" + (f"/{status['steps']:,}" if status["steps"] else "")
     if status["epochs"]:
         where = f"epoch {status['epoch'] + 1}/{status['epochs']}"
+    elif (parallel := status.get("parallel")) and not status["step"]:
+        calls = sum(each["spread"] + sum(each["whole"].values()) for each in parallel["targets"])
+        where = f"update {status['version']:,}" if status["version"] else formatting.counted(calls, "call")
     found = [where]
     for loss in (status["latest_loss"], status.get("logged", {}).get("loss")):
         if loss is not None and math.isfinite(loss):
@@ -79,6 +82,8 @@ def facts(status: Mapping[str, Any], workers: int, loss_label: str = "loss") -> 
     if status["samples_per_second"]:
         found.append(f"{formatting.rate(status['samples_per_second'])} samples/s")
     found.append(formatting.counted(workers, "worker"))
+    if workers and (spread := status.get("parallel", {}).get("spread")) is not None:
+        found[-1] += f" with {spread:.0%} of the work"
     if status["seconds_left"] is not None:
         left = status["seconds_left"]
         found.append(f"{math.ceil(left)} s left" if left < 10 else f"{formatting.duration(left)} left")

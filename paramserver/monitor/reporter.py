@@ -22,6 +22,7 @@ class Reporter:
     def __init__(self, monitor: Monitor, directory: Path, version: int, settings: Settings) -> None:
         self._monitor, self._directory, self._bind = monitor, directory, settings.page
         self._recorder = Recorder(directory, version, settings)
+        monitor.counted = version
         self._recorder.status, self._recorder.collect = self.status, self._collect
         self._advisor = Advisor(monitor)
         self._progress = progress.ProgressBar()
@@ -59,13 +60,13 @@ class Reporter:
         curves = [(each["name"], list(map(itemgetter(0, 2), each["points"]))) for each in self._curves(None)["curves"]]
         return record.status | {"name": self._directory.name, "curves": curves, "events": events(record)}
 
-    def tick(self, conditions: Measure) -> None:
-        """Called while a loop is served, after the workers have been given their next shares."""
+    def tick(self, conditions: Measure | None = None) -> None:
+        """Called once the workers have been given their next shares, or after a parallel call or update."""
         if self._monitor.fresh:
             self._collect()
         self._advisor.consider(conditions)
         if self._monitor.state == "training" and self._progress.due():
-            figures = self._monitor.progress() | {"logged": self._recorder.logged}
+            figures: dict[str, Any] = self._monitor.progress() | {"logged": self._recorder.logged}
             self._progress.show(progress.facts(figures, len(self._monitor.workers)), figures["done"])
 
     def _collect(self) -> None:

@@ -31,14 +31,22 @@ class Tail(NamedTuple):
         for line in reversed(self.lines):
             logged = {**logged, **line.logged} if line.logged else logged
         values: dict[str, list[float | None]] = {}
-        for line in self.lines:
-            if line.version >= self.version * 0.9:
-                own = {} if line.own_loss is None else {"loss": line.loss}
-                for name, value in (own | line.metrics).items():
-                    values.setdefault(name, []).append(value)
-        means = {name: None if None in each else sum(filter(None, each)) / len(each) for name, each in values.items()}
-        first = {"loss": means["loss"]} if "loss" in means else {}
+        recent = [line for line in self.lines if line.version >= self.version * 0.9]
+        for line in recent:
+            own = {} if line.own_loss is None else {"loss": line.loss}
+            for name, value in (own | line.metrics).items():
+                values.setdefault(name, []).append(value)
+        means = {name: _mean(each) for name, each in values.items()}
+        # Under `parallel` the training loss is the logged one, and is as noisy.
+        losses = [line.logged["loss"] for line in recent if line.logged and "loss" in line.logged]
+        if losses and "loss" not in means:
+            logged = {**logged, "loss": _mean(losses)}
+        first: dict[str, float | None] = {"loss": None} if "loss" in means or "loss" in logged else {}
         return first | {label(name, means): value for name, value in logged.items()} | means
+
+
+def _mean(values: list[float | None]) -> float | None:
+    return None if None in values else sum(filter(None, values)) / len(values)
 
 
 def stamp(path: Path) -> str:

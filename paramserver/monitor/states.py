@@ -31,14 +31,18 @@ def of_status(status: Mapping[str, Any] | None) -> State:
         if not holders:
             return State("stalled", f"{reason} No worker holds a share.", "Look at the server's output.")
         names = ", ".join(f'worker {worker["id"]} ("{worker["name"]}")' for worker in holders)
-        step = "Look at the output there. If a worker is stuck, stop it: another will take its share."
+        step = "Look at the output there. If a worker is stuck, stop it: another machine will take its share."
         return State("stalled", f"{reason} The run waits for an answer from {names}.", step)
     if status["state"] == "waiting":
         count = len(status["workers"])
         if not count:
             return State("waiting", "No worker is connected.")
-        return State("waiting", f"It has {counted(count, 'worker')}, but needs more that have reached the loop.")
-    return State("training" if "parallel" in status else status["state"])
+        more = "more, by --min-workers" if "parallel" in status else "more that have reached the loop"
+        return State("waiting", f"It has {counted(count, 'worker')}, but needs {more}.")
+    if status["state"] == "script" and "parallel" in status:
+        when = "lately" if status["parallel"]["targets"] else "yet"
+        return State("script", f"The script has made no parallel call {when}, so there is no work to share.")
+    return State(status["state"])
 
 
 def of_record(record: Record | None, directory: Path, *, ours: bool = False) -> State:

@@ -3,11 +3,12 @@
 The script's thread only notes what happens. Whoever wants a snapshot works it out, on any thread.
 """
 
+import contextlib
 import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -76,7 +77,7 @@ class Update(NamedTuple):
     version: int
     epoch: int | None
     samples: int
-    values: dict[str, float]
+    values: Mapping[str, float]
     """The loss and the metrics, where the server knows them."""
     time: float
 
@@ -124,7 +125,14 @@ class Monitor:
         self.shapes: Shapes = []
         self.parallel: Callable[[], dict[str, Any]] | None = None
         """Gives the figures that only `parallel` has."""
-        self._figures = figures
+        self.counted = 0
+        """The version under `parallel`, where no weights of ours have one."""
+        self.waited = 0.0
+        """Seconds for which a parallel script has waited for its workers."""
+        self.connections: Callable[[], list[Connection]] = list
+        """The I/O thread's. The script's thread hears of a change only in a loop or a call."""
+        self._in_call = self._awaiting = False
+        self.figures = figures
         self._ledger: Ledger | None = None
         self._samples = 0
         self._latest = figures.totals
@@ -136,6 +144,10 @@ class Monitor:
         self._working_since = 0.0
         self._lock = threading.Lock()
         """Keeps a snapshot from mixing two loops."""
+
+    @property
+    def version(self) -> int:
+        return self.counted if self.parallel else self.figures.version
 
     @property
     def state(self) -> str:
@@ -194,7 +206,36 @@ class Monitor:
         record.seconds_loading += loading
         record.seconds_waiting += max(0.0, now - max(record.answered_at, self._working_since) - busy)
         record.answered_at = now
-        self._pushes.append((busy, loading))
+        if not self.parallel:
+            self._pushes.append((busy, loading))
+
+    def calling(self) -> None:
+        if self.state == "training":
+            self._pace.advanced(time.perf_counter())
+        self.state, self._in_call = "training", True
+
+    def called(self) -> None:
+        self._pace.advanced(time.perf_counter())
+        self._in_call = False
+
+    @contextlib.contextmanager
+    def awaiting_workers(self) -> Iterator[None]:
+        began, self._awaiting = time.perf_counter(), True
+        try:
+            yield
+        finally:
+            self.waited, self._awaiting = self.waited + time.perf_counter() - began, False
+
+    def stepped(self, update: Update, timing: Timing | None) -> None:
+        """An update of a parallel script."""
+        self.updates += 1
+        self._samples += update.samples
+        self.counted = update.version
+        self._latest = Totals({name: (value, 1.0) for name, value in update.values.items()})
+        self.fresh.append(update)
+        self._pace.advanced(time.perf_counter())
+        if timing:
+            self._timings.append(timing)
 
     def updated(self, totals: Totals, samples: int, steps: int, shapes: Shapes, stepping_since: float) -> None:
         now, pushes, self._pushes = time.perf_counter(), self._pushes, []
@@ -202,8 +243,7 @@ class Monitor:
         self._samples += samples
         self._latest, self.shapes = totals, shapes
         values = {LOSS: totals.loss, **totals.metrics} if totals.sums else {}
-        epoch = None if self.parallel else self.epoch
-        self.fresh.append(Update(self._figures.version, epoch, samples, values, time.time()))
+        self.fresh.append(Update(self.version, self.epoch, samples, values, time.time()))
         self._pace.advanced(now)
         if self._timed_codec != self.compression.name:
             self._timed_codec = self.compression.name
@@ -242,16 +282,23 @@ class Monitor:
             return done, min(expected, work.limit or expected)
         return done, work.limit
 
-    def _stalled(self) -> dict[str, Any] | None:
-        if self.state != "training" or (seconds := self._pace.overdue(time.perf_counter())) is None:
-            return None
-        peers = [record.peer for record in self.workers.copy().values()]
-        holders = [peer.id for peer in peers if any(peer.leases.copy().values()) and not peer.gone]
-        return {"seconds": seconds, "workers": holders}
+    def _condition(self) -> tuple[str, dict[str, Any] | None]:
+        """The state, and the particulars if it is stalled."""
+        if (state := self.state) != "training" or (seconds := self._pace.overdue(time.perf_counter())) is None:
+            return state, None
+        if self.parallel and not (self._in_call or self._awaiting):
+            return "script", None
+        holders = [peer.id for peer in self.connections() if any(peer.leases.copy().values())]
+        return state, {"seconds": seconds, "workers": holders}
 
     def progress(self) -> dict[str, Any]:
-        stalled = self._stalled()
-        timing, latest = None if stalled else self.recent(), self._latest
+        state, stalled = self._condition()
+        parallel = self.parallel() if self.parallel else None
+        going = not stalled and state == self.state
+        timing, latest = self.recent() if going else None, self._latest
+        speed = timing.samples / timing.seconds if timing else None
+        if parallel and going and not timing:
+            speed = parallel["samples_per_second"]
         with self._lock:
             (step, steps), epoch, epochs = self.loop_progress(), self.epoch, self.epochs
             part, in_epoch = self._loops.part(step, steps) if steps else (0.0, 0)
@@ -259,13 +306,13 @@ class Monitor:
         if steps and (epochs is None or epoch < epochs):
             later = epochs - epoch - 1 if epochs else 0
             done = (epoch + part) / epochs if epochs else part
-            if timing and self.state != "waiting" and (self._in_epochs or not epochs):
+            if timing and state != "waiting" and (self._in_epochs or not epochs):
                 pace = timing.seconds / timing.steps
                 left = max(steps - step, (1 - part) * in_epoch) * pace + later * (self.epoch_seconds or in_epoch * pace)
         return {
-            "state": self.state,
+            "state": state,
             "stalled": stalled,
-            "version": self._figures.version,
+            "version": self.version,
             "epoch": epoch,
             "epochs": epochs,
             "step": step,
@@ -273,9 +320,10 @@ class Monitor:
             "done": done,
             "seconds_left": left,
             "samples": self._samples,
-            "samples_per_second": timing.samples / timing.seconds if timing else None,
+            "samples_per_second": speed,
             "step_seconds": timing.split() if timing else None,
             "latest_loss": latest.loss,
+            **({"parallel": parallel} if parallel else {}),
         }
 
     def exchange_bytes(self) -> int:
@@ -285,13 +333,13 @@ class Monitor:
         return sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.shapes)
 
     def snapshot(self) -> dict[str, Any]:
-        totals = Totals(self._figures.totals.sums.copy())
-        # The script's thread hears of a loss only in a loop, and it may be evaluating.
+        totals = Totals(self.figures.totals.sums.copy())
         departed, records = list(self.departed.copy()), list(self.workers.copy().values())
+        known = {record.peer for record in records}
+        records += [WorkerRecord(peer, 0.0) for peer in self.connections() if peer not in known and not peer.gone]
         gone = [record for record in records if record.peer.gone]
         return {
             **self.progress(),
-            **({"parallel": self.parallel()} if self.parallel else {}),
             "mode": self.mode.name,
             "compress": self.compression.name,
             "loss": totals.loss,

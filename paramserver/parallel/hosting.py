@@ -10,13 +10,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
-
 from paramserver import settings as options
 from paramserver.checkpoint.run_directory import RunDir
 from paramserver.core.modes import MODES
 from paramserver.launch import context, ranks
 from paramserver.launch.hosting import Host, check_workers
+from paramserver.launch.interrupts import Interrupts
 from paramserver.launch.trust import ServerKey
 from paramserver.monitor import console, figures, metrics
 from paramserver.parallel import settings as applicable
@@ -96,10 +95,8 @@ class ParallelServer:
             self.engine = NetworkEngine(host, even=settings.shares == "even", before_first_call=self._begin)
             host.invite(key.text, ["--trust", key.text], trusted=True)
             undo.pop_all()
-        self._hooks = [
-            register_optimizer_step_pre_hook(lambda *_: self.engine.tally.stepping()),
-            register_optimizer_step_post_hook(self._stepped),
-        ]
+        # So that a signal ends the script by an exception, and the run can say how it ended.
+        self._interrupts = Interrupts(active=launch is not None)
         figures.takers.append(self._log_first)
         atexit.register(self._close_at_exit)
         if launch:
@@ -151,6 +148,7 @@ class ParallelServer:
             self._directory.close()
             self._directory = None
         self._joined = True
+        self._interrupts.release()
         return replace(self.settings, run_dir=self.directory())
 
     def record(self, version: int | None = None) -> None:
@@ -158,8 +156,7 @@ class ParallelServer:
         directory = self.directory()
         self._host.end_record(None)
         self._stop_awaiting_log()
-        self.version = metrics.last_version(directory) if version is None else version
-        self._host.record(directory, self.version, self.settings)
+        self._host.record(directory, metrics.last_version(directory) if version is None else version, self.settings)
 
     def _log_first(self, values: dict[str, float]) -> None:
         self.record()
@@ -199,10 +196,6 @@ class ParallelServer:
                 remind_at = time.perf_counter() + _REMIND_EVERY
                 log.info("Waiting for workers: %d of %d have joined.", len(host.peers), needed)
 
-    def _stepped(self, *_: Any) -> None:
-        self.version += 1
-        self.engine.tally.stepped(self.totals)
-
     def _close_at_exit(self) -> None:
         # A notebook keeps the last error of any cell, which did not end it.
         self.close(None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
@@ -214,8 +207,8 @@ class ParallelServer:
         self.engine.closed, current = True, None
         atexit.unregister(self._close_at_exit)
         self._stop_awaiting_log()
-        for hook in self._hooks:
-            hook.remove()
+        self._interrupts.release()
+        self.engine.tally.close()
         with ExitStack() as steps:
             if self._directory:
                 steps.callback(self._directory.close)

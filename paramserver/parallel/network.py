@@ -41,7 +41,7 @@ KINDS = 64
 class NetworkEngine(Engine):
     def __init__(self, host: Host, *, even: bool, before_first_call: Callable[[Workforce], None]) -> None:
         self.even, self.closed = even, False
-        self.tally = Tally(host.monitor)
+        self.tally = Tally(host)
         self._host = host
         self._force = Workforce(host, even=even)
         self._shared = Shared(self._force)
@@ -60,6 +60,7 @@ class NetworkEngine(Engine):
             if first := self._before_first_call:
                 self._before_first_call = None
                 first(self._force)
+            self.tally.calling()
             self._force.catch_up()
             return bool(self._host.peers)
 

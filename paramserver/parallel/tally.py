@@ -1,32 +1,74 @@
-"""How much of a parallel script's work is spread, for the status and the page."""
+"""What the monitor is told of a parallel script: its calls, its updates, and how much of the work is spread."""
 
+import gc
 import time
 from collections import Counter, defaultdict, deque
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from paramserver.core.sharing import Sharing
 from paramserver.core.splitting import SERVER
-from paramserver.monitor.status import Monitor
-from paramserver.protocol.tensors.average import Totals
+from paramserver.launch.hosting import Host
+from paramserver.monitor.status import RECENT_SECONDS, Timing, Update
 
-RECENT_CALLS = 64
+RECENT_CALLS = 8
+"""Figures are of the latest calls that cover both this many and RECENT_SECONDS."""
+
 _TARGETS = 64
+_REASONS = 12
+"""Of one target. A reason can quote an error, which may differ on every call."""
+
+
+class _Call(NamedTuple):
+    began: float
+    ended: float
+    samples: int
+    spread: int
 
 
 class Tally:
-    """An update here is a step of any of the script's optimizers."""
+    """The script's loop is its own, so updates are inferred from its optimizers' steps.
 
-    def __init__(self, monitor: Monitor) -> None:
-        self._monitor = monitor
+    Optimizers that step one after another, with no call between, make one update. In a script that has no optimizer,
+    each call with gradients is one.
+    """
+
+    def __init__(self, host: Host) -> None:
+        self._host, self.monitor = host, host.monitor
         self._sharing: Sharing | None = None
-        self._training = Sharing()
+        self._compared = Sharing()
+        """That of the latest call with gradients, or else of any."""
         self._calls: defaultdict[str, Counter[str | None]] = defaultdict(Counter)
-        self._recent: deque[tuple[int, int]] = deque(maxlen=RECENT_CALLS)
-        """For each call, its samples and the workers' part of them."""
-        self._own = self._since_update = 0
-        self._speedup: float | None = None
-        self._stepping_since = 0.0
-        monitor.parallel = self.figures
+        self._recent: deque[_Call] = deque(maxlen=256)
+        self._own = self._training_calls = self._since_update = 0
+        self._speedup: tuple[float, bool] | None = None
+        self.in_join = False
+        """A `join` reports the updates meanwhile."""
+        self._by_hand = False
+        self._call_began = self._idle_since = self._server = self._waited = 0.0
+        self._updated_at: float | None = None
+        self._loading: float | None = None
+        """Seconds from the latest step to the next call. None until that call."""
+        self._stepping: dict[int, float] = {}
+        self._stepped: set[int] = set()
+        """The optimizers that the latest update is made of, by id."""
+        self._hooks = [
+            register_optimizer_step_pre_hook(self._before_step),
+            register_optimizer_step_post_hook(self._after_step),
+        ]
+        self.monitor.parallel = self.figures
+
+    def calling(self) -> None:
+        if self._by_hand and self._since_update:
+            self._update()
+        self._call_began = time.perf_counter()
+        if self._loading is None:
+            self._loading = self._call_began - self._idle_since
+        self._stepped.clear()
+        self.monitor.calling()
 
     def planned(self, sharing: Sharing) -> None:
         self._sharing = sharing
@@ -35,34 +77,93 @@ class Tally:
         sharing, self._sharing = self._sharing, None
         spread = sum(sharing.split.workers.values()) if sharing and whole_because is None else 0
         if name in self._calls or len(self._calls) < _TARGETS:
-            self._calls[name][whole_because] += 1
-        self._recent.append((samples, spread))
+            counts = self._calls[name]
+            listed = whole_because is None or whole_because in counts or len(counts) <= _REASONS
+            counts[whole_because if listed else "of other reasons"] += 1
+        self._recent.append(_Call(self._call_began, time.perf_counter(), samples, spread))
         self._own += samples - spread
-        self._monitor.state = "training"
         if training:
+            self._training_calls += 1
+            # Not at the first, which may only be giving a lazy module its shapes.
+            if self._training_calls == 2 and self._updated_at is None and not _any_optimizer():
+                self._by_hand = True
+                self._update()
             self._since_update += samples
-            self._training = sharing or self._training
+        if sharing and (training or not self._training_calls):
+            self._compared = sharing
+            if speedup := sharing.speedup():
+                self._speedup = speedup, sharing.period(spread=False) is not None
+        self.monitor.called()
+        self._tick()
 
-    def stepping(self) -> None:
-        self._stepping_since = time.perf_counter()
+    def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
+        self._stepping[id(optimizer)] = time.perf_counter()
 
-    def stepped(self, totals: Totals) -> None:
-        samples, self._since_update = self._since_update, 0
-        self._speedup = self._training.speedup()
-        self._monitor.updated(totals, samples, 1, self._monitor.shapes, self._stepping_since)
+    def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
+        # A subclass that calls its parent's `step` comes here twice.
+        if (began := self._stepping.pop(id(optimizer), None)) is None:
+            return
+        self._idle_since, self._by_hand = time.perf_counter(), False
+        # With a closure, the step's own time cannot be told from that of backward.
+        if began > self._call_began:
+            self._server += self._idle_since - began
+        if not self._stepped or id(optimizer) in self._stepped:
+            self._stepped.clear()
+            self._update()
+        self._stepped.add(id(optimizer))
+
+    def _update(self) -> None:
+        if self._host.reporter and not self.in_join:
+            self.updated(self.monitor.version + 1, None, self._since_update, {})
+
+    def updated(self, version: int, epoch: int | None, samples: int, values: Mapping[str, float]) -> None:
+        now, timing = time.perf_counter(), None
+        if self._updated_at is not None:
+            seconds = now - self._updated_at
+            busy = max(0.0, seconds - self._server - (self.monitor.waited - self._waited))
+            timing = Timing(
+                seconds, 1, samples, busy, 0.0 if self._by_hand else self._loading or 0.0, self._server, busy
+            )
+        self._updated_at = self._idle_since = now
+        self._since_update, self._server, self._waited, self._loading = 0, 0.0, self.monitor.waited, None
+        self.monitor.stepped(Update(version, epoch, samples, values, time.time()), timing)
+        self._tick()
+
+    def _tick(self) -> None:
+        if reporter := self._host.reporter:
+            reporter.tick()
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        if self._by_hand and self._since_update:
+            self._update()
 
     def figures(self) -> dict[str, Any]:
         """It may be called on any thread."""
-        recent, cost = self._recent.copy(), self._training.costs.get(SERVER)
+        calls, cost = list(self._recent.copy()), self._compared.costs.get(SERVER)
+        recent = [call for call in calls[:-RECENT_CALLS] if call.ended > calls[-1].ended - RECENT_SECONDS]
+        recent += calls[-RECENT_CALLS:]
+        latest = ([call for call in recent if call.spread] or recent)[-1:]
+        samples, spread = sum(call.samples for call in recent), sum(call.spread for call in recent)
+        seconds = recent[-1].ended - recent[0].began if recent else 0.0
         per_sample = cost.whole().per_sample if cost else 0.0
-        targets = [(name, dict(calls)) for name, calls in self._calls.copy().items()]
+        speedup, timed = (spread and self._speedup) or (None, False)
+        targets = [(name, dict(counts)) for name, counts in self._calls.copy().items()]
         return {
-            "spread": sum(spread for _, spread in recent) / max(1, sum(samples for samples, _ in recent)),
-            "speedup": self._speedup,
+            "spread": spread / samples if samples else None,
+            "speedup": speedup,
+            "speedup_timed": timed,
+            "samples_per_second": samples / seconds if seconds else None,
             "server": {
-                "share": recent[-1][0] - recent[-1][1] if recent else 0,
+                "share": sum(call.samples - call.spread for call in latest),
                 "samples": self._own,
                 "samples_per_second": 1 / per_sample if per_sample else None,
             },
-            "targets": [{"name": name, "spread": calls.pop(None, 0), "whole": calls} for name, calls in targets],
+            "targets": [{"name": name, "spread": each.pop(None, 0), "whole": each} for name, each in targets],
         }
+
+
+def _any_optimizer() -> bool:
+    """torch has a hook for an optimizer's step, and none for its making."""
+    return any(issubclass(kind, Optimizer) for kind in set(map(type, gc.get_objects())))

@@ -58,14 +58,15 @@ class Workforce:
 
     def wait_until(self, done: Callable[[], bool], seconds: float = float("inf")) -> None:
         end = time.perf_counter() + seconds
-        while not done() and time.perf_counter() < end:
-            if received := self.listener.receive(TICK):
-                self._hear(received)
-            # Only with nothing unread, since what is unread may be the answer that looks late.
-            if self.listener.all_read():
-                if self.exchange.sum:
-                    self.exchange.sum.check(time.perf_counter())
-                self._tell(ev.Tick())
+        with self.host.monitor.awaiting_workers():
+            while not done() and time.perf_counter() < end:
+                if received := self.listener.receive(TICK):
+                    self._hear(received)
+                # Only with nothing unread, since what is unread may be the answer that looks late.
+                if self.listener.all_read():
+                    if self.exchange.sum:
+                        self.exchange.sum.check(time.perf_counter())
+                    self._tell(ev.Tick())
 
     def _tell(self, event: ev.Event) -> None:
         for lease in self.calls.handle(event, time.perf_counter()):

@@ -143,6 +143,10 @@ class Listener:
     def connected(self) -> int:
         return len(self._peers)
 
+    def connections(self) -> list[Connection]:
+        """Any thread may ask."""
+        return list(self._peers.copy().values())
+
     def close(self, goodbye: messages.Goodbye | None) -> None:
         """Without a goodbye, workers wait for the server to come back."""
         self._orders.post(partial(self._stop, goodbye))

@@ -36,6 +36,12 @@ def test_the_limit_is_named_with_its_gain(measured, mode, link, words):
     assert re.search(words, advise(measured, mode, link, 1000).text)
 
 
+def test_a_parallel_run_is_told_only_of_its_own_script_and_optimizer():
+    assert "between an update and the next call" in advise(timing(0.02, loading=0.06), None, None, None).text
+    assert advise(timing(0.02, server=0.06), None, None, None).limit == "server"
+    assert advise(timing(0.02, network=0.08), None, None, None) is None
+
+
 def test_a_run_that_computes_gets_no_advice():
     assert advise(timing(0.07, 0.01, 0.01, 0.01), "sync", None, 1000) is None
 
@@ -69,8 +75,10 @@ def test_a_second_machine_on_a_slow_link_is_explained_and_local_steps_cut_its_by
     assert sync["step_seconds"]["network"] > 0.7 * sum(sync["step_seconds"].values())
     [advice] = sync["advice"]
     assert "is network" in advice and "exchange every 20 steps" in advice and "one machine alone" in advice
-    before, after = (status["workers"][0]["bytes_up"] / status["workers"][0]["samples"] for status in (sync, local))
-    assert before / after == pytest.approx(20, rel=0.3)
+    [before], [after] = sync["workers"], local["workers"]
+    assert [each["samples"] / each["pushes"] for each in (before, after)] == [8, 160]
+    # A push is one copy of the model either way, and the moves of local steps pack better than gradients.
+    assert 0.5e6 < after["bytes_up"] / after["pushes"] < 1.1e6 > before["bytes_up"] / before["pushes"] > 0.7e6
 
 
 LARGE = ["--width", 1000, "--steps", 200, "--compute", 0.03]

@@ -38,6 +38,25 @@ def train_alone(folder, steps, each_step=lambda run: None, before=lambda: None, 
             each_step(run)
 
 
+def test_join_after_parallel_records_its_own_updates_epochs_and_losses(lab):
+    script = lab.script("""
+        import torch, paramserver
+        from paramserver.monitor import progress
+        progress.FIRST_LINE = progress.LINE_EVERY = 0
+        model = paramserver.parallel(torch.nn.Linear(1, 1))
+        run = paramserver.join(model, torch.optim.SGD(model.parameters()), run_dir="run")
+        for epoch in run.epochs(2):
+            for x in run.batches(torch.utils.data.DataLoader(torch.ones(12, 1), 4)):
+                model(x).sum().backward()
+                run.step(run.version)
+            paramserver.log(score=epoch)
+    """)
+    assert "83%, epoch 2/2, loss 4" in lab.parallel_server(script, options=["--page", "off"]).finish()
+    written = [(line["version"], line["epoch"], line["samples"], line["loss"]) for line in lines(lab.folder / "run")]
+    assert written == [(version + 1, version // 3, 4, version) for version in range(6)]
+    assert [line["logged"] for line in lines(lab.folder / "run")[2::3]] == [{"score": 0}, {"score": 1}]
+
+
 @pytest.mark.parametrize("alone", [False, True])
 def test_the_lines_add_up_to_plain_pytorchs_losses(lab, alone):
     if alone:

@@ -108,7 +108,7 @@ def test_the_page_follows_a_run_through_each_state_and_shows_names_as_text(lab, 
     dies.kill()
     expect(page.locator("#workers tr.gone")).to_contain_text(f"{MARKUP} (left)")
     expect(page.locator("#events")).to_contain_text(f'("{MARKUP}") lost its connection')
-    in_state(page, "Between loops")
+    in_state(page, "In the script")
     assert page.evaluate("getSelection().toString()") == "Started."
     state = json.loads(fetch(url_of(server), "/state.json")[1])
     [logged] = state["logged"].values()
@@ -158,6 +158,47 @@ def test_an_open_page_outlasts_a_kill_a_restart_and_a_failure(lab, visit):
         in_state(each, "Failed", "watched.py, line", f"RuntimeError: {MARKUP}", "To resume")
         expect(each.locator("polyline")).to_have_count(3)
         assert float(each.locator("#done").get_attribute("value")) < 0.5
+
+
+def test_a_parallel_run_shows_how_its_work_is_spread(lab, visit):
+    script, options = WATCHED.with_name("spread.py"), ["--shares", "even", "--run-dir", "run", "--page", "127.0.0.1:0"]
+    server = lab.parallel_server(script, options=options)
+    page = visit(url_of(server), color_scheme="dark")
+    expect(page.locator("#workers")).to_contain_text(f"paramserver worker --server {server.address} --trust KEY")
+    expect(page.locator("#parallel")).to_contain_text("on the server alone, because there was no worker")
+    expect(page.locator("#curves h2")).to_have_text(["loss", "val_accuracy"])
+    expect(page.locator("[data-name=val_accuracy]")).to_have_text("0.75")
+
+    (lab.folder / "evaluate").touch()
+    in_state(page, "In the script", "no parallel call lately")
+    lab.bare_worker(server, options=["--name", MARKUP])
+    expect(page.locator("#workers tbody td:first-child")).to_have_text(["The server", f"0 · {MARKUP}"])
+    (lab.folder / "evaluate").unlink()
+    expect(page.locator("#workers [data-label=Share]")).to_have_text(["8", "8"])
+    expect(page.locator("#parallel dd").last).to_have_text(re.compile(r"\d\.\d\d times"))
+    expect(page.locator("#parts")).to_contain_text("Waiting for workers")
+    expect(page.locator("#parallel dd").first).to_have_text(re.compile("49%|50%"))
+    expect(page.locator("#parallel")).to_contain_text("because its output for a sample depends on the other samples")
+    server.wait_for(r"update \d+, loss [\d.e-]+, [\d,.]+ samples/s, 1 worker with (49|50)% of the work")
+    keep(page, "parallel")
+    said = lab.start("paramserver", "status", "--server", server.address, "--trust", server.key).finish()
+    assert re.search(r"(?s)parallel.*val_accuracy 0.75.*Paced: \d+ calls spread.*centred: 0 calls spread", said), said
+    assert re.search(r"\nthe server +[\d,.]+ +\d+ +\d+%", said), said
+    fits_narrow_screens(page)
+    keep(page, "narrow")
+
+    server.signal(signal.SIGTERM)
+    in_state(page, "Stopped", "SIGTERM")
+    server.wait()
+    before = (lab.folder / "run/metrics.jsonl").read_text().splitlines()
+    (lab.folder / "stop").touch()
+    lab.parallel_server(script, options=options).finish()
+    lines = [json.loads(line) for line in (lab.folder / "run/metrics.jsonl").read_text().splitlines()]
+    assert [line["version"] for line in lines] == list(range(1, len(before) + 2))
+    assert all(line["samples"] in (16, 20) and line["loss"] > 0 for line in lines[: len(before) - 1])
+    assert not any(server.key.encode() in path.read_bytes() for path in (lab.folder / "run").iterdir())
+    table = lab.start("paramserver", "show", "run").finish()
+    assert re.search(rf"run +finished +{len(lines)} .* 0.75", table), table
 
 
 def test_three_runs_share_the_charts(lab, visit):

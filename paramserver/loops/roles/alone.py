@@ -144,11 +144,13 @@ class Alone(Role):
             self._interrupts.hold_for_script()
             if weight:
                 self._rule.update(means, totals, steps=steps, version=store.version + 1)
-                if self._recorder:
-                    values = {LOSS: totals.loss, **totals.metrics}
-                    self._recorder.update(store.version, open_loop.position[1], self._samples, values, time.time())
+                self._record(open_loop.position[1], {LOSS: totals.loss, **totals.metrics})
         self._samples = 0
         self._schedules = self._schedule_places()
+
+    def _record(self, epoch: int, values: dict[str, float]) -> None:
+        if self._recorder:
+            self._recorder.update(self._store.version, epoch, self._samples, values, time.time())
 
     def _schedule_places(self) -> list[object]:
         return [getattr(scheduler, "last_epoch", None) for scheduler in self._store.schedulers]

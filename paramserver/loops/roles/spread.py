@@ -1,5 +1,8 @@
 """`join` after `parallel`, on a server: the loop runs here as it does alone, and only its calls are spread."""
 
+from collections.abc import Generator
+
+from paramserver.checkpoint.resuming import OpenLoop
 from paramserver.launch import context
 from paramserver.launch.interrupts import Interrupts
 from paramserver.loops.roles.alone import Alone
@@ -7,6 +10,7 @@ from paramserver.loops.roles.server import say_how_to_resume
 from paramserver.parallel.hosting import ParallelServer
 from paramserver.server.state import TrainingState
 from paramserver.settings import Settings
+from paramserver.worker.loading import Feed, Turn
 
 
 class Spread(Alone):
@@ -17,8 +21,21 @@ class Spread(Alone):
         super().__init__(store, settings, interrupts, owns_directory=False)
         self._path = server.directory()
         server.record(store.version)
+        self._tally = server.engine.tally
+        self._tally.in_join, self._tally.monitor.figures = True, store
+
+    def epochs(self, loop: int, total: int | None) -> Generator[int, None, None]:
+        return self._tally.monitor.timed(super().epochs(loop, total), total)
+
+    def _turns(self, open_loop: OpenLoop, feed: Feed) -> Generator[Turn, None, None]:
+        self._tally.monitor.opened(open_loop.position[1], open_loop.ledger)
+        return super()._turns(open_loop, feed)
+
+    def _record(self, epoch: int, values: dict[str, float]) -> None:
+        self._tally.updated(self._store.version, epoch, self._samples, values)
 
     def close(self, error: BaseException | None) -> None:
+        self._tally.in_join = False
         super().close(error)
         if error and self._store.version:
             say_how_to_resume(self._tracker, self._path, by_command=context.current is not None)

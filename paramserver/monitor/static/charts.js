@@ -144,17 +144,24 @@ export class Chart {
     this.#read();
   }
 
-  // Of one run, at the end of each epoch, and no closer than their labels allow.
+  // Of one run, at the end of each epoch, or of every second, fifth and so on where their labels would touch.
   #epochMarks(x, top, bottom, right) {
+    const ends = this.#series.find(({ id }) => id === this.marked)?.epochs ?? [];
+    if (!ends.length) return [];
+    const [last, ...end] = ends.at(-1);
+    const room = 12 + 7 * String(last + 1).length;
+    const stride = ticks(0, last + 1, Math.max(1, Math.floor((x(end) - x([0, 0])) / room)), 1)[1];
     const marks = [];
-    let free = 62;
-    for (const [epoch, ...place] of this.#series.find(({ id }) => id === this.marked)?.epochs ?? []) {
+    let [free, next] = [40 + room / 2, stride];
+    for (const [epoch, ...place] of ends) {
+      if (epoch + 1 < next) continue;
       const at = x(place);
+      next = stride * (Math.floor((epoch + 1) / stride) + 1);
       if (at < free || at > right) continue;
-      free = at + 16 + 8 * String(epoch + 1).length;
+      free = at + room - 4;
       marks.push(
         svg("line", { class: "epoch", x1: at, x2: at, y1: top - 2, y2: bottom }),
-        svg("text", { class: "epoch", x: at, y: top - 9, "text-anchor": "end" }, epoch + 1),
+        svg("text", { class: "epoch", x: at, y: top - 9, "text-anchor": "middle" }, epoch + 1),
       );
     }
     return marks.length ? [svg("text", { class: "epoch", x: 0, y: top - 9 }, "epoch"), ...marks] : [];

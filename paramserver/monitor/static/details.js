@@ -3,6 +3,13 @@
 import { clock, duration, figure, hasEnded, html, known, percent, rate, size, svg, whole } from "./text.js";
 
 const PARTS = { computing: "Computing", loading: "Loading data", server: "Server's update", network: "Network" };
+const PARALLEL_PARTS = {
+  ...PARTS,
+  loading: "Loading data, and the script",
+  server: "The optimizer",
+  network: "Waiting for workers",
+};
+const NO_CURVE = "For a curve, give the figure to `paramserver.log(loss=loss)` in the script.";
 const LOGGED_ON_TOP = 3;
 
 const card = (key, title, ...children) =>
@@ -43,14 +50,13 @@ export function reason(run, details) {
 export function progress(run, { status, logged }, live) {
   const results = new Map(run.results);
   const names = logged.map(([name]) => name).filter((name) => name !== "loss");
-  const ownLoss = names.length === logged.length || results.has("loss (logged)");
   const figures = [
-    results.has("loss") && [ownLoss ? "Loss, recent mean" : "Loss", figure(results.get("loss"))],
+    results.has("loss") && ["Loss, recent mean", figure(results.get("loss"))],
     ...names.slice(0, LOGGED_ON_TOP).map((name) => {
       const label = results.has(`${name} (logged)`) ? `${name} (logged)` : name;
       return [label, figure(results.get(label))];
     }),
-    status && !status.parallel && live && ["Epoch", `${status.epoch + 1}${status.epochs ? ` of ${status.epochs}` : ""}`],
+    status && (!status.parallel || status.epochs) && live && ["Epoch", `${status.epoch + 1}${status.epochs ? ` of ${status.epochs}` : ""}`],
     ["Updates", whole(run.version)],
     status && live && ["Samples/s", known(status.samples_per_second, rate)],
     status && live && ["Workers", whole(status.workers.length)],
@@ -60,6 +66,7 @@ export function progress(run, { status, logged }, live) {
   const bar = { id: "done", class: run.state, max: 1, value: done, "aria-label": "Part of the run that is done" };
   return [
     html("section", { "aria-label": "Progress" }, figureList(figures), done != null && html("progress", bar)),
+    live && status?.parallel && !results.size && html("section", { class: "faint" }, ...withCode(NO_CURVE)),
     ...(status?.advice ?? []).map((text) => html("section", { class: "note advice" }, ...withCode(text))),
   ];
 }
@@ -76,7 +83,7 @@ function spread({ parallel }) {
         {},
         html("div", {}, `${calls(spread)} spread`),
         ...Object.entries(reasons).map(([why, count]) =>
-          html("div", { class: "faint" }, `${calls(count)} on the server alone: ${why}`),
+          html("div", { class: "faint" }, `${calls(count)} on the server alone, because ${why}`),
         ),
       ),
     );
@@ -84,8 +91,11 @@ function spread({ parallel }) {
     "parallel",
     "How the work is spread",
     figureList([
-      ["Computed by workers", known(parallel.spread, percent)],
-      ["Speed against the server alone", known(parallel.speedup, (times) => `${times.toFixed(2)} times`)],
+      ["Computed by workers, lately", known(parallel.spread, percent)],
+      [
+        `Speed against the server alone${parallel.speedup && !parallel.speedup_timed ? ", estimated" : ""}`,
+        known(parallel.speedup, (times) => `${times.toFixed(2)} times`),
+      ],
     ]),
     html("ul", {}, ...parallel.targets.map(target)),
   );
@@ -99,7 +109,7 @@ function workers(run, details, live) {
   const all = [server, ...status.workers, ...status.departed].reduce((sum, each) => sum + (each?.samples ?? 0), 0);
   const time = (worker) => worker.seconds_busy + worker.seconds_waiting || null;
   const columns = [
-    ["Samples/s", "While it computes", (each) => known(each.samples_per_second, rate)],
+    ["Samples/s", "While it computes", (each) => known(each.samples_per_second || null, rate)],
     ["Share", "Samples in its latest share", (each) => known(each.share, whole)],
     ["Of all samples", "Its part of the work so far", (each) => known(all ? each.samples / all : null, percent)],
     !server &&
@@ -147,7 +157,7 @@ function split(status) {
   const parts = Object.entries(status.step_seconds);
   const step = parts.reduce((sum, [, seconds]) => sum + seconds, 0);
   const remote = [...status.workers, ...status.departed].some((worker) => worker.remote);
-  const names = remote ? PARTS : { ...PARTS, network: "Passing messages" };
+  const names = status.parallel ? PARALLEL_PARTS : remote ? PARTS : { ...PARTS, network: "Passing messages" };
   let before = 0;
   const pieces = parts.map(([part, seconds]) => {
     before += seconds;
@@ -179,7 +189,7 @@ function events(list) {
 function origin({ command, host, versions, directory }) {
   const used = Object.entries(versions ?? {}).map(([name, version]) => `${name} ${version}`);
   const where = host ? `${directory} on ${host}` : directory;
-  return card("origin", "How it was started", command && html("pre", {}, command), none([where, ...used].join(" · ")));
+  return card("origin", command ? "How it was started" : "Where it is", command && html("pre", {}, command), none([where, ...used].join(" · ")));
 }
 
 export function cards(run, details, live) {

@@ -100,7 +100,7 @@ function table() {
     html(
       "p",
       { class: "faint" },
-      "A logged figure is the latest, and any other is the mean of the last updates. Choose a run for its details.",
+      "The loss and the figures of run.step are recent means, and any other is the latest. Choose a run for its details.",
     ),
   );
 }
@@ -127,7 +127,7 @@ function showCharts(opened) {
     if (parent.children[place] !== node) parent.insertBefore(node, parent.children[place] ?? null);
   });
   for (const name of names) {
-    const kind = series.get(name)[0].logged ? "latest" : "recent mean";
+    const kind = series.get(name)[0].logged && name !== "loss" ? "latest" : "recent mean";
     charts.get(name).show(series.get(name), {
       byTime: view.byTime,
       value: results.has(name) ? `${kind} ${figure(results.get(name))}` : "",
@@ -153,7 +153,7 @@ function show() {
   const live = Boolean(opened) && !lost && !hasEnded(opened.state) && opened.state !== "unreachable";
   const done = state === "training" && status?.done != null ? percent(status.done) : STATES[state];
   document.title = done ? `${done} · paramserver` : "paramserver";
-  const about = single ? [opened.name, status?.mode, status && `compress ${status.compress}`] : [`${overview.runs.length} runs`];
+  const about = single ? [opened.name, status?.parallel ? "parallel" : status?.mode, status && `compress ${status.compress}`] : [`${overview.runs.length} runs`];
   patch(byId("about"), about.filter(Boolean).join(" · "));
   patch(byId("state"), STATES[state]);
   byId("state").className = state ? `state ${state}` : "";

@@ -39,7 +39,7 @@ export function patch(parent, ...children) {
 export const STATES = {
   waiting: "Waiting for workers",
   training: "Training",
-  script: "Between loops",
+  script: "In the script",
   stalled: "Stalled",
   finished: "Finished",
   failed: "Failed",

@@ -1,0 +1,40 @@
+"""A `parallel` script to look at from outside. It goes on until the test lets it end."""
+
+import itertools
+import time
+from pathlib import Path
+
+import torch
+
+import paramserver
+from paramserver.monitor import pace, progress
+
+pace.STALLED_AFTER = 1
+progress.FIRST_LINE = progress.LINE_EVERY = 0.5
+
+
+class Paced(torch.nn.Linear):
+    def forward(self, x):
+        time.sleep(0.005 * len(x))
+        return super().forward(x)
+
+
+def centred(x):
+    return x - x.mean(0)
+
+
+model, centre = paramserver.parallel(Paced(4, 1)), paramserver.parallel(centred)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+for step in itertools.count():
+    optimizer.zero_grad()
+    loss = model(torch.randn(16, 4)).square().mean()
+    loss.backward()
+    optimizer.step()
+    paramserver.log(loss=loss)
+    if step % 20 == 0:
+        centre(torch.randn(4, 2))
+        paramserver.log(val_accuracy=0.75)
+    while Path("evaluate").exists():
+        time.sleep(0.01)
+    if Path("stop").exists():
+        break
