@@ -24,6 +24,7 @@ PAGES: dict[str, dict[str, list[Section]]] = {
             sections.accuracy,
         ]
     },
+    "docs/monitoring.md": {"show": [sections.show], "cost": [sections.watching]},
     "docs/scaling.md": {
         "time": [scaling.server, scaling.prediction],
         "memory": [scaling.memory],

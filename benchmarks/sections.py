@@ -171,6 +171,31 @@ def own_cost(read: Reader) -> str:
     return section("## What paramserver itself costs", table(["Of", "Cost"], rows), needs=rows)
 
 
+def show(read: Reader) -> str:
+    rows, sizes = [], ""
+    for name, label in (("recorded", "with a summary"), ("unrecorded", "with none, as from 0.1.0")):
+        if run := read("show", name):
+            seconds = (f"{ms(run, key) / 1000:.1f} s" for key in ("table_ms", "ms", "spikes_ms"))
+            rows.append([label, *seconds, size(run["bytes"])])
+            sizes = f"{run['runs']} runs of {run['updates']:,} updates"
+    method = (
+        "Times are from starting `show`, with Chromium already open and the files in the system's cache. The memory is "
+        "the peak of `show`."
+    )
+    return section(table([sizes, "The table", "Every curve", "Every spike", "Memory"], rows), method, needs=rows)
+
+
+def watching(read: Reader) -> str:
+    if not (run := read("watching", "join")):
+        return ""
+    return (
+        "## What it costs\n\n"
+        f"All of this, with TensorBoard and an open page, adds {run['added']:.1%} to a {duration(ms(run))} step of "
+        f"[the benchmarks' MLP](benchmarks.md#method), with a standard error of {run['error']:.1%}. One run with "
+        "`join` turns it on and off in alternate blocks of steps."
+    )
+
+
 def _stall(run: Figures | None) -> str:
     return f"{run['seconds']:.2f} s, at worst {run['worst']:.2f}" if run else ""
 

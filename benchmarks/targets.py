@@ -45,6 +45,8 @@ def _figures(read: Reader) -> Iterator[tuple[str, float, float]]:
     for case, contender, limit in (("checks", "parallel", 2), ("join-checks", "join", 1)):
         if run := read(case, contender):
             yield f"{case}: % of a step", 100 * run["checks_ms"] / ms(run), limit
+    for name in read.contenders("show"):
+        yield f"show, {name}: seconds until every curve is drawn", ms(read.contenders("show")[name]) / 1000, 3
     if runs := read.contenders("stalls-parallel"):
         yield "the longest stall of parallel, in seconds", max(run["worst"] for run in runs.values()), 1
 

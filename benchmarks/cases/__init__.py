@@ -5,7 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 from benchmarks.bench import Bench
-from benchmarks.cases import core, exact, faults, lossy, modes, own_cost, server, soak
+from benchmarks.cases import core, exact, faults, lossy, modes, own_cost, server, show, soak, watching
 
 
 class Case(NamedTuple):
@@ -49,6 +49,8 @@ FURTHER = {
     "transformer": Case(partial(modes.lowrank, "transformer"), 250),
     "embedding": Case(modes.embedding, 40),
     "core": Case(core.scaling, 10),
+    "show": Case(show.long_runs, 90),
+    "watching": Case(watching.watching, 70),
     "gigabyte": Case(server.gigabyte, 120),
     "soak": Case(soak.churn, 2400),
 }

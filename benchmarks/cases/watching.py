@@ -1,4 +1,4 @@
-"""What watching a run costs: python -m benchmarks.overhead
+"""What watching a run costs.
 
 Two runs differ by more than that cost, so one run alternates. In every other block of steps the server keeps its
 figures, writes metrics and TensorBoard events, draws the bar in a terminal and answers the page. In the rest it does
@@ -7,26 +7,25 @@ none of it.
 
 import contextlib
 import http.client
+import importlib
 import os
 import pty
-import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from statistics import mean, median, stdev
 from typing import Any
 
-import torch
-import torch.utils.tensorboard
-
+from benchmarks.bench import Bench, Failed
 from benchmarks.cluster import Script, cluster, free_port
 from benchmarks.job import Job
+from benchmarks.results import Figures
 from benchmarks.timing import Mark
 from benchmarks.workloads import REFERENCE
 from paramserver.monitor.reporter import Reporter
 from paramserver.monitor.status import Monitor
 
 BLOCK = 20
-BLOCKS = 63
 
 
 def _watched(steps: int) -> bool:
@@ -35,7 +34,7 @@ def _watched(steps: int) -> bool:
 
 def _in_watched_blocks(method: Callable[..., None], monitor_of: Callable[[Any], Monitor]) -> Callable[..., None]:
     def gated(self: Any, *arguments: Any) -> None:
-        if _watched(monitor_of(self)._store.version):
+        if _watched(monitor_of(self).version):
             method(self, *arguments)
 
     return gated
@@ -59,12 +58,12 @@ def _alternate(terminal: int) -> None:
         setattr(owner, name, changed)
 
 
-def main() -> None:
-    torch.set_num_threads(1)
+def _alternating(count: int) -> Figures:
+    importlib.import_module("torch.utils.tensorboard")
     screen, terminal = pty.openpty()
     os.set_blocking(screen, False)
     _alternate(terminal)
-    job, port = Job(REFERENCE, BLOCK * BLOCKS, BLOCK), free_port()
+    job, port = Job(REFERENCE, BLOCK * count, BLOCK), free_port()
     drawn, asked, asked_at = b"", 0, 0.0
     with cluster(job, Script({"page": port, "tensorboard": True}, join=True)) as running:
 
@@ -84,16 +83,13 @@ def main() -> None:
         running.launch.wait_until(watch, poll_seconds=0.1)
         ends = {mark.steps: mark.seconds for mark in map(Mark._make, running.recorded()["marks"])}
     if not (asked and b"samples/s" in drawn):
-        sys.exit("The page was not asked, or the bar was not drawn, so there is nothing to report.")
-    blocks = {block: (ends[(block + 1) * BLOCK] - ends[block * BLOCK]) / BLOCK for block in range(1, BLOCKS)}
+        raise Failed("The page was not asked, or the bar was not drawn, so there is nothing to report.")
+    blocks = {block: (ends[(block + 1) * BLOCK] - ends[block * BLOCK]) / BLOCK for block in range(1, count)}
     # Against the mean of both neighbours, so that a drift in the machine's speed cancels.
-    costs = [2 * blocks[block] / (blocks[block - 1] + blocks[block + 1]) - 1 for block in range(2, BLOCKS - 1, 2)]
+    costs = [2 * blocks[block] / (blocks[block - 1] + blocks[block + 1]) - 1 for block in range(2, count - 1, 2)]
     unwatched = median(seconds for block, seconds in blocks.items() if block % 2)
-    print(
-        f"A step takes {unwatched * 1e3:.1f} ms. Watching adds {mean(costs):.1%}, with a standard error of "
-        f"{stdev(costs) / len(costs) ** 0.5:.1%} (median {median(costs):.1%})."
-    )
+    return {"ms": [1000 * unwatched], "added": mean(costs), "error": stdev(costs) / len(costs) ** 0.5}
 
 
-if __name__ == "__main__":
-    main()
+def watching(bench: Bench) -> None:
+    bench.measure({"join": partial(_alternating, bench.size(63, 7))})
