@@ -1,10 +1,12 @@
 """What a peer may ask of us. Each limit is well above real use, and bounds the memory that a message can cost."""
 
+from collections.abc import Iterable, Sized
+
 HEADER_BYTES = 4 << 20
-"""Holds the manifest of a model with the most tensors allowed, or the indices of a very long lease."""
+"""Holds the manifest of a model with the most tensors allowed."""
 
 NESTING = 12
-"""The deepest real header, a lease's learning rates, has seven levels."""
+"""The deepest real header, a bucket's shapes, has seven levels."""
 
 CONTAINERS = 200_000
 """Lists and maps in one header. An empty one takes a byte on the wire and seventy in memory."""
@@ -14,9 +16,14 @@ LIST_ITEMS = 500_000
 TENSORS = 20_000
 """Parameters and buffers in a model. A 400-billion-parameter transformer has about 1,100."""
 
-DIMENSIONS = 16
+DIMENSIONS = 64
+"""As many as torch's own operations take."""
 
 METRICS = 64
+"""In one step."""
+
+METRIC_NAMES = 1000
+"""In one loop."""
 
 NAME_LENGTH = 64
 
@@ -42,9 +49,27 @@ TRANSFERS = 1024
 """Buckets under way at once on a connection. A push has about a hundred at most."""
 
 CALL_BYTES = 32 << 30
-"""One bucket under `parallel`, where the model's size says nothing of its outputs'. Memory is taken as bytes come."""
+"""A call's tensors or a lease's indices, of which the model's size says nothing. Memory is taken as bytes come."""
 
 
 def bucket_bytes(model_bytes: int) -> int:
     """The most that one transfer may declare. Sparse tensors carry indices, so they can outgrow dense ones."""
     return 8 * model_bytes + (1 << 20)
+
+
+def too_many_metrics(known: set[str], names: Iterable[str]) -> str | None:
+    """Add these to the names of a loop's loss and metrics, and say so if that is past the limit."""
+    for name in names:
+        if name not in known and len(known) > METRIC_NAMES:
+            return (
+                f"The metric {name!r} is one too many: a loop takes {METRIC_NAMES:,} names. Give run.step() the same "
+                "names in each turn, and put what varies into their values."
+            )
+        known.add(name)
+    return None
+
+
+def too_many_dimensions(name: str, shape: Sized) -> str | None:
+    if len(shape) <= DIMENSIONS:
+        return None
+    return f"{name} has {len(shape)} dimensions, and at most {DIMENSIONS} can be sent. Flatten some of them."

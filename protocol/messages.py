@@ -16,7 +16,7 @@ PROBE_TOTAL = 400 << 20
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Seconds = Annotated[float, Meta(ge=0, le=1e9)]
 Shape = Annotated[tuple[Count, ...], Meta(max_length=limits.DIMENSIONS)]
-Metrics = Annotated[dict[str, tuple[float, float]], Meta(max_length=limits.METRICS + 1)]
+Metrics = Annotated[dict[str, tuple[float, float]], Meta(max_length=limits.METRIC_NAMES + 1)]
 """By name, a weighted sum and its weight."""
 
 Transfers = Annotated[tuple[Count, ...], Meta(max_length=limits.TRANSFERS)]
@@ -291,14 +291,11 @@ class Ready(Message):
 
 
 class Compute(Carrier):
+    """Its bucket is from `indices.pack`."""
+
     lease: Count
     position: Position
     version: Count
-    turns: list[list[Any]]
-    """For each step that the worker takes, the dataset's indices."""
-    upcoming: list[list[Any]]
-    rates: list[Hyperparameters]
-    """For each turn, what differs from the turn before."""
     neighbours: Count = 1
     """How many processes compute on the worker's machine at once."""
     suspect: bool = False

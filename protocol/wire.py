@@ -30,7 +30,7 @@ def encode(message: Message) -> bytes:
     if len(header) > limits.HEADER_BYTES:
         raise Error(
             f"A {type(message).__name__} message of {len(header):,} bytes is over the limit of "
-            f"{limits.HEADER_BYTES:,}. Use a smaller batch, or fewer --local-steps."
+            f"{limits.HEADER_BYTES:,}. Give the model fewer tensors, or shorter names for them."
         )
     return header
 

@@ -17,6 +17,8 @@ class Relay:
         """Once this many bytes have gone to the server, the rest are swallowed."""
         self.deaf = False
         """Swallows what the server sends."""
+        self.down = False
+        """Hangs up on new connections."""
         self._sockets = []
         threading.Thread(target=self._accept, daemon=True).start()
 
@@ -24,6 +26,9 @@ class Relay:
         with contextlib.suppress(OSError):
             while True:
                 near, _ = self._listener.accept()
+                if self.down:
+                    near.close()
+                    continue
                 far = socket.create_connection(self._target)
                 self._sockets += [near, far]
                 for ends in ((near, far, True), (far, near, False)):

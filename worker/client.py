@@ -38,6 +38,7 @@ class Client:
         """Counts connections. What belongs to an earlier one is void."""
         self._locate, self._keys, self._hello, self._wait, self._largest = locate, keys, hello, wait, largest
         self._broken_handshakes = 0
+        self._server_busy = False
         self._thread = threading.Thread(target=self._run, name="paramserver-io", daemon=True)
         self._thread.start()
 
@@ -72,9 +73,9 @@ class Client:
             self._mail.outbox.close()
 
     def _stay_connected(self, context: sockets.Context) -> None:
-        absent_since, told = time.perf_counter(), False
+        absent_since, told, told_busy = time.perf_counter(), False, False
         while not self._mail.leaving:
-            before, patience = self.connection, self._wait
+            before, patience, self._server_busy = self.connection, self._wait, False
             try:
                 address = self._locate()
             except LookupError as error:
@@ -90,9 +91,13 @@ class Client:
                     raise why_refused(address, self._keys)
             if self.connection != before:
                 log.warning("Lost the server. Trying again for up to %g s.", self._wait)
-                absent_since, told = time.perf_counter(), True
+                absent_since, told, told_busy = time.perf_counter(), True, False
                 continue
-            if not self._broken_handshakes:
+            if self._server_busy and self.connection:
+                if not told_busy:
+                    log.info("The server is running, but its script is too busy to answer. Waiting until it does.")
+                absent_since, told_busy = time.perf_counter(), True
+            elif not self._broken_handshakes:
                 if time.perf_counter() - absent_since >= patience:
                     raise Error(f"Gave up on the server after {patience:g} s: {trouble}.")
                 if not told:
@@ -117,6 +122,7 @@ class Client:
                 f"The server at {address} sent {error}. Install the same paramserver on both machines."
             ) from None
         finally:
+            self._server_busy = connection.handshake_timed_out
             if connection.cut_off_in_handshake:
                 self._broken_handshakes = broken + 1
             if connection.welcome:

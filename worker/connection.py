@@ -10,7 +10,7 @@ from typing import NamedTuple
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
-from paramserver.protocol import messages
+from paramserver.protocol import limits, messages
 from paramserver.protocol.errors import Error
 from paramserver.protocol.messages import Expired, Goodbye, Heartbeat, Message, Welcome
 from paramserver.protocol.text import printable
@@ -24,6 +24,7 @@ from paramserver.worker.chain import ChainMember
 log = logging.getLogger("paramserver")
 
 WELCOME_TIMEOUT = 10.0
+_ABSENT = 0.5
 
 
 class Received(NamedTuple):
@@ -59,8 +60,10 @@ class Connection:
     ) -> None:
         self.welcome: Welcome | None = None
         self.cut_off_in_handshake = False
+        """As by a server with other keys, which ZeroMQ refuses at once however busy the script is."""
+        self.handshake_timed_out = False
         self._mail, self._connection, self._dealer, self._address = mail, connection, dealer, address
-        self.channel = Channel(self._emit, largest, admits_all=True, peer_admits_all=False)
+        self.channel = Channel(self._emit, max(largest, limits.CALL_BYTES), admits_all=True, peer_admits_all=False)
         self._poller = zmq.Poller()
         self._in_order: dict[Incoming, None] = {}
         self.chain = ChainMember(dealer.context, self._poller, self.channel, address, largest, self._deliver)
@@ -82,7 +85,8 @@ class Connection:
         mail, poller = self._mail, self._poller
         for source in (self._dealer, monitor, mail.outbox):
             poller.register(source, zmq.POLLIN)
-        shook_hands = False
+        shook_hands, began = False, time.perf_counter()
+        looked = began
         while True:
             readable = dict(poller.poll(int(sockets.HEARTBEAT * 500)))
             # Before the monitor, so that a Goodbye is not mistaken for a lost server.
@@ -94,7 +98,9 @@ class Connection:
                     return True
             if monitor in readable:
                 if recv_monitor_message(monitor)["event"] != zmq.EVENT_HANDSHAKE_SUCCEEDED:
-                    self.cut_off_in_handshake = not shook_hands
+                    slow = time.perf_counter() - began > sockets.HANDSHAKE / 2
+                    self.cut_off_in_handshake = not shook_hands and not slow
+                    self.handshake_timed_out = not shook_hands and slow
                     return False
                 shook_hands = True
             for order in mail.outbox.drain():
@@ -103,6 +109,10 @@ class Connection:
                     if order.done:
                         order.done.set()
             now = time.perf_counter()
+            # The script kept this thread from running, so the silence was its own.
+            if now - looked > _ABSENT:
+                self._heard = now
+            looked = now
             self.chain.advance(readable.keys(), now)
             # A push that is on its way is finished work, and worth a moment.
             if mail.leaving and (not self.channel.outgoing or now > mail.leave_at + sockets.GOODBYE_TIMEOUT / 2):

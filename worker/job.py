@@ -4,6 +4,7 @@ import time
 from collections import deque
 from dataclasses import dataclass, field
 
+from paramserver.protocol.indices import Turns
 from paramserver.protocol.messages import Compute, Hyperparameters
 from paramserver.protocol.tensors.average import Totals
 from paramserver.protocol.transport.memory import Bucket
@@ -23,6 +24,7 @@ class Piece:
 @dataclass
 class Job:
     lease: Compute
+    turns: Turns
     connection: int
     weights: list[Bucket] = field(default_factory=list)
     """Until they are loaded."""
@@ -37,11 +39,11 @@ class Job:
     loading: float = 0.0
 
     def plan(self, feed: Feed) -> None:
-        lease, pieces = self.lease, self.pieces
-        for keys, rates in zip(lease.turns, lease.rates, strict=True):
+        turns, pieces = self.turns, self.pieces
+        for keys, rates in zip(turns.indices, turns.rates, strict=True):
             parts = feed.pieces(keys)
             pieces += [Piece(part, [] if at else rates, at == len(parts) - 1) for at, part in enumerate(parts)]
-        feed.expect([piece.keys for piece in pieces] + [part for keys in lease.upcoming for part in feed.pieces(keys)])
+        feed.expect([piece.keys for piece in pieces] + [part for keys in turns.upcoming for part in feed.pieces(keys)])
 
     @property
     def busy(self) -> float:

@@ -24,10 +24,12 @@ class Report(NamedTuple):
             raise UsageError(f"weight is the number of samples or tokens that the loss is a mean of, not {weight}.")
         if not weight:
             return SKIP
-        if len(metrics) > limits.METRICS or any(len(name) > limits.NAME_LENGTH for name in metrics):
-            raise UsageError(
-                f"A step takes at most {limits.METRICS} metrics, named in {limits.NAME_LENGTH} characters."
-            )
+        for place, name in enumerate(metrics):
+            if place >= limits.METRICS or len(name) > limits.NAME_LENGTH:
+                raise UsageError(
+                    f"A step takes at most {limits.METRICS} metrics, named in {limits.NAME_LENGTH} characters, and "
+                    f"{name!r:.100} is past that. Leave it out, or give it a shorter name."
+                )
         if getattr(loss, "requires_grad", False) and all(model[index].grad is None for index in model.parameters):
             raise UsageError(
                 "No parameter has a gradient. Call loss.backward() before the step, with no zero_grad() between "

@@ -7,7 +7,8 @@ from collections.abc import Callable
 
 import torch
 
-from paramserver.protocol import limits, messages
+from paramserver.protocol import indices, limits, messages
+from paramserver.protocol.errors import UsageError
 from paramserver.protocol.tensors import buckets
 from paramserver.protocol.tensors.average import LOSS, Totals
 from paramserver.protocol.tensors.buckets import SET, Item
@@ -67,6 +68,7 @@ class Session:
         self._ready_on = -1
         """The connection on which it entered its latest loop."""
         self._job: Job | None = None
+        self._metric_names: set[str] = set()
         self._link = ServerLink(
             locate,
             Keys.from_token(token),
@@ -127,6 +129,8 @@ class Session:
         """End the turn that `pull` began."""
         job = self._job
         assert job
+        if problem := limits.too_many_metrics(self._metric_names, report.values):
+            raise UsageError(problem)
         self.watch.before_step()
         gradients = self._replica.take_gradients()
         if report.weight:
@@ -178,7 +182,7 @@ class Session:
             case messages.ScriptWarning(text):
                 self._note(printable(text))
             case messages.Compute():
-                self._job = Job(message, received.connection)
+                self._job = Job(message, indices.unpack(received.bucket), received.connection)
                 self._link.weights.expect(message.weights)
         if self._job and self.state.phase is Phase.DOWNLOADING:
             self._job.weights += iter(self._link.weights.pop, None)
@@ -226,6 +230,7 @@ class Session:
     def _enter_loop(self, loop: Loop | None, feed: Feed) -> None:
         opened = self.state.entered
         assert opened
+        self._metric_names.clear()
         self._replica.model.check_unchanged()
         self._replica.follow(opened.groups, opened.frozen)
         self._routine.enter_loop(opened.groups)

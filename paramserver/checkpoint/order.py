@@ -19,6 +19,7 @@ from torch.utils.data import BatchSampler, DataLoader
 from paramserver.checkpoint import samplers
 from paramserver.core.work import Kind, Work
 from paramserver.protocol.errors import UsageError
+from paramserver.protocol.indices import Indices
 from paramserver.worker.sources import Loop
 
 MOST_WITHOUT_LENGTH = 20_000_000
@@ -56,8 +57,11 @@ class Order:
     """The dataset's index at each position, where that is not the position itself."""
     file: str = field(default_factory=_file_name)
 
+    def compact(self, span: range) -> Indices:
+        return span if self.keys is None else self.keys[span.start : span.stop]
+
     def at(self, span: range) -> list[Any]:
-        keys = span if self.keys is None else self.keys[span.start : span.stop]
+        keys = self.compact(span)
         return keys.tolist() if isinstance(keys, np.ndarray) else list(keys)
 
     @cached_property

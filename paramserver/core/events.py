@@ -121,6 +121,8 @@ class HandedBack:
     busy: float = 0.0
     samples: int = 0
     """How much of a cancelled lease it had computed in `busy` seconds."""
+    transfer: float = 0.0
+    """As in Pushed, had it pushed."""
 
 
 Event = (
@@ -214,6 +216,37 @@ class LeftOut:
     """The worker would only delay the step. It will be tried again."""
 
     worker: WorkerId
+    per_sample: float
+    transfer: float
+    without: float
+    """Seconds that a step takes without it."""
 
 
-Instruction = Grant | AwaitLink | Cancel | Commit | Discard | Update | Finish | Halt | Dismiss | LeftOut
+@dataclass(frozen=True)
+class Stuck:
+    """The run goes on without a worker that is alive, until it answers or comes to the loop."""
+
+    worker: WorkerId
+    seconds: float
+    dropped: bool = False
+    """Nobody else could compute its turn, so the update goes without."""
+
+
+@dataclass(frozen=True)
+class Disputed:
+    """The task is held back, to see whether the workers that were lost on it come back."""
+
+    task: Task
+
+
+@dataclass(frozen=True)
+class Stalled:
+    """There has been no update for unusually long."""
+
+    seconds: float
+
+
+Notice = LeftOut | Stuck | Disputed | Stalled
+"""For the user. Nothing needs doing."""
+
+Instruction = Grant | AwaitLink | Cancel | Commit | Discard | Update | Finish | Halt | Dismiss | Notice

@@ -18,8 +18,17 @@ class Member:
     lease: Lease | None = None
     speed: Speed = field(default_factory=Speed)
     left_out_until: float | None = None
+    was_left_out: bool = False
     on_trial: bool = False
-    """It was left out, and one more slow task leaves it out again."""
+    """It was left out, and has not answered in time since."""
+    missed: int = 0
+    """Leases of its trial that others had to take over."""
+    stuck: bool = False
+    """Alive, but so far past its time that nothing waits for it."""
+    passed_over: bool = False
+    """The run has gone on without it since it became stuck."""
+    awaited_since: float = 0.0
+    """When it should have come to the open loop. Time between loops does not count."""
     rejected_in_a_row: int = 0
     counted: bool = False
     """Whether its answer to its latest lease was committed."""
@@ -57,7 +66,7 @@ class Roster:
             self.idle[member.id] = member
         else:
             self.idle.pop(member.id, None)
-        if member.ready or member.silent:
+        if member.ready or member.silent or member.stuck:
             self.awaited.discard(member.id)
         else:
             self.awaited.add(member.id)

@@ -40,6 +40,11 @@ _UNTIMED = Cost()
 _UNTIMED.forward.per_sample = 1.0
 
 
+def measurements_needed(loss: float, without: float) -> int:
+    """To leave out a worker that adds `loss` to a step. One that is far off need not be measured again to be sure."""
+    return JUDGED_AFTER if loss < 3 * without else 1
+
+
 class Sharing:
     def __init__(self) -> None:
         self.costs: defaultdict[WorkerId, Cost] = defaultdict(Cost)
@@ -150,8 +155,7 @@ class Sharing:
                 others = {each: cost for each, cost in costs.items() if each != worst}
                 without = self._finish(splitting.quickest(samples, least, others))
                 loss = costs[worst].seconds(least) - without
-                # One that is far off need not be measured again to be sure.
-                needed = JUDGED_AFTER if loss < 3 * without else 1
+                needed = measurements_needed(loss, without)
                 if loss + without < WORTH_LEAVING_OUT * without or self.costs[worst].forward.measurements < needed:
                     break
                 self.costs[worst].rests_until = now + max(SHORTEST_REST, RETRY_AFTER * loss)

@@ -18,20 +18,28 @@ class Speed:
     """One worker's recent timings."""
 
     def __init__(self) -> None:
-        self._recent: deque[tuple[float, float, float]] = deque(maxlen=REMEMBERED)
-        self.per_sample = 0.0
+        self._recent: deque[tuple[float, float, float, float]] = deque(maxlen=REMEMBERED)
+        self.per_sample = self.worst_per_sample = 0.0
         self.transfer = 0.0
         self.worst_delay = 0.0
         """The longest recent gap between finishing a share and its push arriving."""
+        self.worst_overhead = 0.0
+        """The most that a recent lease took beyond its computing, with its download and its waits for the link."""
 
     @property
     def measurements(self) -> int:
         return len(self._recent)
 
-    def record(self, samples: int, busy: float, transfer: float, delay: float) -> None:
-        self._recent.append((max(busy, 1e-9) / samples, transfer, delay))
-        per_sample, transfers, delays = zip(*self._recent, strict=True)
+    def record(self, samples: int, busy: float, transfer: float, delay: float, overhead: float = 0.0) -> None:
+        self._recent.append((max(busy, 1e-9) / samples, transfer, delay, overhead))
+        per_sample, transfers, delays, overheads = zip(*self._recent, strict=True)
         self.per_sample, self.transfer, self.worst_delay = median(per_sample), median(transfers), max(delays)
+        self.worst_per_sample, self.worst_overhead = max(per_sample), max(overheads)
+
+    def slow_down(self, transfer: float) -> None:
+        """Believe this at once. Waiting for the median to follow would cost more slow steps."""
+        self._recent = deque(((each[0], transfer, *each[2:]) for each in self._recent), maxlen=REMEMBERED)
+        self.transfer = transfer
 
     def seconds(self, samples: float) -> float:
         return self.transfer + self.per_sample * samples
@@ -87,8 +95,3 @@ def whole_parts(total: int, parts: Sequence[float], least: int) -> list[int]:
         given += size
         sizes.append(least + size)
     return sizes
-
-
-def only_delays(speed: Speed, best: float) -> bool:
-    """Whether even the smallest share would hold up a step that could take `best` seconds."""
-    return speed.seconds(SMALLEST_SHARE) > 1.5 * best + 0.05

@@ -73,6 +73,8 @@ class Task:
     leases: list["Lease"] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
     state: TaskState = TaskState.OPEN
+    allowance: float | None = None
+    """The seconds that it may take, if it is a worker's trial."""
 
     @property
     def closed(self) -> bool:
@@ -93,11 +95,20 @@ class Lease:
     version: int | None = None
     """The version of the weights sent with it; None while it waits for its turn on the link."""
     granted_at: float = 0.0
+    since: float = 0.0
+    """When its download, its computing or its upload began, whichever is under way."""
     due: float | None = None
-    """When it becomes late. The clock does not run while its bytes are moving."""
+    """When it becomes late."""
+    stuck_at: float | None = None
+    slowed: bool = False
+    """It became late while its bytes were moving, and stays so."""
     delivered_at: float | None = None
     started: bool = False
     uploading: bool = False
+
+    @property
+    def moving(self) -> bool:
+        return self.delivered_at is None or self.uploading
 
     @property
     def answerable(self) -> bool:
@@ -106,7 +117,8 @@ class Lease:
         A quick crash can swallow the worker's word that it started, so the first worker needs none. Later ones do:
         when several machines die together, each may be leased the others' tasks before its own death is known.
         """
-        return self.version is not None and not self.task.closed and (self.started or not self.suspect)
+        computing = self.version is not None and not self.uploading
+        return computing and not self.task.closed and (self.started or not self.suspect)
 
 
 @dataclass(frozen=True)
@@ -117,4 +129,11 @@ class Rules:
     max_staleness: int | None = None
     local_steps: int = 1
     even: bool = False
-    """Equal shares, whatever the workers' speeds."""
+    """The run should repeat exactly."""
+    timeout: float = 15.0
+    true_cost: bool = True
+
+    @property
+    def by_cost(self) -> bool:
+        """Whether shares follow the workers' speeds and links. If not, they are equal."""
+        return self.true_cost and not self.even

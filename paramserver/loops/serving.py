@@ -5,23 +5,25 @@ import math
 import secrets
 import time
 from collections import deque
+from dataclasses import replace
 from statistics import median
 
 from paramserver.checkpoint.resuming import OpenLoop
 from paramserver.core import events as ev
 from paramserver.core.coordinator import Coordinator
 from paramserver.core.cost import Links, exchange_seconds
-from paramserver.core.work import Failure, Kind, Lease, Rules, Task
+from paramserver.core.work import Lease, Rules
 from paramserver.launch.hosting import Host
-from paramserver.loops import checks
 from paramserver.loops.experiment import Experiment
+from paramserver.loops.notices import Notices
 from paramserver.loops.publishing import ModelPublisher
-from paramserver.protocol import messages
+from paramserver.protocol import indices, limits, messages
 from paramserver.protocol.errors import Error, ProtocolError, WorkersMisuse
 from paramserver.protocol.tensors.average import LOSS, Totals
 from paramserver.protocol.text import printable
 from paramserver.protocol.transport.memory import Bucket
 from paramserver.protocol.transport.transfers import INLINE
+from paramserver.server import link
 from paramserver.server.aggregator import Aggregator, Expected
 from paramserver.server.chain import Chain, ChainEnded
 from paramserver.server.compression import Conditions, Shapes
@@ -42,6 +44,7 @@ class Serving:
     def __init__(
         self, store: TrainingState, host: Host, rule: UpdateRule, rules: Rules, experiment: Experiment
     ) -> None:
+        rules = self._rules = replace(rules, true_cost=link.TRUE_COST)
         self.core = Coordinator(host.mode.policy, rules, version=store.version, first_lease=secrets.randbits(30) << 32)
         self.publisher = ModelPublisher(store, rule)
         self.halted: Error | None = None
@@ -59,6 +62,7 @@ class Serving:
         """The tensors that have had a dense gradient, which are what a chain sums."""
         self._reports: dict[int, messages.Push] = {}
         """By lease, of the pushes that are staged."""
+        self._push_bytes = 0
         self._totals, self._samples = Totals(), 0
         self._follow_ups: deque[ev.Event] = deque()
         self._ticked = self._stepping = 0.0
@@ -72,6 +76,8 @@ class Serving:
     def open(self, open_loop: OpenLoop, loop: Loop) -> None:
         store, position, source = self._store, open_loop.position, open_loop.source
         self._position, self._order, self.ledger = position, open_loop.order, open_loop.ledger
+        self._notices = Notices(self._host, self.core.roster, self._order, self._rules.timeout)
+        self._metric_names = set(store.totals.sums)
         movable = self._rule.movable()
         self._dense &= movable
         self._aggregator.expected = {
@@ -100,6 +106,11 @@ class Serving:
                 self._sum.check(self._ticked)
             self._tell(ev.Tick())
 
+    def error_if_none_returns(self) -> Error | None:
+        """For when it is known that the workers that were lost have ended."""
+        halt = self.core.verdict_if_none_returns()
+        return halt and self._notices.error_for(halt, self._store.version)
+
     # What workers say
 
     def _hear(self, received: Received) -> None:
@@ -123,7 +134,8 @@ class Serving:
                 self._stage_part(peer, part, received.bucket)
             case messages.HandBack(lease, exhausted, busy, samples):
                 self._discard(lease)
-                self._tell(ev.HandedBack(peer.id, lease, exhausted, busy, samples))
+                transfer = self._transfer(peer, self._push_bytes)
+                self._tell(ev.HandedBack(peer.id, lease, exhausted, busy, samples, transfer))
             case messages.ScriptWarning() as warning:
                 self._experiment.hear(peer, warning)
             case ChainEnded(chain):
@@ -146,6 +158,9 @@ class Serving:
             self._tell(ev.Ready(peer.id, ready.lookahead))
 
     def _stage(self, peer: Connection, push: messages.Push, bucket: Bucket | None) -> None:
+        if problem := limits.too_many_metrics(self._metric_names, push.metrics):
+            self.halted = WorkersMisuse(problem)
+            return
         try:
             self._dense.update(self._aggregator.stage(push.lease, bucket))
             if not all(map(math.isfinite, push.metrics.get(LOSS, ()))):
@@ -158,10 +173,18 @@ class Serving:
         if self._sum and push.lease in self._sum.pending:
             size, complete = size + self._sum.size, False
             self._sum.answered(push.lease, push.absent, time.perf_counter())
-        transfer = 0.0
-        if peer.remote and peer.rate:
-            transfer = exchange_seconds(*peer.link_bytes(size, peer.download_bytes), Links(1, peer.rate, peer.rate))
+        self._push_bytes, transfer = size or self._push_bytes, self._transfer(peer, size)
         self._tell(ev.Pushed(peer.id, push.lease, push.weight, push.busy, transfer, push.turns, complete))
+
+    def _transfer(self, peer: Connection, up: int) -> float:
+        """The seconds that a step's bytes need on this worker's link."""
+        if not (peer.remote and peer.rate):
+            return 0.0
+        member, down = self.core.roster.members[peer.id], peer.download_bytes
+        # A first download also brings what never changes, or all that was missed.
+        if member.on_trial or not member.speed.measurements:
+            down = min(down, up)
+        return exchange_seconds(*peer.link_bytes(up, down), Links(1, peer.rate, peer.rate))
 
     def _stage_part(self, peer: Connection, part: messages.Gradients, bucket: Bucket | None) -> None:
         try:
@@ -204,20 +227,20 @@ class Serving:
                 self._listener.send(peers[lease.worker], messages.Cancel(lease.id))
             case ev.Dismiss(worker, reason):
                 self._listener.dismiss(peers[worker], reason + ". Check that machine's data and hardware.")
-            case ev.LeftOut(worker):
-                log.info("%s is too slow to help, and is left out for a while.", peers[worker])
+            case ev.LeftOut() | ev.Stuck() | ev.Disputed() | ev.Stalled():
+                self._notices.give(instruction)
             case ev.Finish():
                 self.publisher.pause()
                 self._listener.announce(
                     messages.LoopClosed(self._position, self._store.version, self._store.totals.sums)
                 )
-            case ev.Halt(task, failures):
-                self.halted = self._explain(task, failures)
+            case ev.Halt():
+                self.halted = self._notices.error_for(instruction, self._store.version)
 
     def _grant(self, grants: list[ev.Grant]) -> None:
         peers = {self._host.peers[grant.lease.worker]: grant for grant in grants}
         leases = {peer: grant.lease.id for peer, grant in peers.items()}
-        chain = self._begin_sum(leases, replaces=any(grant.lease.suspect for grant in grants))
+        chain = self._begin_sum(leases, replaces={each.id for grant in grants for each in grant.lease.task.leases})
         needed = {
             peer: self.publisher.weights_for(peer.id, shares_memory=not peer.remote, packs=peer.packs) for peer in peers
         }
@@ -228,9 +251,6 @@ class Serving:
                 lease.id,
                 self._position,
                 self._store.version,
-                turns=[self._order.at(turn) for turn in lease.task.turns],
-                upcoming=[self._order.at(task.turns[0]) for task in grant.upcoming],
-                rates=self._store.rates_ahead([step - self.ledger.steps for step in lease.task.steps]),
                 neighbours=self._host.neighbours(peer.machine),
                 suspect=lease.suspect,
                 codec=scheme.up if scheme else None,
@@ -238,15 +258,20 @@ class Serving:
                 weights=delivery.listed(peer),
                 summing=self._sum.request if self._sum and lease.id in self._sum.pending else None,
             )
-            self._listener.send(peer, message)
+            self._listener.send(peer, message, self._turns(grant))
             if delivery.link_bytes(peer) <= INLINE:
                 self._follow_ups.append(ev.Delivered(peer.id, lease.id))
         delivery.send(leases)
 
-    def _begin_sum(self, leases: dict[Connection, int], *, replaces: bool) -> Chain | None:
+    def _turns(self, grant: ev.Grant) -> Bucket:
+        task, compact = grant.lease.task, self._order.compact
+        rates = self._store.rates_ahead([step - self.ledger.steps for step in task.steps])
+        return indices.pack(list(map(compact, task.turns)), [compact(each.turns[0]) for each in grant.upcoming], rates)
+
+    def _begin_sum(self, leases: dict[Connection, int], *, replaces: set[int]) -> Chain | None:
         if self._sum:
             # A sum cannot wait for a worker whose share another is taking over.
-            if replaces:
+            if replaces & self._sum.pending:
                 self._sum.fall_back(slow=True)
             return None
         if not self._may_chain or self._compression.scheme or len(leases) < 2:
@@ -265,6 +290,7 @@ class Serving:
         self._samples += push.samples
         self._totals.merge(push.metrics if push.weight else {})
         self._busy.append(push.busy)
+        self._monitor.workers[lease.worker].unused = None
         self._monitor.accepted(lease.worker, push.samples, push.busy, push.loading, staleness, lease.granted_at)
 
     def _discard(self, lease: int) -> None:
@@ -302,16 +328,3 @@ class Serving:
     def _use_codec(self) -> None:
         scheme = self._compression.scheme
         self.publisher.use_codec(scheme.down if scheme else None)
-
-    def _explain(self, task: Task | None, failures: tuple[Failure, ...]) -> Error:
-        if all(failure.misuse for failure in failures):
-            return WorkersMisuse(failures[0].reason)
-        what = "The loop fails wherever it runs"
-        if task and self._order.work.portable:
-            keys = [key for turn in task.turns for key in self._order.at(turn)]
-            shown = printable(str(keys[:1000]), 10_000) + (f" and {len(keys) - 1000} more" if keys[1000:] else "")
-            what = f"The share with the sample indices {shown} fails wherever it runs"
-        reasons = "".join(f"\n  worker {failure.worker}: {failure.reason}" for failure in dict.fromkeys(failures))
-        not_finite = any("NaN or Inf" in failure.reason for failure in failures)
-        advice = checks.advice_on_failure(not_finite=not_finite, split=self._order.work.kind is Kind.BATCHES)
-        return Error(f"{what}, at version {self._store.version}:{reasons}\n{advice}")

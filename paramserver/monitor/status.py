@@ -50,7 +50,7 @@ class WorkerRecord:
     seconds_loading: float = 0.0
     seconds_waiting: float = 0.0
     unused: str | None = None
-    """Why it gets no share, under `parallel`."""
+    """Why it gets no share."""
 
     def describe(self) -> dict[str, Any]:
         return {

@@ -8,11 +8,12 @@ from functools import partial
 
 import torch
 
-from paramserver.core.coordinator import EVEN_SLACK
 from paramserver.core.cost import Links, exchange_seconds
+from paramserver.core.deadlines import EVEN_SLACK
 from paramserver.core.sharing import Sharing
 from paramserver.core.splitting import SERVER, even_split
 from paramserver.launch.hosting import Host
+from paramserver.monitor import unused
 from paramserver.monitor.formatting import duration
 from paramserver.parallel.engine import Engine, Plan, Program, RemoteCall, WorkerId
 from paramserver.parallel.remote import NetworkCall, Shared
@@ -172,14 +173,7 @@ class NetworkEngine(Engine):
         # Among other workers it need not beat the step that they make, only come near it.
         if seconds <= (1.5 if self._sharing.split.workers else 0.9) * step:
             return True
-        remedy = "a faster link" if scheme or self._host.compression.automatic else "--compress auto, a faster link"
-        self._unused(
-            peer,
-            "link",
-            f"weights and gradients take {duration(seconds)} on its {peer.rate * 8e-6:.0f} Mbit/s link, and a whole "
-            f"step takes {duration(step)}. It would help with {remedy} or a batch "
-            f"{2 * seconds / step:.0f} times as large.",
-        )
+        self._unused(peer, "link", unused.slow_link(seconds, peer.rate, step, self._host.compression))
         return False
 
     def _explain_share(self, peer: Connection, sharing: Sharing) -> None:
@@ -195,12 +189,7 @@ class NetworkEngine(Engine):
             )
         elif cost.rests_until is not None:
             whole = cost.whole()
-            self._unused(
-                peer,
-                "slow",
-                f"it needs {duration(whole.per_sample)} a sample and {duration(whole.transfer)} for transfers, and the "
-                "others finish sooner without it. It would help with a larger batch or a faster link.",
-            )
+            self._unused(peer, "slow", unused.slow_machine(whole.per_sample, whole.transfer))
         elif peer.id in sharing.split.workers:
             self._host.monitor.workers[peer.id].unused = None
 
@@ -208,7 +197,7 @@ class NetworkEngine(Engine):
         self._host.monitor.workers[peer.id].unused = text
         if (peer.id, cause) not in self._told:
             self._told.add((peer.id, cause))
-            log.info("%s would not shorten the step, and gets no share: %s", peer, text)
+            log.info(unused.NO_SHARE, peer, text)
 
     def _choose_codec(self, program: Program) -> None:
         compression, step = self._host.compression, self._step_seconds(program)

@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping
 from functools import partial
 
 from paramserver.core.calls import Half
-from paramserver.core.coordinator import EVEN_SLACK, LATENESS_SLACK
 from paramserver.core.cost import exchange_seconds
+from paramserver.core.deadlines import EVEN_SLACK, LATENESS_SLACK
 from paramserver.core.sharing import Sharing
 from paramserver.core.speed import REMEMBERED, Speed
 from paramserver.core.splitting import SERVER, Cost, HalfSpeed

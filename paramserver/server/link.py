@@ -24,6 +24,9 @@ LEAST_STAGING = 16 << 20
 SLOTS = 2
 """Model copies of staging memory. One upload fills the link while the other is being summed."""
 
+DOWNLOADS, LEAST_DOWNLOADING = 4, 256 << 20
+"""Outside rounds each download is a copy of its own version. So many may be under way, or more within these bytes."""
+
 NEXT_STARTS_AT = 0.95
 """The next download starts a little before this one should end. If that raises the total rate, the link has room
 for several at once, and the estimate of its capacity climbs until they fill it."""
@@ -76,7 +79,7 @@ class LinkSchedule:
         self._moved: dict[Connection, float] = {}
 
     def advance(self, now: float) -> None:
-        while self._waiting and self._turn_is_over(now):
+        while self._waiting and self._turn_is_over(now) and self._has_room_for(self._waiting[0]):
             turn = self._turn = self._waiting.popleft()
             self._turn_began = now
             if isinstance(turn, Connection):
@@ -121,6 +124,10 @@ class LinkSchedule:
         for each in download.weights:
             channel.send(messages.Weights(each.id, download.chain), each.bucket, confirmed=measured)
         download.weights = ()
+
+    def _has_room_for(self, turn: _Download | Connection) -> bool:
+        sizes = [each.size for each in self._under_way.values() if not each.connection.silent]
+        return isinstance(turn, _Download) or len(sizes) < DOWNLOADS or sum(sizes) < LEAST_DOWNLOADING
 
     def _turn_is_over(self, now: float) -> bool:
         turn, held = self._turn, now - self._turn_began

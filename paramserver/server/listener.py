@@ -31,11 +31,9 @@ from paramserver.server.connection import Connection
 from paramserver.server.inquiries import Inquiries
 from paramserver.server.link import LinkSchedule
 from paramserver.server.publisher import WeightBucket
+from paramserver.server.silences import SILENCE, Silences
 
 log = logging.getLogger("paramserver")
-
-SILENCE = 0.6
-"""Seconds without a word, three heartbeats' worth, after which others take over a worker's share."""
 
 _TICK = 0.05
 
@@ -75,6 +73,8 @@ class Listener:
         self._inbox: queue.SimpleQueue[tuple[Received, Incoming | None] | BaseException] = queue.SimpleQueue()
         self._keys, self._admission, self._largest = keys, admission, largest_bucket
         self._peers: dict[bytes, Connection] = {}
+        self._silences: dict[bytes, Silences] = {}
+        """By process, since they outlast a connection."""
         self._announcement: messages.Message | None = None
         self._goodbye: messages.Message | None = None
         self._stop_at = float("inf")
@@ -255,14 +255,17 @@ class Listener:
         now = time.perf_counter()
         peer = Connection(route, welcome.worker, name_of(hello), hello.process, hello.machine, host, channel, now, now)
         self._peers[route] = peer
+        silences = self._silences.setdefault(hello.process, Silences(self._admission.timeout))
+        back = f"is back, with a timeout of {silences.timeout:.0f} s" if silences.came_back(now) else "is back"
         self._send(peer, welcome)
         if self._announcement:
             self._send(peer, self._announcement)
-        log.info("%s %s (%d connected).", peer, "joined" if hello.worker is None else "is back", len(self._peers))
+        log.info("%s %s (%d connected).", peer, "joined" if hello.worker is None else back, len(self._peers))
         self._tell(peer, ev.Joined(peer.id, peer.remote))
 
     def _hear(self, peer: Connection, message: messages.Message, data: memoryview | None) -> None:
         now = peer.heard = time.perf_counter()
+        self._silences[peer.process].heard(now)
         if peer.silent:
             peer.silent = False
             self._tell(peer, ev.Heard(peer.id))
@@ -315,15 +318,19 @@ class Listener:
 
     def _check_liveness(self, now: float, *, absent: bool) -> None:
         """`absent` says that this thread was not running, so the silence was its own."""
-        timeout = self._admission.timeout
         for peer in list(self._peers.values()):
+            silences = self._silences[peer.process]
+            timeout = silences.timeout
             if absent and not peer.silent:
                 peer.heard = now
             if peer.unreachable and now - peer.heard > _TICK:
-                self._drop(peer, "lost its connection", Failure(peer.id, "it crashed, or was killed", crash=True))
+                self._drop(
+                    peer, "lost its connection", Failure(peer.id, "it crashed, was killed or cut off", crash=True)
+                )
             elif now - peer.heard > timeout or (not absent and self.schedule.stuck(peer, now, timeout)):
-                self._drop(peer, f"was silent for {timeout:g} s, and is given up")
-            elif now - peer.heard > SILENCE and not peer.silent:
+                silences.given_up(now - timeout)
+                self._drop(peer, f"was silent for {round(timeout, 1):g} s, and is given up")
+            elif silences.too_long(now - peer.heard, now) and not peer.silent:
                 peer.silent = True
                 self.chains.trouble(peer, now)
                 self._tell(peer, ev.Silent(peer.id))

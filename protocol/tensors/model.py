@@ -128,4 +128,6 @@ def _spec(name: str, tensor: Tensor) -> TensorSpec:
             f"{name} is {tensor.dtype} with layout {tensor.layout}, which cannot be sent. Store it as an ordinary "
             "dense tensor, or if it is a constant, as a buffer with persistent=False."
         )
+    if problem := limits.too_many_dimensions(name, tensor.shape):
+        raise UsageError(problem)
     return TensorSpec(name, buckets.NAMES[tensor.dtype], tuple(tensor.shape), not isinstance(tensor, nn.Parameter))

@@ -44,7 +44,7 @@ class PortProbe(NamedTuple):
             PortState.MUTE: f"{asked} accepts connections but says nothing. Check the port, and that the server is up",
             PortState.FOREIGN: f"the program at {asked} is not a paramserver. Check the port",
             PortState.ENCRYPTED_ZMQ: f"{asked} answers but does not finish the handshake. Check that the server is not "
-            "suspended",
+            "suspended or busy",
         }[self.answer]
 
 

@@ -23,6 +23,9 @@ HEARTBEAT = 0.2
 GOODBYE_TIMEOUT = 1.0
 """Seconds to wait for the answer to a Goodbye. Closing sooner could reset the connection with it unread."""
 
+HANDSHAKE = 5.0
+"""Seconds. A server admits a peer only when its script lets go of Python's lock, which may take longer."""
+
 _CURVE_OVERHEAD = 64
 
 # pyzmq's Python layer and its enums cost more than the rest of a chunk's handling, so messages take the layer below.
@@ -40,7 +43,7 @@ def _socket(context: Context, kind: int, address: Address) -> Socket:
     # Credit bounds the bytes in flight. A limit on messages would only drop some.
     link.sndhwm = 0
     link.rcvhwm = 64
-    link.handshake_ivl = 5000
+    link.handshake_ivl = int(HANDSHAKE * 1000)
     return link
 
 

@@ -2,13 +2,15 @@
 
     python -m tests.core.simulation 10000
 
-The simulation keeps its own books, from the instructions alone, and checks them after every event.
+The simulation keeps its own books, from the instructions alone, and checks them after every event. Only a bad
+sample fails on two machines, so any other halt is the core's mistake, unless no sound machine was left to try.
 """
 
 import heapq
+import math
 import random
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from itertools import accumulate, chain, count
 
@@ -22,7 +24,8 @@ from paramserver.core.policies.sync import SyncPolicy
 from paramserver.core.work import Failure, Kind, Rules, Work
 
 POLICIES = {"sync": SyncPolicy, "async": AsyncPolicy, "local": LocalPolicy, "hogwild": HogwildPolicy}
-SILENCE, TIMEOUT = 0.6, 15.0
+FAULTS = ("join", "join", "kill", "freeze", "cut", "relay", "stuck", "slow", "faulty", "repeat", "save", "restart")
+SILENCE, TIMEOUT = 0.6, 4.0
 
 
 @dataclass(eq=False)
@@ -33,6 +36,13 @@ class Machine:
     own_items: int
     connection: int | None = None
     frozen_until: float = 0.0
+    stuck_until: float = 0.0
+    """Its script does nothing, and its I/O thread goes on."""
+    faulty: bool = False
+    link: float = 1.0
+    """How many times slower than usual."""
+    lease: object = None
+    uploading: bool = False
     last_message_at: float = 0.0
     answers: list = field(default_factory=list)
 
@@ -42,12 +52,13 @@ class Simulation:
         self.random = rng = random.Random(seed)
         self.mode = mode or list(POLICIES)[seed % len(POLICIES)]
         staleness = rng.choice([None, 0, 1, 3]) if self.mode == "async" else None
-        self.rules = Rules(1, staleness, rng.randint(1, 6))
+        self.rules = Rules(1, staleness, rng.randint(1, 6), timeout=TIMEOUT)
         self.loops = [self.random_work() for _ in range(rng.randint(1, 3))]
         self.now, self.agenda, self.ids = 0.0, [], count()
         self.machines, self.seen = [], Counter()
         self.checkpoint = (0, None, 0, [], 0)
         self.calm_at = rng.uniform(1, 12)
+        self.bad_sample, self.bad_sample_crashes = rng.choice([None, None, rng.randrange(30)]), rng.random() < 0.5
         self.done = False
 
     def random_work(self):
@@ -81,9 +92,10 @@ class Simulation:
         self.loop, progress, version, applied, self.steps = self.checkpoint
         self.applied, self.accepted, self.whole_pushes = list(applied), [], set()
         self.core = Coordinator(POLICIES[self.mode], self.rules, version=version, first_lease=next(self.ids) << 20)
-        self.leases, self.partial_pushes = {}, set()
+        self.leases, self.partial_pushes, self.cancelled = {}, set(), set()
+        self.failed_on = defaultdict(set)
         for machine in self.machines:
-            machine.connection = None
+            machine.connection = machine.lease = None
             self.at(self.random.uniform(0.1, 1), self.connect, machine)
         self.open_loop(progress)
 
@@ -96,11 +108,13 @@ class Simulation:
 
     def tick(self):
         self.tell(ev.Tick())
-        self.at(0.1, self.tick)
+        if self.now >= self.calm_at and all(each.faulty or each.stuck_until == math.inf for each in self.machines):
+            self.new_machine()
+        self.at(0.1 if self.now < self.calm_at else 0.5, self.tick)
 
     def tell(self, event):
-        finished = False
-        for instruction in self.core.handle(event, self.now):
+        finished, instructions = False, self.core.handle(event, self.now)
+        for instruction in instructions:
             self.seen[type(instruction).__name__] += 1
             match instruction:
                 case ev.Grant(lease):
@@ -117,15 +131,46 @@ class Simulation:
                     self.update(steps)
                 case ev.Finish():
                     finished = True
-                case ev.Halt(_, failures):
-                    # Two machines failed on one share by chance. The user starts the server again.
-                    assert len(failures) >= 2 or all(not failure.crash for failure in failures)
-                    self.save()
-                    self.start_server()
+                case ev.Cancel(lease):
+                    self.cancelled.add(lease.id)
+                case ev.Dismiss(worker):
+                    assert self.machine(worker).faulty
+                    self.at(0, self.remove, self.machine(worker))
+                case ev.Stuck(_, _, dropped):
+                    assert not (dropped and self.work.portable)
+                    self.seen["dropped turn"] += dropped
+                case ev.Halt():
+                    self.halt(instruction)
                     return
-        self.check()
+        self.check(books=bool(instructions) or not isinstance(event, ev.Tick))
         if finished:
             self.finish_loop()
+
+    def halt(self, halt):
+        """The user mends the data or the machine, and starts the server again."""
+        blamed = {failure.worker for failure in halt.failures}
+        if self.is_bad(halt.task):
+            self.seen["bad share"] += 1
+            self.bad_sample = None
+        else:
+            usable = {member.id for member in self.core.roster if not (member.stuck or member.exhausted)}
+            assert usable <= blamed and not any(each.crash for each in halt.failures), "a halt with no bad share"
+        for machine in self.machines:
+            machine.faulty &= machine.id not in blamed
+        self.save()
+        self.start_server()
+
+    def is_bad(self, task):
+        return (
+            self.work.portable and self.bad_sample is not None and any(self.bad_sample in turn for turn in task.turns)
+        )
+
+    def may_fail(self, machine, task):
+        """Whether a fault of this machine could still be told from a bad share."""
+        if self.failed_on[task] - {machine.id}:
+            return False
+        self.failed_on[task].add(machine.id)
+        return True
 
     def commit(self, event, lease, staleness):
         whole = isinstance(event, ev.Completed) or (isinstance(event, ev.Pushed) and event.complete)
@@ -133,7 +178,7 @@ class Simulation:
         self.partial_pushes.discard(lease.id)
         assert lease.id in self.whole_pushes, "this push has counted before, or is from before a restart"
         self.whole_pushes.remove(lease.id)
-        loop, version = self.leases[lease.id]
+        loop, version, _ = self.leases[lease.id]
         assert loop == self.loop
         assert staleness == self.version_before - version
         if self.mode in ("sync", "local"):
@@ -150,16 +195,17 @@ class Simulation:
         self.applied = sorted(self.applied + self.accepted) if self.work.portable else []
         self.accepted, self.steps = [], self.steps + steps
 
-    def check(self):
+    def check(self, books):
         self.version_before = self.core.version
-        if self.work.portable:
+        if self.work.portable and books:
             remaining = chain.from_iterable(self.ledger.state().remaining)
             assert sorted(chain(self.applied, remaining)) == list(range(self.work.size)), "each sample counts once"
         assert self.steps == self.ledger.steps
         roster = self.core.roster
         if self.core.policy and not self.core.gathering and roster.idle:
             under_way = self.partial_pushes or any(member.lease for member in roster)
-            assert under_way, "there is work, a worker for it, and nothing under way"
+            disputed = any(len(task.failures) > 1 for task in self.ledger.outstanding)
+            assert under_way or disputed, "there is work, a worker for it, and nothing under way"
 
     def finish_loop(self):
         assert not self.accepted
@@ -208,6 +254,12 @@ class Simulation:
         if machine.frozen_until > self.now:
             self.at(machine.frozen_until - self.now + 1e-3, self.deliver, machine, connection, event, loop)
             return
+        if machine.stuck_until > self.now and self.needs_script(machine, event):
+            if machine.stuck_until < math.inf:
+                self.at(machine.stuck_until - self.now + 1e-3, self.deliver, machine, connection, event, loop)
+            return
+        if not (event := self.outcome(machine, event)):
+            return
         if isinstance(event, ev.Pushed):
             self.whole_pushes.add(event.lease)
             machine.answers.append(event)
@@ -215,24 +267,55 @@ class Simulation:
                 self.partial_pushes.add(event.lease)
         self.tell(event)
 
+    def needs_script(self, machine, event):
+        return not (
+            isinstance(event, ev.Delivered | ev.LinkFree)
+            or (isinstance(event, ev.Completed) and event.lease in self.partial_pushes)
+            or (isinstance(event, ev.Pushed) and machine.uploading)
+        )
+
+    def outcome(self, machine, event):
+        """What a message has become by the time that it is sent."""
+        if isinstance(event, ev.Uploading):
+            machine.uploading = machine.lease.id not in self.cancelled and not self.is_bad(machine.lease.task)
+            return event if machine.uploading else None
+        if isinstance(event, ev.HandedBack):
+            machine.lease = None
+        if not isinstance(event, ev.Pushed | ev.Completed):
+            return event
+        task = self.leases[event.lease][2]
+        if isinstance(event, ev.Pushed):
+            if self.is_bad(task) and self.bad_sample_crashes:
+                return self.remove(machine, Failure(machine.id, "crashed", crash=True))
+            pushing, machine.uploading, machine.lease = machine.uploading, False, None
+            if event.lease in self.cancelled and not pushing:
+                self.seen["handed back"] += 1
+                done = self.random.choice([0, task.size])
+                return ev.HandedBack(machine.id, event.lease, False, event.busy, done, event.transfer)
+        elif event.lease not in self.partial_pushes:
+            return event
+        unlucky = machine.faulty or (self.now < self.calm_at and self.random.random() < 0.01)
+        if self.is_bad(task) or (unlucky and self.may_fail(machine, task)):
+            return ev.Rejected(machine.id, event.lease, "NaN")
+        return event
+
     def machine(self, worker):
         return next(machine for machine in self.machines if machine.id == worker)
 
     def grant(self, lease):
         assert lease.id not in self.leases
-        self.leases[lease.id] = (self.loop, self.core.version)
+        self.leases[lease.id] = (self.loop, self.core.version, lease.task)
         self.seen["duplicate"] += len(lease.task.leases) > 1
         machine = self.machine(lease.worker)
         rng, worker = self.random, machine.id
-        download = rng.expovariate(100) if machine.remote else 0
+        machine.lease, machine.uploading = lease, False
+        download = machine.link * rng.expovariate(100) if machine.remote else 0
         self.send(machine, download, ev.Delivered(worker, lease.id))
         self.send(machine, download, ev.Started(worker, lease.id))
         stormy = self.now < self.calm_at
         busy = machine.seconds_a_sample * lease.task.size + (rng.uniform(1, 4) if stormy and rng.random() < 0.03 else 0)
         if self.work.kind is Kind.OWN and machine.own_items <= 0:
             self.send(machine, download, ev.HandedBack(worker, lease.id, exhausted=True))
-        elif stormy and rng.random() < 0.01:
-            self.send(machine, download + busy, ev.Rejected(worker, lease.id, "NaN"))
         elif stormy and rng.random() < 0.02:
             self.send(machine, download + busy / 2, ev.HandedBack(worker, lease.id))
         else:
@@ -243,20 +326,16 @@ class Simulation:
             push = ev.Pushed(worker, lease.id, rng.choice([0, 1, 1, 1]), busy, download, complete=not chained)
             self.send(machine, 2 * download + busy, push)
             if chained:
-                bad = stormy and rng.random() < 0.02
-                rest = ev.Rejected(worker, lease.id, "NaN") if bad else ev.Completed(worker, lease.id)
-                self.send(machine, 2 * download + busy + rng.expovariate(20), rest)
+                self.send(machine, 2 * download + busy + rng.expovariate(20), ev.Completed(worker, lease.id))
 
     # The faults
 
     def fault(self):
         rng = self.random
         if self.now >= self.calm_at:
-            if not self.machines:
-                self.new_machine()
             return
         self.at(rng.expovariate(3), self.fault)
-        kind = rng.choice(["join", "kill", "freeze", "cut", "repeat", "save", "save", "restart"])
+        kind = rng.choice(FAULTS)
         machine = rng.choice(self.machines) if self.machines else None
         self.seen[kind] += 1
         if kind == "join" and len(self.machines) < 8:
@@ -265,20 +344,39 @@ class Simulation:
             self.save()
         elif kind == "restart":
             self.start_server()
-        elif kind == "kill" and machine:
-            self.lose(machine, machine.connection, Failure(machine.id, "killed", crash=True))
-            self.machines.remove(machine)
-        elif kind == "cut" and machine:
-            self.lose(machine, machine.connection, Failure(machine.id, "cut", crash=True))
-            self.at(rng.uniform(0, 1), self.connect, machine)
-        elif kind == "freeze" and machine and machine.frozen_until < self.now:
-            self.freeze(machine, rng.choice([0.3, 1, 3, 20]))
-        elif kind == "repeat" and machine and machine.answers and machine.connection is not None:
+        elif kind == "relay":
+            for each in self.machines[: rng.randint(2, 4)]:
+                self.cut(each, rng.uniform(1, 3))
+        elif not machine or machine.connection is None:
+            pass
+        elif kind == "kill" and (not machine.lease or self.may_fail(machine, machine.lease.task)):
+            self.remove(machine, Failure(machine.id, "killed", crash=True))
+        elif kind == "cut":
+            self.cut(machine, rng.uniform(0, 1))
+        elif kind == "stuck":
+            machine.stuck_until = max(machine.stuck_until, self.now + rng.choice([2, 30, math.inf]))
+        elif kind == "slow":
+            machine.link = rng.choice([1, 20, 100])
+        elif kind == "faulty" and not any(each.faulty for each in self.machines):
+            machine.faulty = True
+        elif kind == "freeze" and machine.frozen_until < self.now:
+            self.freeze(machine, rng.choice([0.3, 1, 3, 6]))
+        elif kind == "repeat" and machine.answers:
             self.tell(rng.choice(machine.answers))
+
+    def cut(self, machine, seconds):
+        if machine.frozen_until <= self.now:
+            self.lose(machine, machine.connection, Failure(machine.id, "cut", crash=True))
+            self.at(seconds, self.connect, machine)
+
+    def remove(self, machine, failure=None):
+        if machine in self.machines:
+            self.machines.remove(machine)
+            self.lose(machine, machine.connection, failure)
 
     def lose(self, machine, connection, failure=None):
         if connection is not None and machine.connection == connection:
-            machine.connection, machine.last_message_at = None, self.now
+            machine.connection, machine.lease, machine.last_message_at = None, None, self.now
             self.tell(ev.Lost(machine.id, failure))
 
     def freeze(self, machine, seconds):

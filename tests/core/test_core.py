@@ -142,15 +142,6 @@ def test_a_late_lease_is_duplicated_and_the_first_answer_wins(winner):
     assert cluster.counted == list(range(48))
 
 
-def test_a_lease_is_not_late_while_its_push_is_on_the_way():
-    cluster = Cluster(batches(8, 6), workers=2)
-    cluster.work([0.01, 0.01], updates=3)
-    cluster.answer(1)
-    cluster.tell(ev.Uploading(0))
-    cluster.wait(100)
-    assert 1 not in cluster.leases
-
-
 def test_shares_follow_speed():
     cluster = Cluster(batches(100, 30), workers=2)
     cluster.work([0.001, 0.004], updates=10)
@@ -172,7 +163,7 @@ def test_a_slight_difference_in_speed_keeps_shares_even():
 def test_a_worker_that_would_only_delay_is_left_out_and_tried_again():
     cluster = Cluster(batches(100, 5000), workers=2)
     cluster.work([0.001, 0.001], updates=10, transfers={1: 0.3})
-    assert cluster.given(ev.LeftOut) == [ev.LeftOut(1)]
+    assert [notice.worker for notice in cluster.given(ev.LeftOut)] == [1]
     began = cluster.now
     cluster.work([0.001, 0.001], updates=200, transfers={1: 0.3})
     assert cluster.now - began < 1.06 * 200 * 0.1
@@ -232,6 +223,7 @@ def test_a_share_that_fails_on_two_workers_stops_the_run_before_a_third():
     cluster.die(0)
     (second,) = cluster.leases
     cluster.die(second)
+    cluster.wait(15)
     (halt,) = cluster.given(ev.Halt)
     assert halt.task is poison
     assert not cluster.leases
@@ -247,7 +239,8 @@ def test_a_crash_that_first_looks_like_silence_does_not_reach_a_third_worker():
     cluster.die(0)
     assert list(cluster.leases) == [second]
     cluster.die(second)
-    assert cluster.given(ev.Halt)
+    cluster.wait(15)
+    assert cluster.given(ev.Halt) and not cluster.leases
 
 
 def test_machines_that_die_together_do_not_count_against_each_others_shares():
@@ -256,6 +249,7 @@ def test_machines_that_die_together_do_not_count_against_each_others_shares():
     cluster.remote = True  # So that nobody reports starting.
     cluster.die(0)
     cluster.die(1)
+    cluster.wait(15)
     assert not cluster.given(ev.Halt)
 
 

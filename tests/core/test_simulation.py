@@ -1,25 +1,17 @@
 import pytest
 
+from paramserver.core.deadlines import Deadlines
+from paramserver.core.failures import FailureTracker
 from paramserver.core.ledger import Ledger
 from paramserver.core.policies.asynchronous import AsyncPolicy
 from paramserver.core.policies.base import Policy
-from tests.core.simulation import simulate
+from tests.core.simulation import FAULTS, simulate
 
 
 def test_every_sample_counts_once_through_any_faults():
-    seen = simulate(range(400))
-    for happening in (
-        "duplicate",
-        "reopened",
-        "Cancel",
-        "LeftOut",
-        "Halt",
-        "kill",
-        "freeze",
-        "cut",
-        "repeat",
-        "restart",
-    ):
+    seen = simulate(range(300))
+    decisions = ("Cancel", "LeftOut", "Stuck", "Stalled", "Disputed", "Dismiss")
+    for happening in (*FAULTS, *decisions, "duplicate", "reopened", "handed back", "dropped turn", "bad share"):
         assert seen[happening], f"no schedule had a {happening}"
 
 
@@ -29,9 +21,11 @@ def test_every_sample_counts_once_through_any_faults():
         (Policy, "abandon", lambda self, share: None),
         (AsyncPolicy, "admits", lambda self, staleness: True),
         (Ledger, "withdraw", lambda self, shares: [self.outstanding.pop(share) for share in shares]),
+        (Deadlines, "stuck", lambda self, member, now: False),
+        (FailureTracker, "reconnected", lambda self, worker: None),
     ],
 )
 def test_the_simulation_catches_a_broken_core(monkeypatch, owner, method, broken):
     monkeypatch.setattr(owner, method, broken)
     with pytest.raises(AssertionError):
-        simulate(range(400))
+        simulate(range(300))

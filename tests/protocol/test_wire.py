@@ -24,15 +24,7 @@ PAYLOAD = m.Payload([m.Entry(0, SET, (m.Part("float32", (2, 3)),))], 64)
 SAMPLES = [
     m.Hello(m.VERSION, "0.1.0", "2.13.0", "pc", b"x" * 16, [m.TensorSpec("w", "float32", (2, 3), False)]),
     m.Welcome(1, 2, "sync", 15.0, False),
-    m.Compute(
-        5,
-        (0, 1, 0),
-        7,
-        [[1, 2, "key"]],
-        [[3]],
-        [[{"lr": 0.1, "betas": (0.9, 0.99), "amsgrad": False}]],
-        payload=PAYLOAD,
-    ),
+    m.Compute(5, (0, 1, 0), 7, weights=[(1, None)], payload=PAYLOAD),
     m.Push(5, 2.0, 2, {"loss": (1.0, 2.0)}, 0.1, 0.0, payload=PAYLOAD),
     m.Ready((0, 0, 0), m.Source("batches", 10), 1, [(0, b"digest")]),
     m.Chunk(1, 0),
@@ -115,7 +107,7 @@ def test_the_largest_manifest_allowed_fits_and_one_more_tensor_does_not():
 
 def test_an_oversized_message_is_an_error_before_it_is_sent():
     with pytest.raises(Error, match="over the limit"):
-        wire.encode(m.Compute(1, (0, 0, 0), 0, [[2**40] * 500_000], [], [[]]))
+        wire.encode(m.Free([2**40] * 500_000))
 
 
 def test_fixed_bytes_decode_to_the_same_tensors_on_any_machine():

@@ -68,11 +68,11 @@ def test_a_push_with_nan_or_inf_is_refused_whole_and_its_worker_named(lab, compr
 )
 def test_a_share_that_fails_everywhere_stops_the_run_and_loses_nothing(lab, fault, said):
     scene = Scene(lab, case=Faulty, first_gate=10**6)
-    server = scene.start_server("--min-workers", 3, "--checkpoint-every", 1000)
+    server = scene.start_server("--min-workers", 3, "--checkpoint-every", 1000, "--timeout", 5)
     workers = [scene.worker(FAULT=fault, POISON=77) for _ in range(3)]
     output = server.fail()
-    assert "77" in server.wait_for(r"sample indices \[(.*)\]")[1].split(", ")
-    assert said in output.split("sample indices")[1] and "\x1b" not in output
+    assert "77" in server.wait_for(r"sample indices \[(.*)\] fails wherever")[1].split(", ")
+    assert said in output.split("fails wherever it runs")[1] and "\x1b" not in output
     assert all(worker.wait() != 0 for worker in workers)
     assert any("The server stopped" in worker.output and "Traceback" not in worker.output for worker in workers)
     assert saved_version(lab) == int(server.wait_for(r"at version (\d+)")[1])

@@ -1,5 +1,6 @@
 """Machines die, freeze, leave and return, and the run still ends on the weights of one process."""
 
+import re
 import signal
 import time
 from contextlib import closing
@@ -78,7 +79,7 @@ def test_a_long_backward_pass_does_not_look_like_death(lab):
         frozen.signal(signal.SIGSTOP)
         server.wait_for(rf'"frozen{number}"\) was silent')
     scene.finish(worker)
-    assert server.output.count('"pc"') == server.output.count('"pc") joined') == 1
+    assert re.findall(r'"pc"\) (\w+)', server.output) == ["joined"]
     assert_matches_reference(lab, Gated)
 
 
@@ -100,7 +101,7 @@ class OneStep(Large):
 
 def test_a_slow_transfer_does_not_look_like_death(lab, lan):
     server, _ = lab.train(*OneStep.argv(), workers=1, lan=lan(2, "3mbit"), options=["--timeout", 1])
-    assert "silent" not in server.output
+    assert "was silent" not in server.output
     assert_matches_reference(lab, OneStep)
 
 

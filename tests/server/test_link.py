@@ -85,3 +85,18 @@ def test_pushes_are_admitted_as_memory_allows_and_a_stalled_one_holds_none():
     link.schedule.consumed(offers[0])
     assert admitted(0.1) == admitted(0.2) == 2
     assert admitted(0.2 + STALLED) == 3
+
+
+def test_only_a_few_copies_for_workers_that_asked_are_under_way_at_once(monkeypatch):
+    monkeypatch.setattr("paramserver.server.link.DOWNLOADS", 2)
+    monkeypatch.setattr("paramserver.server.link.LEAST_DOWNLOADING", SIZE)
+    link = Link()
+    link.schedule.capacity = 100 * SIZE
+    for id, peer in enumerate(link.peers):
+        link.schedule.ask(peer)
+        link.schedule.advance(id)
+        if ev.LinkFree(id) in link.told:
+            link.publish(id, now=id)
+    assert link.downloading == [0, 1]
+    link.finish(0, now=100.0)
+    assert link.told[-1] == ev.LinkFree(2)

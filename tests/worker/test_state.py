@@ -20,7 +20,7 @@ def opened(position):
 def leased(**fields):
     state = WorkerState()
     assert told(state, opened(FIRST), Event.TURN_WANTED) == ["ENTER_LOOP"]
-    assert told(state, m.Compute(5, FIRST, 3, [[0]], [], [[]], **fields), Event.TURN_WANTED) == ["WAIT"]
+    assert told(state, m.Compute(5, FIRST, 3, **fields), Event.TURN_WANTED) == ["WAIT"]
     return state
 
 

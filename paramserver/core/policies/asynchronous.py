@@ -73,7 +73,9 @@ class AsyncPolicy(Policy):
 
     def duplicates(self, member: Member) -> bool:
         # While there is other work, nobody is waiting for a worker that is merely slow.
-        return self.ledger.work.portable and (member.silent or not self.ledger.pool)
+        return self.ledger.work.portable and bool(
+            member.silent or member.stuck or self.roster.idle or not self.ledger.pool
+        )
 
     def upcoming(self, member: Member) -> tuple[Task, ...]:
         return tuple(self._reserved[member.id])
@@ -98,6 +100,6 @@ class AsyncPolicy(Policy):
     def _fraction(self, member: Member, batch: int) -> float:
         if member.id not in self._fractions:
             members = self.roster.available()
-            parts = speed.proportions(batch, [speed.Speed() if self.rules.even else other.speed for other in members])
+            parts = speed.proportions(batch, [each.speed if self.rules.by_cost else speed.Speed() for each in members])
             self._fractions = {other.id: part / batch for other, part in zip(members, parts, strict=True)}
         return self._fractions[member.id]

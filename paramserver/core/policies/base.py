@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
 from paramserver.core.events import Instruction
-from paramserver.core.failures import enough_workers_at_risk
+from paramserver.core.failures import enough_workers_at_risk, tried_enough
 from paramserver.core.ledger import Ledger
 from paramserver.core.roster import Member, Roster
 from paramserver.core.work import Rules, Task, TaskState
@@ -83,7 +83,7 @@ class Policy(ABC):
             holders = [self.roster.members[lease.worker] for lease in task.leases]
             if task.closed or not all(holder.late(now) for holder in holders):
                 del self.unassigned[task]
-            elif not enough_workers_at_risk(task) and (member := self._best_worker(task, now)):
+            elif not enough_workers_at_risk(task, self.roster) and (member := self._best_worker(task, now)):
                 del self.unassigned[task]
                 yield member, task
 
@@ -95,6 +95,8 @@ class Policy(ABC):
             return member.id in failed_on, member.left_out_until is not None
 
         best = min(self.roster.idle.values(), key=lambda member: (drawbacks(member), member.speed.seconds(task.size)))
+        if tried_enough(task, best.id):
+            return None
         if any(drawbacks(best)) and any(
             drawbacks(other) < drawbacks(best) and not other.late(now) for other in self.roster.available()
         ):

@@ -21,7 +21,7 @@ class HogwildPolicy(AsyncPolicy):
 
     def duplicates(self, member: Member) -> bool:
         # Both copies would reach the weights, so lateness alone is not reason enough.
-        return self.ledger.work.portable and member.silent
+        return self.ledger.work.portable and (member.silent or member.stuck)
 
     def cut(self, member: Member) -> Task | None:
         ledger = self.ledger

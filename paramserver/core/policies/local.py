@@ -12,11 +12,15 @@ class LocalPolicy(SyncPolicy):
     # A round is long, so it should be cut from the newest speeds, and a worker loads ahead within it.
     plans_ahead = False
 
+    def round_size(self) -> int:
+        return self.rules.local_steps * super().round_size()
+
     def cut_round(self, members: list[Member], first: int) -> Round:
         ledger = self.ledger
         counts = steps_for(members, int(min(self.rules.local_steps, ledger.steps_left)), self._turn_size(len(members)))
-        if self.rules.even:
+        if not self.rules.by_cost:
             counts = [max(counts)] * len(counts)
+        counts = [1 if member.on_trial else count for member, count in zip(members, counts, strict=True)]
         if not ledger.work.portable:
             turns = [range(first + step, first + step + 1) for count in counts for step in range(count)]
         else:

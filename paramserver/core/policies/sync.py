@@ -2,18 +2,13 @@
 
 from collections import deque
 
-from paramserver.core import speed
-from paramserver.core.events import LeftOut
+from paramserver.core import resting, speed
 from paramserver.core.ledger import Ledger
 from paramserver.core.policies.base import Assignments, Policy
 from paramserver.core.roster import Member, Roster
 from paramserver.core.work import Kind, Rules, Task, WorkerId
 
 Round = dict[WorkerId, Task]
-
-SHORTEST_REST = 5.0
-REST_PER_SECOND_LOST = 20
-"""Trying a slow worker again may cost one slow step. Resting it this much longer keeps that under 5% of the run."""
 
 
 class SyncPolicy(Policy):
@@ -79,31 +74,24 @@ class SyncPolicy(Policy):
         if self._planned:
             self._reserved = self._planned.popleft()
             self._unanswered = set(self._reserved.values())
+            for member in members:
+                if member.on_trial and member.id in self._reserved:
+                    self._reserved[member.id].allowance = resting.trial_allowance(members, self.round_size())
             # Quick links first, so that a slow one holds up nobody's weights.
-            self._startable = deque(sorted(members, key=lambda member: member.speed.transfer))
+            self._startable = deque(sorted(members, key=lambda member: (member.on_trial, member.speed.transfer)))
 
     def _choose_members(self, now: float) -> list[Member]:
         present = [member for member in self.roster.available() if not member.late(now)]
-        if self.ledger.work.kind is not Kind.BATCHES or not self.plans_ahead or self.rules.even:
+        # In other loops each worker adds an item to the update, so leaving one out would change the result.
+        if self.ledger.work.kind is not Kind.BATCHES or not self.rules.by_cost:
             return present
-        for member in present:
-            if member.left_out_until is not None and now >= member.left_out_until:
-                member.left_out_until, member.on_trial, member.speed = None, True, speed.Speed()
-        self._leave_out_slow([member for member in present if member.left_out_until is None], now)
-        return [member for member in present if member.left_out_until is None] or present
+        chosen, notices = resting.choose(present, self.round_size(), now)
+        self.notices += notices
+        return chosen
 
-    def _leave_out_slow(self, members: list[Member], now: float) -> None:
-        # A first share includes warming up, so it takes more to judge a worker that was never left out.
-        judged = [member for member in members if member.speed.measurements >= (1 if member.on_trial else 3)]
-        if len(judged) < 2:
-            return
-        best = speed.finish_time(self.ledger.work.batch_ends[0], [member.speed for member in judged])
-        slow = [member for member in judged if speed.only_delays(member.speed, best)]
-        for member in slow if len(slow) < len(judged) else []:
-            rest = REST_PER_SECOND_LOST * member.speed.seconds(speed.SMALLEST_SHARE)
-            member.left_out_until = now + max(SHORTEST_REST, rest)
-            if not member.on_trial:
-                self.notices.append(LeftOut(member.id))
+    def round_size(self) -> int:
+        """In samples."""
+        return self.ledger.work.batch_ends[0]
 
     def cut_round(self, members: list[Member], step: int) -> Round:
         ledger = self.ledger
@@ -113,14 +101,14 @@ class SyncPolicy(Policy):
             return {member.id: ledger.issue([ledger.take(1)], [step]) for member in members if ledger.pool}
         _, total = ledger.next_batch()
         needed = max(1, total // speed.SMALLEST_SHARE)
-        if self.rules.even:
+        if not self.rules.by_cost:
             members = sorted(members, key=lambda member: member.id)[:needed]
         elif needed < len(members):
             members = sorted(members, key=lambda member: member.speed.seconds(speed.SMALLEST_SHARE))[:needed]
-        parts = [1.0] * len(members) if self.rules.even else speed.proportions(total, [m.speed for m in members])
-        if len(members) > 1:
-            untried = [member.on_trial and not member.speed.measurements for member in members]
-            parts = [speed.JITTER if cautious else part for part, cautious in zip(parts, untried, strict=True)]
+        proven = [member for member in members if not member.on_trial] or members
+        speeds = [member.speed if self.rules.by_cost else speed.Speed() for member in proven]
+        shares = dict(zip(proven, speed.proportions(total, speeds), strict=True))
+        parts = [shares.get(member, 0.0) for member in members]
         sizes = speed.whole_parts(total, parts, min(total, speed.SMALLEST_SHARE))
         return {
             member.id: ledger.issue([ledger.take(size)], [step]) for member, size in zip(members, sizes, strict=True)

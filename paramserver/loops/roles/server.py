@@ -81,7 +81,8 @@ class ServerRole(Role):
                 log.info("This is a new run with the same token, so workers that are still waiting will join it.")
             undo.pop_all()
         min_workers = settings.min_workers or settings.workers or 1
-        rules = Rules(min_workers, settings.max_staleness, settings.local_steps, settings.shares == "even")
+        even = settings.shares == "even"
+        rules = Rules(min_workers, settings.max_staleness, settings.local_steps, even, settings.timeout)
         self._serving = Serving(store, host, self._rule, rules, self._experiment)
 
     def epochs(self, loop: int, total: int | None) -> Generator[int, None, None]:
@@ -134,7 +135,7 @@ class ServerRole(Role):
         failed = any(status and 0 < status < 128 for status in statuses)
         if running < needed and connected <= running and (self._host.closed_to_others or (failed and not running)):
             kind = WorkersMisuse if set(statuses) - {None} == {MISUSE_STATUS} else Error
-            raise kind(
+            raise self._serving.error_if_none_returns() or kind(
                 f"{len(statuses) - running} of the {len(statuses)} workers ended before the run did. "
                 "Their messages are above."
             )

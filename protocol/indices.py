@@ -1,0 +1,67 @@
+"""What a lease is to compute. It travels as the bucket of its message, so that no batch is too large for a header."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+import msgspec
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from paramserver.protocol.errors import ProtocolError
+from paramserver.protocol.messages import Hyperparameters
+from paramserver.protocol.transport.memory import Bucket
+
+Indices = range | NDArray[Any] | list[Any]
+
+
+class Turns(NamedTuple):
+    indices: list[list[Any]]
+    """For each step that the worker takes, the dataset's."""
+    upcoming: list[list[Any]]
+    """Those of the shares that it will probably get next."""
+    rates: list[Hyperparameters]
+    """For each step, what differs from the step before."""
+
+
+class _Range(Struct, tag="range"):
+    start: int
+    stop: int
+
+
+class _Integers(Struct, tag="integers"):
+    dtype: Literal["<i4", "<i8"]
+    data: bytes
+
+
+_Compact = _Range | _Integers | list[Any]
+
+_decoder = msgspec.msgpack.Decoder(tuple[list[_Compact], list[_Compact], list[Hyperparameters]])
+
+
+def pack(indices: Sequence[Indices], upcoming: Sequence[Indices], rates: list[Hyperparameters]) -> Bucket:
+    data = msgspec.msgpack.encode([list(map(_compact, indices)), list(map(_compact, upcoming)), rates])
+    return Bucket([], memoryview(data))
+
+
+def unpack(bucket: Bucket | None) -> Turns:
+    try:
+        indices, upcoming, rates = _decoder.decode(bucket.data if bucket else b"")
+        return Turns(list(map(_listed, indices)), list(map(_listed, upcoming)), rates)
+    except (msgspec.DecodeError, ValueError) as error:
+        raise ProtocolError(f"a lease with malformed indices ({error})") from None
+
+
+def _compact(indices: Indices) -> _Compact:
+    if isinstance(indices, range):
+        return _Range(indices.start, indices.stop)
+    if isinstance(indices, list):
+        return indices
+    dtype: Literal["<i4", "<i8"] = "<i4" if indices.itemsize <= 4 else "<i8"
+    return _Integers(dtype, indices.astype(dtype, copy=False).tobytes())
+
+
+def _listed(compact: _Compact) -> list[Any]:
+    if isinstance(compact, _Range):
+        return list(range(compact.start, compact.stop))
+    return compact if isinstance(compact, list) else np.frombuffer(compact.data, compact.dtype).tolist()
