@@ -72,7 +72,8 @@ class NetworkCall(RemoteCall):
         if not half.leases:
             return
         codec = self._host.compression.scheme
-        keys = replicas.publish(program, codec.down if codec else None, exact=not self._sharing)
+        # Compression may cost training a little, but must not change what an evaluation reports.
+        keys = replicas.publish(program, codec.down if codec else None, exact=not (self._sharing and self._keeps))
         self._publication = replicas.publications
         lacking = {peer: replicas.publisher.lacking(peer.id, keys) for peer in self._peers.values()}
         needed = {peer: replicas.weights_for(peer, keys) for peer in self._peers.values()}

@@ -97,8 +97,7 @@ def strike(member, phase, bucket):
 
 
 def work(front, address, secret, name):
-    from paramserver.launch import cli, trust
-    from paramserver.protocol.transport.addresses import server_address
+    from paramserver.launch import cli
     from paramserver.protocol.transport.transfers import Channel
     from paramserver.worker.chain import ChainMember
 
@@ -120,12 +119,8 @@ def work(front, address, secret, name):
         return spend(self, bucket, start, end)
 
     ChainMember.__init__, ChainMember.pass_on, Channel._piece = remember, passing_on, sending
-    if front == "join":
-        sys.exit(cli.main(["worker", "--server", address, "--token", secret, "--name", name, str(SCRIPT), front]))
-    from paramserver.worker.calls import CallWorker
-
-    where, keys = server_address(address), trust.worker_keys(secret)
-    CallWorker(lambda: where, keys, name=name, wait=120, threads=1, device=torch.device("cpu")).serve()
+    rest = ["--token", secret, str(SCRIPT), front] if front == "join" else ["--trust", secret, "--once"]
+    sys.exit(cli.main(["worker", "--server", address, "--name", name, *rest]))
 
 
 if __name__ == "__main__":

@@ -27,6 +27,7 @@ class Run:
     def wait(self, condition, what):
         def met():
             assert self.server.running, self.story()
+            assert not any("Traceback" in each.output for each in self.lab.processes), self.story()
             return condition()
 
         return until(met, lambda: f"{what}:\n{self.story()}")
