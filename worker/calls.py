@@ -205,6 +205,7 @@ class CallWorker:
             with weights.watching():
                 result = executor.forward(request)
             if weights.unread:
+                log.info("The target has a weight that no operation reads, so forward waits for all of them.")
                 target.reads_unseen, result = True, None
         if result is None:
             self._load_all()

@@ -78,10 +78,18 @@ class Run:
 FAULTS = list(product(["kill", "freeze", "cable"], ["sum", "forward"], range(3)))
 
 
-@pytest.mark.parametrize("front", ["join", "parallel"])
-def test_any_fault_at_any_place_leaves_the_result_exact(lab, lan, front):
+@pytest.mark.parametrize(
+    ("front", "first"),
+    [
+        ("join", 0),
+        ("parallel", 1),
+        *(pytest.param(*rest, marks=pytest.mark.slow) for rest in [("join", 1), ("parallel", 0)]),
+    ],
+)
+def test_any_fault_at_any_place_leaves_the_result_exact(lab, lan, front, first):
+    """The fronts share the chain, so each takes every other fault, and the slow tests give each the rest."""
     run = Run(lab, lan(4, "200mbit"), front)
-    for fault in [*FAULTS, ("corrupt", "forward", 1), ("corrupt", "sum", 1)]:
+    for fault in [*FAULTS, ("corrupt", "forward", 1), ("corrupt", "sum", 1)][first::2]:
         run.strike(*fault)
     run.finish()
 

@@ -1,0 +1,44 @@
+"""A language model whose weights are read outside their own modules, trained beside a plain copy of it."""
+
+import copy
+import sys
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import paramserver
+
+
+class Tied(nn.Module):
+    """The head is the embedding, attention reads its projection itself, and the last layer is read first."""
+
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(600, 128)
+        self.attention = nn.MultiheadAttention(128, 2, batch_first=True)
+        self.layers = nn.Sequential(nn.Linear(128, 520), nn.Tanh(), nn.Linear(520, 128))
+
+    def forward(self, ids):
+        x = self.table(ids) + self.layers[2].weight[:, 0]
+        return F.linear(self.layers(self.attention(x, x, x)[0].mean(1)), self.table.weight / 8)
+
+
+def train(model, ids, steps):
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        loss = F.cross_entropy(model(ids), ids[:, 0])
+        loss.backward()
+        optimizer.step()
+    return loss.item()
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    model, ids, steps = Tied().double(), torch.randint(600, (16, 3)), int(sys.argv[1])
+    plain = copy.deepcopy(model)
+    result = {"loss": train(paramserver.parallel(model), ids, steps), "plain_loss": train(plain, ids, steps)}
+    with torch.no_grad():
+        result |= {"evaluated": model(ids), "evaluated_plainly": model.forward(ids)}
+    torch.save(result | {"weights": model.state_dict(), "plain_weights": plain.state_dict()}, "result.pt")

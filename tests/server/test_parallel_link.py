@@ -1,0 +1,36 @@
+"""`parallel` on a link that is slower than its computing."""
+
+import torch
+
+from tests.server import linked
+
+SIZE = sum(weight.nbytes for weight in linked.Tied().double().parameters())
+
+
+def close(result, ours, plain):
+    torch.testing.assert_close(result[ours], result[plain], rtol=0, atol=1e-9)
+
+
+def test_a_weight_read_outside_its_module_is_waited_for(lab, lan):
+    server, (worker,) = lab.spread(linked.__file__, 6, workers=1, lan=lan(2, "50mbit"))
+    assert "7 of 7 calls spread" in server.output
+    assert "waits for all" not in worker.output
+    close(torch.load(lab.folder / "result.pt"), "weights", "plain_weights")
+
+
+def test_a_worker_whose_link_is_too_slow_gets_no_share_and_the_log_says_why(lab, lan):
+    hosts = lan(2, "10mbit").hosts
+    server = lab.parallel_server(linked.__file__, 1500, options=["--min-workers", 1], host=hosts[0])
+    lab.bare_worker(server, host=hosts[1])
+    server.wait_for(r"gets no share: weights and gradients take .* Mbit/s link.* would help with --compress auto")
+    assert hosts[0].bytes()[0] + hosts[0].bytes()[1] < 4 * SIZE
+
+
+def test_compression_trains_on_few_bytes_and_evaluates_exactly(lab, lan):
+    network, steps = lan(2, "200mbit"), 40
+    server, _ = lab.spread(linked.__file__, steps, workers=1, lan=network, options=["--compress", "lowrank"])
+    result = torch.load(lab.folder / "result.pt")
+    assert f"{steps + 1} of {steps + 1} calls spread" in server.output
+    assert sum(network.hosts[0].bytes()) < 0.12 * 2 * steps * SIZE
+    assert result["loss"] < 1.1 * result["plain_loss"] < 1
+    close(result, "evaluated", "evaluated_plainly")
