@@ -8,19 +8,26 @@ x-machine: &machine
     args: [BASE_IMAGE, TORCH_INDEX]
   init: true
   environment:
-    # The default is no secret, which is why the network below is closed to other machines.
+    # For a script that uses join(). The default is no secret, so the network below is closed to other machines.
     PARAMSERVER_TOKEN: ${PARAMSERVER_TOKEN:-only-for-the-closed-compose-network}
     # Every container sees all the host's cores, and would otherwise start a thread for each.
     OMP_NUM_THREADS: 1
+    PARAMSERVER_KEY_FILE: /private/key
 
 services:
   server:
     <<: *machine
-    command: paramserver server --min-workers ${MIN_WORKERS:-1} train.py
+    # Workers get its KEY, and never see its private key.
+    volumes: ["private:/private", "trust:/trust"]
+    command:
+      - sh
+      - -c
+      - paramserver key >/trust/key && exec paramserver server --min-workers ${MIN_WORKERS:-1} train.py
 
   worker:
     <<: *machine
     depends_on: [server]
+    volumes: ["trust:/trust:ro"]
     deploy:
       replicas: 2
     # --exit-code-from stops the cluster when any container exits, and workers finish before the server has
@@ -30,13 +37,22 @@ services:
       - sh
       - -c
       - |
-        paramserver worker --server server --threads 1 train.py
+        if grep -Eq 'paramserver(\.| import .*)parallel' train.py; then
+          until read -r key 2>/dev/null </trust/key || ! getent hosts server >/dev/null; do sleep 1; done
+          PARAMSERVER_TRUST=$$key paramserver worker --server server --threads 1 --once
+        else
+          paramserver worker --server server --threads 1 train.py
+        fi
         status=$$? waited=0
         while getent hosts server >/dev/null && { [ $$status = 0 ] || [ $$waited -lt 30 ]; }; do
           sleep 1
           waited=$$((waited + 1))
         done
         exit $$status
+
+volumes:
+  private:
+  trust:
 
 networks:
   default:

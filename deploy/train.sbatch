@@ -7,7 +7,7 @@
 #SBATCH --ntasks=3
 #SBATCH --cpus-per-task=1
 #SBATCH --time=12:00:00
-# A job that is preempted, or loses a node, starts again and resumes from its checkpoint.
+# A job that is preempted, or loses a node, starts again. A script that calls join() resumes from its checkpoint.
 #SBATCH --requeue
 #SBATCH --open-mode=append
 

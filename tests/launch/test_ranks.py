@@ -1,10 +1,12 @@
 """Ranks take their roles from a launcher's environment: the real torchrun, and the variables that launchers set."""
 
 import os
+import signal
 import stat
 import sysconfig
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from torch import nn
@@ -12,10 +14,13 @@ from torch import nn
 import paramserver
 from paramserver.launch import context
 from paramserver.launch.slurm import Slurm
+from paramserver.launch.trust import ServerKey
 from paramserver.protocol.transport.addresses import Address
-from tests.cases import AdamW, Large, Momentum, assert_matches_reference
+from tests.cases import AdamW, Momentum, assert_matches_reference
 from tests.harness import TOKEN
+from tests.launch import plain_loop
 from tests.launch.engines import MIDDLE, OneWorkerDies
+from tests.launch.plain_loop import STEPS, assert_matches_plain_pytorch, spread
 
 TORCHRUN = ["python", Path(sysconfig.get_path("scripts"), "torchrun")]
 TORCH_RANK = {"RANK": 0, "WORLD_SIZE": 3, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 29500}
@@ -51,13 +56,61 @@ def test_torchrun_on_one_host_resumes_when_it_restarts_the_ranks(lab, lan):
     assert token_of(lab) not in output
 
 
-def test_torchrun_on_two_hosts(lab, lan):
-    hosts = lan(2, "1gbit").hosts
+def test_torchrun_on_two_hosts_spreads_a_parallel_script(lab, lan):
+    hosts, script = lan(2, "1gbit").hosts, plain_loop.write(lab, width=200, settings={"shares": "even"})
     options = ["--nnodes", 2, "--nproc-per-node", 1, "--master-addr", hosts[0].ip]
-    for node in [lab.start(*TORCHRUN, *options, "--node-rank", h.number, *Large.argv(), host=h) for h in hosts]:
-        node.finish()
-    assert_matches_reference(lab, Large)
-    assert hosts[1].bytes()[0] > 15 * sum(weight.nbytes for weight in Large().model.parameters())
+    nodes = [lab.start(*TORCHRUN, *options, "--node-rank", host.number, script, host=host) for host in hosts]
+    first, second = (node.finish() for node in nodes)
+    assert spread(first) == (STEPS, 50) and hosts[1].bytes()[0] > STEPS * 200 * 200 * 4
+    # Only rank 0 goes on with the script, and to the libraries there it is the only one.
+    assert "ranks 1" in first and "ranks " not in second
+    assert "--trust" not in first + second and not (lab.folder / "private-key").exists()
+    assert_matches_plain_pytorch(lab)
+
+
+@pytest.mark.slow
+def test_torchrun_restarts_a_parallel_script_with_another_key_and_join_resumes_it(lab, lan):
+    script = plain_loop.write(lab, settings={"shares": "even"}, join={}, pauses=[7])
+    options = ["--nproc-per-node", 3, "--max-restarts", 1, "--monitor-interval", 0.02]
+    job = lab.start(*TORCHRUN, *options, script, host=lan(1).hosts[0])
+    job.wait_for("paused at 7")
+    next(rank for rank in psutil.Process(job.pid).children() if rank.environ()["RANK"] == "2").send_signal(
+        signal.SIGKILL
+    )
+    job.wait_for("Resuming from .* version 7")
+    plain_loop.go(lab, 7)
+    assert spread(job.finish().partition("Resuming")[2])[0] == STEPS - 7
+    assert_matches_plain_pytorch(lab)
+
+
+@pytest.mark.parametrize("given", [False, True])
+def test_slurm_tasks_spread_a_parallel_script_with_a_key_of_the_run_or_the_users(lab, lan, given):
+    hosts, script = lan(3).hosts, plain_loop.write(lab, pauses=[0])
+    key = lab.start("paramserver", "key").finish().strip()
+    variables = {"SLURM_NTASKS": 3, "PARAMSERVER_TRUST": key if given else None}
+    argv = ["paramserver", "run", "--shares", "even", script]
+    tasks = [lab.start(*argv, env=slurm_task(host.number, nodes=3) | variables, host=host) for host in hosts]
+    tasks[0].wait_for("paused at 0")
+    (file,) = lab.folder.glob(".paramserver-*")
+    published = file.read_text().partition(" ")[2]
+    assert len(published) == (0 if given else len(key)) and published != key
+    plain_loop.go(lab, 0)
+    output, *_ = [task.finish() for task in tasks]
+    assert spread(output)[0] == STEPS and "ranks 1" in output
+    assert_matches_plain_pytorch(lab)
+
+
+def test_a_key_that_is_not_that_of_rank_0_is_refused(lab):
+    variables = slurm_task(0) | {"PARAMSERVER_TRUST": ServerKey.new().text}
+    assert "is not the KEY of rank 0" in lab.start("python", plain_loop.write(lab), env=variables).fail()
+
+
+def test_parallel_refuses_ranks_that_have_started_torch_distributed(join_under, monkeypatch):
+    for name, value in TORCH_RANK.items():
+        monkeypatch.setenv(name, str(value))
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    with pytest.raises(paramserver.Error, match="Drop init_process_group, DDP and DistributedSampler"):
+        paramserver.parallel(nn.Linear(1, 1))
 
 
 @pytest.mark.parametrize("breaks", [False, True])

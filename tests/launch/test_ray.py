@@ -17,6 +17,7 @@ import pytest
 from paramserver.launch import cli
 from tests.cases import Momentum, assert_matches_reference
 from tests.harness import DEADLINE, Lan, require, until
+from tests.launch import plain_loop
 from tests.launch.engines import MIDDLE, Pauses, paused
 
 RAY = Path(sysconfig.get_path("scripts"), "ray")
@@ -119,6 +120,19 @@ def test_a_killed_task_is_replaced_and_sigterm_checkpoints_and_leaves_no_worker(
     (lab.folder / "go").touch()
     assert f"epoch 1, version {MIDDLE}." in cluster(*argv).finish()
     assert_matches_reference(lab, Pauses)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_a_parallel_script_is_spread_and_a_killed_worker_is_replaced(lab, cluster):
+    command = cluster("--workers", 2, "--shares", "even", plain_loop.write(lab, pauses=[3]))
+    command.wait_for("paused at 3", timeout=3 * DEADLINE)
+    workers = [each for each in psutil.process_iter(["cmdline", "cwd"]) if each.info["cwd"] == str(lab.folder)]
+    next(each for each in workers if "--once" in each.info["cmdline"]).kill()
+    command.wait_for(r"(?s)was killed. Starting another.*\) joined", timeout=3 * DEADLINE)
+    plain_loop.go(lab, 3)
+    assert plain_loop.spread(command.finish())[0] == plain_loop.STEPS
+    plain_loop.assert_matches_plain_pytorch(lab)
 
 
 def _running(pid):

@@ -13,6 +13,7 @@ import pytest
 
 from tests.cases import Momentum, assert_matches_reference
 from tests.harness import DEADLINE, ROOT, require, until
+from tests.launch import plain_loop
 from tests.launch.engines import MIDDLE, Pauses, paused
 
 pytestmark = pytest.mark.slow
@@ -122,6 +123,19 @@ def test_the_run_outlives_a_task_that_is_killed(lab, slurm):
     (lab.folder / "go").touch()
     slurm.wait(job, "FAILED")
     assert_matches_reference(lab, Pauses)
+
+
+def test_a_parallel_script_is_spread_and_with_join_resumes_after_a_requeue(lab, slurm):
+    script = plain_loop.write(lab, settings={"shares": "even"}, join={}, pauses=[7])
+    job = slurm("sbatch", "--parsable", ROOT / "deploy" / "train.sbatch", script)
+    until(lambda: "paused at 7" in slurm.output(), slurm.output)
+    slurm("scontrol", "requeue", job)
+    slurm.wait(job, "PENDING")
+    plain_loop.go(lab, 7)
+    slurm.wait(job, "COMPLETED")
+    _, resumed = (lab.folder / f"slurm-{job}.out").read_text().split("epoch 2, version 7.")
+    assert plain_loop.spread(resumed)[0] == plain_loop.STEPS - 7
+    plain_loop.assert_matches_plain_pytorch(lab)
 
 
 @pytest.mark.parametrize(("command", "joined"), [("python", 0), ("python -m paramserver run --workers 1", 1)])

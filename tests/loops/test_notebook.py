@@ -108,3 +108,39 @@ def test_workers_carry_on_when_an_interrupted_cell_is_run_again(lab, notebook, p
     assert output.endswith(f"epoch {epochs - 1} version {5 * epochs}\n")
     assert ("epoch 0 version 5" in output, "a new run with the same token" in output) == (not resumes, not resumes)
     process.finish()
+
+
+PARALLEL = """
+class Net(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x).ACTIVATION()
+
+torch.manual_seed(0)
+model, plain, x = Net(4, 2).double(), Net(4, 2).double(), torch.randn(8, 4).double()
+plain.load_state_dict(model.state_dict())
+model = paramserver.parallel(model, role="server", bind="127.0.0.1:PORT", min_workers=1, shares="even", strict=True)
+for step in range(STEPS):
+    for each in (model, plain):
+        each.zero_grad()
+        each(x).square().mean().backward()
+    print("step", step, torch.allclose(model.weight.grad, plain.weight.grad, rtol=0, atol=1e-9), flush=True)
+print("by workers", model._compiled_call_impl.report.by_workers)
+"""
+
+
+def test_a_parallel_cell_is_interrupted_edited_and_run_again_with_the_same_worker(lab, notebook, port):
+    def begin(activation, steps):
+        cell = PARALLEL.replace("ACTIVATION", activation).replace("PORT", str(port)).replace("STEPS", str(steps))
+        notebook.begin(f"import torch, paramserver\n{cell}")
+
+    begin("tanh", 10**9)
+    options = notebook.wait_for(r"paramserver worker (.*)\n")[1].split()
+    process = lab.start("paramserver", "worker", *options, "--once")
+    notebook.wait_for("step 5 True")
+    notebook.manager.interrupt_kernel()
+    assert "KeyboardInterrupt" in notebook.finish() and "False" not in notebook.output
+    begin("sin", 3)
+    assert notebook.finish().endswith("step 0 True\nstep 1 True\nstep 2 True\nby workers 12\n")
+    notebook.begin("from paramserver.parallel import hosting; hosting.current.close(None)")
+    notebook.finish()
+    assert process.finish().count("Joined the run") == 1

@@ -21,7 +21,7 @@ ENVIRONMENT = f"PATH={Path(sys.executable).parent}:/usr/bin:/bin PIP_NO_INDEX=1 
 
 
 def files():
-    programs = [sys.executable, "/bin/sh", shutil.which("sleep"), shutil.which("getent")]
+    programs = [sys.executable, "/bin/sh", *map(shutil.which, ("sleep", "getent", "grep"))]
     python = [*standard_library(), *installed_files(["pip", "setuptools", *PROJECT["project"]["dependencies"]])]
     # pip lists no compiled file that it did not write itself, and without them each container would compile torch.
     python += [importlib.util.cache_from_source(path) for path in python if path.endswith(".py")]

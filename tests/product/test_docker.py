@@ -16,7 +16,7 @@ set -euo pipefail
 docker image inspect "$BASE_IMAGE" >/dev/null 2>&1 ||
   tar --create --dereference --no-recursion --files-from "$BASE_FILES" |
   docker import --change "ENV $BASE_ENVIRONMENT" - "$BASE_IMAGE"
-trap 'docker-compose down --timeout 0' EXIT
+trap 'docker-compose down --volumes --timeout 0' EXIT
 timeout 150 docker-compose up --no-color --exit-code-from server "$@"
 """
 
@@ -77,6 +77,7 @@ def test_a_scaled_cluster_trains_the_demo(compose_up):
 
     assert cluster.returncode == 0, cluster.stdout
     assert float(re.search(r"server-1 +\| Test accuracy: ([\d.]+)%", cluster.stdout)[1]) > 93
+    assert cluster.stdout.count("runs whatever code the server") == 3 and "calls spread" in cluster.stdout
 
 
 def test_the_cluster_exits_with_the_status_of_a_server_that_outlasts_its_workers(compose_up, tmp_path):
