@@ -17,6 +17,7 @@ from paramserver.monitor.status import Figures, Monitor
 from paramserver.protocol import system
 from paramserver.protocol.errors import Error, UsageError, describe
 from paramserver.protocol.messages import Goodbye
+from paramserver.protocol.release import PYTHON
 from paramserver.protocol.text import printable
 from paramserver.protocol.transport import interfaces, shared_memory
 from paramserver.protocol.transport.addresses import Address
@@ -83,7 +84,8 @@ class Host:
 
     def _status(self) -> str:
         reporter = self.reporter
-        return to_json(reporter.status() if reporter else self.monitor.snapshot() | {"advice": [], "logged": {}})
+        status = reporter.status() if reporter else self.monitor.snapshot() | {"advice": [], "logged": {}}
+        return to_json(status | {"python": PYTHON} if "parallel" in status else status)
 
     def record(self, directory: Path, version: int, settings: Settings) -> Reporter:
         """Its files and its page appear once workers have been invited, so a run that cannot begin leaves none."""

@@ -8,7 +8,7 @@ from paramserver.core.cost import Links, exchange_seconds
 from paramserver.core.modes import MODES, Pushes
 from paramserver.monitor import formatting, progress, states
 from paramserver.protocol.errors import Error, UsageError
-from paramserver.protocol.release import RELEASE
+from paramserver.protocol.release import PYTHON, RELEASE
 from paramserver.protocol.text import printable
 from paramserver.protocol.transport.addresses import Address
 from paramserver.protocol.transport.keys import Keys
@@ -89,6 +89,11 @@ def check(server: Address | None, keys: Keys | None, find: Find) -> None:
         with _connect(server, keys, find, steps) as client:
             steps.begin("versions")
             release, figures = client.status()
+            if (python := printable(figures.get("python", PYTHON), 16)) != PYTHON:
+                raise Error(
+                    f"This machine has Python {PYTHON} and the server has Python {python}, and code does not travel "
+                    f"between them. Install paramserver here under Python {python}."
+                )
             steps.end(f"both have {RELEASE}" if release == RELEASE else f"{RELEASE} here works with {release} there")
             steps.begin("latency")
             latency = client.latency()

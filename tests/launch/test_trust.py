@@ -120,8 +120,9 @@ def test_a_mistake_gets_one_message_that_keeps_the_secret(capsys, line, said):
 OTHER_PYTHON = """
     import sys
     from paramserver.launch import cli
+    from paramserver.monitor import commands
     from paramserver.worker import calls
-    calls.PYTHON = "3.99"
+    calls.PYTHON = commands.PYTHON = "3.99"
     sys.exit(cli.main(sys.argv[1:]))
 """
 
@@ -149,8 +150,9 @@ def test_whoever_does_not_fit_is_told_why_and_the_run_goes_on(lab):
         (["worker", *here, "--trust", server.key, "--once", "--device", "cuda:99"], "It finds: cpu"),
     ]:
         assert said in error_of(lab.start("paramserver", *argv))
-    older = lab.start("python", lab.script(OTHER_PYTHON, "other.py"), "worker", *here, "--trust", server.key, "--once")
-    assert f"it has Python 3.99 and the server has Python {PYTHON}" in error_of(older)
+    for command in (["worker", "--once"], ["check"]):
+        other = lab.start("python", lab.script(OTHER_PYTHON, "other.py"), *command, *here, "--trust", server.key)
+        assert f"has Python 3.99 and the server has Python {PYTHON}" in error_of(other)
 
     both = {"PARAMSERVER_TOKEN": TOKEN, "PARAMSERVER_TRUST": server.key.upper()}
     lab.start("paramserver", "worker", *there, *Momentum.argv(), env=both).finish()

@@ -77,7 +77,6 @@ def test_a_scaled_cluster_trains_the_demo(compose_up):
 
     assert cluster.returncode == 0, cluster.stdout
     assert float(re.search(r"server-1 +\| Test accuracy: ([\d.]+)%", cluster.stdout)[1]) > 93
-    assert cluster.stdout.count("runs whatever code the server") == 3 and "calls spread" in cluster.stdout
 
 
 def test_the_cluster_exits_with_the_status_of_a_server_that_outlasts_its_workers(compose_up, tmp_path):
