@@ -149,7 +149,7 @@ class Parallel(Cluster):
         self.credentials = ["--server", self.address, "--trust", key]
 
     def _work(self, machine: int) -> None:
-        _command("worker", "--threads", 1, *self.credentials)
+        _command("worker", "--once", "--threads", 1, *self.credentials)
 
     def _serve(self) -> dict[str, Any]:
         global server_script
