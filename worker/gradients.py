@@ -29,7 +29,7 @@ class GradientPush:
     def emit(self, key: int, gradient: Tensor) -> None:
         gradient, place = gradient.detach(), self._places.get(key)
         if place is None or gradient.is_sparse:
-            self._rest[key] = gradient.to(self._like[key].dtype, copy=True)
+            self._rest[key] = gradient.to(self._like[key].dtype)
             return
         empty = self._bucket(place)[1]
         empty.pop(key).copy_(gradient)

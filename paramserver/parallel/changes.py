@@ -11,6 +11,9 @@ from paramserver.protocol.tensors import buckets
 _ALWAYS_CHANGES = 8
 """After this many changes in a row, a few bytes that differ are proof enough, and the rest go unread."""
 
+_AT_REST = 3
+"""After this many looks without a change, a tensor may be read in full after the call has started, not before."""
+
 _GLIMPSE = 64
 
 
@@ -19,14 +22,15 @@ class _Seen:
     glimpse: bytes
     digest: bytes | None
     changes_in_a_row: int = 0
+    rests: float = 0
 
 
 class Changes:
     def __init__(self) -> None:
         self._seen: dict[int, _Seen] = {}
 
-    def since_last(self, tensors: Mapping[int, Tensor]) -> list[int]:
-        """It may name a tensor that has not changed, and never misses one that has."""
+    def since_last(self, tensors: Mapping[int, Tensor], presumed: dict[int, Tensor] | None = None) -> list[int]:
+        """It may name a tensor that has not changed. It misses none that has, but those it puts in `presumed`."""
         changed = []
         for key, tensor in tensors.items():
             glimpse, seen = _glimpse(tensor), self._seen.get(key)
@@ -35,11 +39,26 @@ class Changes:
                 changed.append(key)
                 continue
             differs = glimpse != seen.glimpse
+            if presumed is not None and not differs and seen.rests >= _AT_REST:
+                presumed[key] = tensor
+                continue
             digest = None if differs and seen.changes_in_a_row >= _ALWAYS_CHANGES else buckets.digest(tensor)
             if differs or digest != seen.digest:
                 changed.append(key)
+                seen.rests = min(seen.rests, 0)
+            else:
+                seen.rests += 1
             seen.glimpse, seen.digest, seen.changes_in_a_row = glimpse, digest, differs * (seen.changes_in_a_row + 1)
         return changed
+
+    def confirm(self, presumed: Mapping[int, Tensor]) -> bool:
+        """Whether they are indeed as they were. One that is not will be named next time, and never presumed again."""
+        wrong = [
+            self._seen[key] for key, tensor in presumed.items() if buckets.digest(tensor) != self._seen[key].digest
+        ]
+        for seen in wrong:
+            seen.digest, seen.rests = None, float("-inf")
+        return not wrong
 
     def forget(self, keys: Iterable[int]) -> None:
         for key in keys:

@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Mapping
 from functools import partial
 
+from torch import Tensor
+
 from paramserver.core.calls import Half
 from paramserver.core.cost import exchange_seconds
 from paramserver.core.deadlines import EVEN_SLACK, LATENESS_SLACK
@@ -58,6 +60,9 @@ class NetworkCall(RemoteCall):
         self._asked: list[WorkerId] = []
         self._began = self._sent = self._packed = 0.0
         self._publication = 0
+        self._presumed: dict[int, Tensor] = {}
+        """Taken to be unchanged, as a frozen model's are. Reading them through waits until the workers are busy."""
+        self._stale = False
         self._busy: dict[WorkerId, float] = {}
 
     # Forward
@@ -73,9 +78,12 @@ class NetworkCall(RemoteCall):
             return
         codec = self._host.compression.scheme
         # Compression may cost training a little, but must not change what an evaluation reports.
-        keys = replicas.publish(program, codec.down if codec else None, exact=not (self._sharing and self._keeps))
+        exact, presumed = not (self._sharing and self._keeps), self._presumed if self._sharing else None
+        keys = replicas.publish(program, codec.down if codec else None, exact=exact, presumed=presumed)
         self._publication = replicas.publications
         lacking = {peer: replicas.publisher.lacking(peer.id, keys) for peer in self._peers.values()}
+        if any(key in self._presumed for each in lacking.values() for key in each):
+            self._confirm()
         needed = {peer: replicas.weights_for(peer, keys) for peer in self._peers.values()}
         size = max(link.link_bytes(peer, weights) for peer, weights in needed.items())
         delivery = force.routes.weights(self._chain(size), needed)
@@ -98,10 +106,17 @@ class NetworkCall(RemoteCall):
 
     def outputs(self) -> dict[WorkerId, Bundle | Unanswered]:
         with self._shared.lock:
+            self._confirm()
             exchange = self._wait(lambda cost: cost.forward)
+            if self._stale:
+                return dict.fromkeys(self._asked, Unanswered())
             if not self._keeps:
                 self._report(exchange)
             return {worker: exchange.reply(worker) for worker in self._asked}
+
+    def _confirm(self) -> None:
+        presumed, self._presumed = self._presumed, {}
+        self._stale |= not self._force.replicas.changes.confirm(presumed)
 
     # Backward
 

@@ -55,10 +55,12 @@ class Replicas:
         self._listener = listener
         self._tensors: dict[int, Tensor] = {}
         self._programs: dict[int, Program] = {}
-        self._changes = Changes()
+        self.changes = Changes()
         self.publisher = Publisher(lambda key: self._tensors[key].detach())
 
-    def publish(self, program: Program, codec: str | None, *, exact: bool = False) -> list[int]:
+    def publish(
+        self, program: Program, codec: str | None, *, exact: bool = False, presumed: dict[int, Tensor] | None = None
+    ) -> list[int]:
         """Take note of what has changed in a target, and return the keys in the order that forward should need them."""
         earlier, self._programs[program.target] = self._programs.get(program.target), program
         self._tensors |= program.tensors
@@ -66,7 +68,7 @@ class Replicas:
             self._forget_unused()
         publisher = self.publisher
         publisher.compress(codec, {})
-        changed = self._changes.since_last(program.tensors)
+        changed = self.changes.since_last(program.tensors, presumed)
         self.publications += 1
         self.changed_in |= dict.fromkeys(changed, self.publications)
         mirrored = publisher.mirror.tensors if publisher.mirror else {}
@@ -120,7 +122,7 @@ class Replicas:
         if not (unused := self._tensors.keys() - used):
             return
         self.publisher.forget(unused)
-        self._changes.forget(unused)
+        self.changes.forget(unused)
         for key in unused:
             del self._tensors[key], self.changed_in[key]
             self.gradient_order.pop(key, None)

@@ -11,9 +11,9 @@ def close(result, ours, plain):
     torch.testing.assert_close(result[ours], result[plain], rtol=0, atol=1e-9)
 
 
-def test_a_weight_read_outside_its_module_is_waited_for(lab, lan):
-    server, (worker,) = lab.spread(linked.__file__, 6, workers=1, lan=lan(2, "50mbit"))
-    assert "7 of 7 calls spread" in server.output
+def test_a_weight_read_outside_its_module_is_waited_for_and_no_change_is_missed(lab, lan):
+    server, (worker,) = lab.spread(linked.__file__, 9, workers=1, lan=lan(2, "50mbit"))
+    assert "9 of 10 calls spread" in server.output
     assert "waits for all" not in worker.output
     close(torch.load(lab.folder / "result.pt"), "weights", "plain_weights")
 
@@ -30,7 +30,7 @@ def test_compression_trains_on_few_bytes_and_evaluates_exactly(lab, lan):
     network, steps = lan(2, "200mbit"), 40
     server, _ = lab.spread(linked.__file__, steps, workers=1, lan=network, options=["--compress", "lowrank"])
     result = torch.load(lab.folder / "result.pt")
-    assert f"{steps + 1} of {steps + 1} calls spread" in server.output
+    assert f"{steps} of {steps + 1} calls spread" in server.output
     assert sum(network.hosts[0].bytes()) < 0.12 * 2 * steps * SIZE
     assert result["loss"] < 1.1 * result["plain_loss"] < 1
     close(result, "evaluated", "evaluated_plainly")
