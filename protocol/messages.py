@@ -192,6 +192,7 @@ class Chunk(Message):
     transfer: Count
     offset: Count
     packed: bool = False
+    large: bool = False
 
 
 class Abort(Message):
@@ -207,9 +208,10 @@ class Release(Message):
 
 
 class Pack(Message):
-    """Whether this worker's link is slow enough for packing to pay."""
+    """Whether this worker's link is slow enough for packing to pay, and whether it is fast enough for large chunks."""
 
     on: bool
+    large: bool = False
 
 
 class Weights(Carrier):

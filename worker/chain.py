@@ -142,7 +142,7 @@ class ChainMember:
     def _keep_alive(self, neighbour: _Neighbour, now: float, absent: bool) -> None:
         """`absent` says that this thread was not running, so the silence was its own."""
         assert self._link
-        neighbour.channel.packs = self._server.packs
+        neighbour.channel.packs, neighbour.channel.large = self._server.packs, self._server.large
         if absent:
             neighbour.heard = now
         if neighbour is self._parent and not self._linked:

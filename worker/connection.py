@@ -130,8 +130,8 @@ class Connection:
         match message:
             case Heartbeat():
                 pass
-            case messages.Pack(on):
-                self.channel.packs = on
+            case messages.Pack(on, large):
+                self.channel.packs, self.channel.large = on, large
             case messages.Listen() | messages.Link() | messages.Unlink():
                 self.chain.hear(message, self._heard)
             case messages.Refusal(reason):

@@ -34,8 +34,11 @@ for several at once, and the estimate of its capacity climbs until they fill it.
 TURN_HELD = 0.5
 """Seconds that a turn waits for the weights of the worker that asked for it."""
 
-PACKING_LEAD = 3
+PACKING_LEAD = 6
 """Packing must be this many times quicker than the link, since it shares a thread with encryption and unpacking."""
+
+FAST = 60e6
+"""Bytes a second from which a large chunk holds up each worker of a chain by less than 10 ms."""
 
 UNPACKED_EVERY = 64
 """Packing hides how quick a link is, so one download in this many goes without."""
@@ -165,9 +168,10 @@ class LinkSchedule:
         connection.rates.append(rate)
         connection.rate = max(connection.rates)
         packs = PACKING and connection.remote and PACKING_LEAD * connection.rate < packing.speed()
-        if packs != connection.packs:
-            connection.packs = connection.channel.packs = packs
-            connection.channel.send(messages.Pack(packs))
+        channel, large = connection.channel, connection.rate >= FAST
+        if (packs, large) != (connection.packs, channel.large):
+            connection.packs, channel.packs, channel.large = packs, packs, large
+            channel.send(messages.Pack(packs, large))
 
     # Uploads
 

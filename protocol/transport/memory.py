@@ -32,8 +32,8 @@ class Bucket:
     elements: Elements = "b1"
     missing: int = 0
     """Bytes at the end that are yet to arrive, or to be summed."""
-    packed: dict[int, bytes | memoryview | None] | None = None
-    """By offset, for a bucket that goes to several workers or is passed on, so that it is packed once."""
+    packed: dict[tuple[int, int], bytes | memoryview | None] | None = None
+    """By start and end, for a bucket that goes to several workers or is passed on, so that it is packed once."""
 
     @property
     def filled(self) -> int:

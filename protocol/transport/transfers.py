@@ -23,8 +23,11 @@ from paramserver.protocol.transport.shared_memory import Segment
 CHUNK = 128 << 10
 """Small enough that one arrives every few tenths of a second on a 5 Mbit link, which shows that the sender lives."""
 
-WINDOW = 3 << 19
-"""Bytes in flight on one connection. It fills 1 Gbit at 8 ms of round trip."""
+LARGE_CHUNK = 4 * CHUNK
+"""For a fast link, where handling so many small ones would take much of a core."""
+
+WINDOW = 12 * CHUNK
+"""Bytes in flight on one connection, and twice that in large chunks. It fills 1 Gbit at 12 ms of round trip."""
 
 CREDIT_EVERY = 4 * CHUNK
 
@@ -77,7 +80,7 @@ class Channel:
     def __init__(self, emit: Emit, largest_bucket: int, *, admits_all: bool, peer_admits_all: bool) -> None:
         """The server rations its memory, so it admits each large bucket with `admit`. A worker admits all."""
         self.shares_memory = False
-        self.packs = False
+        self.packs = self.large = False
         self.outgoing: dict[int, Outgoing] = {}
         self.incoming: dict[int, Incoming] = {}
         self.delivered = 0
@@ -117,14 +120,16 @@ class Channel:
 
     def pump(self) -> None:
         """Send what credit allows, oldest bucket first. Call it when more of a bucket has been filled."""
-        room = WINDOW - sum(each.sent - each.received for each in self.outgoing.values())
+        room = WINDOW * (1 + self.large) - sum(each.sent - each.received for each in self.outgoing.values())
         for each in self.outgoing.values():
             bucket = each.bucket
             while each.admitted and each.sent < (end := min(len(bucket.data), each.sent + CHUNK)) <= bucket.filled:
                 if room <= 0:
                     return
+                large = self.large and (further := min(len(bucket.data), each.sent + LARGE_CHUNK)) <= bucket.filled
+                end = further if large else end
                 piece, packed = self._piece(bucket, each.sent, end)
-                self._emit(Chunk(each.id, each.sent, packed), piece)
+                self._emit(Chunk(each.id, each.sent, packed, large), piece)
                 self._unconfirmed[each.id, each.sent] = len(piece)
                 self.packed_out.record(len(piece), end - each.sent)
                 room, each.sent = room - (end - each.sent), end
@@ -133,11 +138,10 @@ class Channel:
         raw = bucket.data[start:end]
         if not self.packs or len(raw) < _SMALLEST_PACKED:
             return raw, False
-        # A small bucket that arrived in chunks may leave in one frame, so only whole chunks are remembered.
-        known = bucket.packed if bucket.packed is not None and len(raw) <= CHUNK else {}
-        if start not in known:
-            known[start] = packing.pack(raw, bucket.elements)
-        packed = known[start]
+        known = {} if bucket.packed is None else bucket.packed
+        if (start, end) not in known:
+            known[start, end] = packing.pack(raw, bucket.elements)
+        packed = known[start, end]
         return (raw, False) if packed is None else (packed, True)
 
     def abort_unfilled(self) -> None:
@@ -229,7 +233,7 @@ class Channel:
         incoming = self.incoming.get(chunk.transfer)
         if not incoming or not (bucket := incoming.bucket) or chunk.offset != bucket.filled:
             raise ProtocolError("a chunk out of turn")
-        slot = bucket.data[chunk.offset : chunk.offset + CHUNK]
+        slot = bucket.data[chunk.offset : chunk.offset + (LARGE_CHUNK if chunk.large else CHUNK)]
         if not frame or not (chunk.packed or len(frame) == len(slot)):
             raise ProtocolError("a chunk that does not fit its transfer")
         if chunk.packed:
@@ -237,12 +241,12 @@ class Channel:
         else:
             slot[:] = frame
         if bucket.packed is not None and chunk.packed:
-            bucket.packed[chunk.offset] = frame
+            bucket.packed[chunk.offset, chunk.offset + len(slot)] = frame
         self.packed_in.record(len(frame), len(slot))
         bucket.missing -= len(slot)
         if not bucket.missing:
             del self.incoming[chunk.transfer]
-        if not bucket.missing or bucket.filled % CREDIT_EVERY == 0:
+        if not bucket.missing or bucket.filled // CREDIT_EVERY > chunk.offset // CREDIT_EVERY:
             self._emit(Credit(chunk.transfer, bucket.filled), None)
         return incoming
 

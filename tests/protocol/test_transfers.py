@@ -14,7 +14,7 @@ from paramserver.protocol.errors import ProtocolError
 from paramserver.protocol.tensors import buckets
 from paramserver.protocol.tensors.buckets import SET, Item
 from paramserver.protocol.transport.shared_memory import Pool
-from paramserver.protocol.transport.transfers import CHUNK, INLINE, WINDOW, Channel
+from paramserver.protocol.transport.transfers import CHUNK, INLINE, LARGE_CHUNK, WINDOW, Channel
 from tests.protocol.properties import seeded
 
 
@@ -25,18 +25,20 @@ def channel(emit=lambda *_: None, *, server=False):
 class Wire:
     """A worker's channel and the server's, joined in memory."""
 
-    def __init__(self, packs=False):
+    def __init__(self, packs=False, large=False):
         self.up, self.down = deque(), deque()
         self.worker = channel(lambda *sent: self.up.append(sent))
         self.server = channel(lambda *sent: self.down.append(sent), server=True)
         self.worker.packs = self.server.packs = packs
+        self.worker.large = self.server.large = large
+        self.most = 2 * WINDOW + LARGE_CHUNK if large else WINDOW + CHUNK
 
     def pump(self):
         """The messages that arrive whole, with their buckets."""
         arrived = []
         while self.up or self.down:
             for queue, receiver in ((self.up, self.server), (self.down, self.worker)):
-                assert sum(len(data) for message, data in queue if isinstance(message, m.Chunk)) <= WINDOW + CHUNK
+                assert sum(len(data) for message, data in queue if isinstance(message, m.Chunk)) <= self.most
                 while queue:
                     message, data = queue.popleft()
                     incoming = receiver.receive(
@@ -57,9 +59,10 @@ def content(incoming):
     return buckets.unpack(incoming.bucket)[0].parts[0]
 
 
+@pytest.mark.parametrize("large", [False, True])
 @pytest.mark.parametrize("packs", [False, True])
-def test_buckets_of_any_size_arrive_within_their_credit_several_at_once_and_both_ways(packs):
-    link = Wire(packs)
+def test_buckets_of_any_size_arrive_within_their_credit_several_at_once_and_both_ways(packs, large):
+    link = Wire(packs, large)
     sent = [torch.randn(size // 4) for size in (0, 64, INLINE, INLINE + 64, WINDOW, 3 * WINDOW + 64) * 2]
     for number, tensor in enumerate(sent):
         (link.worker if number < 6 else link.server).send(m.Weights(number), bucket_of(tensor))
@@ -69,8 +72,9 @@ def test_buckets_of_any_size_arrive_within_their_credit_several_at_once_and_both
     assert (link.server.packed_in.of(1) < 0.9) == packs
 
 
-def test_a_bucket_goes_as_far_as_it_is_filled_and_may_be_aborted():
-    link, sent = Wire(), torch.randn(CHUNK)
+@pytest.mark.parametrize("large", [False, True])
+def test_a_bucket_goes_as_far_as_it_is_filled_and_may_be_aborted(large):
+    link, sent = Wire(large=large), torch.randn(CHUNK)
     whole, abandoned = bucket_of(sent), bucket_of(sent)
     for bucket in (whole, abandoned):
         bucket.missing = CHUNK
