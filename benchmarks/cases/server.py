@@ -44,11 +44,11 @@ def _with_size(job: Job, script: Script) -> Figures:
 
 
 def memory(bench: Bench) -> None:
-    """Ten times the reference model, so that one more copy of it stands out."""
+    """Ten times the reference model, so that one more copy of it stands out. No worker is left out for its link."""
     for machines in (3, bench.size(8, 4)):
         workload = replace(SHORT_REFERENCE, model=partial(models.mlp, bench.size(3940, 256)), batch_size=4 * machines)
         job = Job(workload, 7, 4, machines, 1000, burst=LARGE_BURST)
-        bench.measure({f"parallel-{machines}": partial(_with_size, job, Script({"shares": "even"}))})
+        bench.measure({f"parallel-{machines}": partial(_with_size, job, Script(off=("TRUE_COST",)))})
 
 
 def gigabyte(bench: Bench) -> None:

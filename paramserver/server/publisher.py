@@ -6,7 +6,7 @@ link packs, a whole tensor goes as the exact difference from the value that was 
 """
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import count
@@ -74,7 +74,15 @@ class _Base:
     bits: Tensor
     previous: int = -1
     difference: Tensor | None = None
-    """From the `previous` revision."""
+    """From the `previous` revision. It is made in the first bucket that needs it, which saves a copy."""
+    behind: bool = False
+    """`bits` are still of the `previous` revision, since the workers should not wait for that addition."""
+
+    def settled(self) -> Tensor:
+        if self.behind and self.difference is not None:
+            self.bits.add_(self.difference)
+            self.behind = False
+        return self.bits
 
 
 class Publisher:
@@ -137,6 +145,8 @@ class Publisher:
         """What `publish` left for after the sending. Only then is the mirror fit for a checkpoint."""
         if self.mirror:
             self.mirror.settle()
+        for base in self._bases.values():
+            base.settled()
 
     def forget(self, keys: Collection[int]) -> None:
         self.resend(())
@@ -201,35 +211,42 @@ class Publisher:
     def _rebase(self, key: int, revision: int, held: int | None) -> bool:
         """Whether a worker whose base is of revision `held` can take a difference."""
         base = self._bases.get(key)
-        if base is None or base.revision != revision:
-            served = self._served(key)
-            bits = served.view(INTEGERS[served.itemsize]).cpu()
-            if base is None:
-                base = self._bases[key] = _Base(revision, bits.clone(memory_format=torch.contiguous_format))
-            else:
-                base.previous = base.revision if held == base.revision else -1
-                if base.previous >= 0:
-                    into = torch.empty_like(base.bits) if base.difference is None else base.difference
-                    base.difference = torch.sub(bits, base.bits, out=into)
-                base.revision = revision
-                base.bits.copy_(bits)
+        if base is None:
+            base = self._bases[key] = _Base(revision, self._bits(key).clone(memory_format=torch.contiguous_format))
+        elif base.revision != revision:
+            bits, base.behind = base.settled(), held == base.revision
+            base.previous, base.revision, base.difference = base.revision if base.behind else -1, revision, None
+            if not base.behind:
+                bits.copy_(self._bits(key))
         return held == base.previous
+
+    def _bits(self, key: int) -> Tensor:
+        served = self._served(key)
+        return served.view(INTEGERS[served.itemsize]).cpu()
 
     def _bucket(self, needs: tuple[tuple[int, _Need], ...], shares_memory: bool) -> WeightBucket:
         if needs not in self._buckets:
             items = [item for key, need in needs for item in self._items(key, need)]
-            bucket = buckets.pack(items, self._pool if shares_memory else None)
+            bucket = buckets.blank(items, self._pool if shares_memory else None)
+            for item, slots in zip(items, buckets.unpack(bucket), strict=True):
+                self._fill(item, slots.parts)
             bucket.packed = {}
             self._buckets[needs] = WeightBucket(next(self._ids), bucket)
         return self._buckets[needs]
 
+    def _fill(self, item: Item, slots: Sequence[Tensor]) -> None:
+        if item.form == DIFFERENCE and (base := self._bases[item.tensor]).difference is None:
+            base.difference = torch.sub(self._bits(item.tensor), base.bits, out=slots[0])
+            return
+        for part, slot in zip(item.parts, slots, strict=True):
+            slot.copy_(part.detach())
+
     def _items(self, key: int, need: _Need) -> list[Item]:
         if need == DIFFERENCE:
-            difference = self._bases[key].difference
-            assert difference is not None
-            return [Item(key, DIFFERENCE, (difference,))]
+            base = self._bases[key]
+            return [Item(key, DIFFERENCE, (base.bits if base.difference is None else base.difference,))]
         if need == BASE:
-            return [Item(key, BASE, (self._bases[key].bits.view(self._served(key).dtype),))]
+            return [Item(key, BASE, (self._bases[key].settled().view(self._served(key).dtype),))]
         if isinstance(need, str):
             return [Item(key, SET, (self.held(key),))]
         changes = [change for _, change, _ in self._histories[key].changes][-need:]

@@ -13,9 +13,11 @@ from paramserver.loops.checks import checked_state
 from paramserver.loops.publishing import ModelPublisher
 from paramserver.protocol.tensors import buckets
 from paramserver.protocol.tensors.model import ModelTensors
-from paramserver.server.publisher import LONGEST_HISTORY
+from paramserver.server.publisher import LONGEST_HISTORY, Publisher
 from paramserver.server.updates import LookAheadRule, OuterRule, PublishedRule
 from paramserver.worker.replica import Replica
+from paramserver.worker.weights import WeightLoader
+from tests.protocol.properties import seeded
 
 IDS = count()
 
@@ -124,3 +126,24 @@ def test_a_worker_that_keeps_up_gets_exact_differences_whatever_its_script_does_
     worker.replica.model.model["wide"].weight.data.mul_(2)
     worker.pull(server, packs=True)
     assert {entry.form for entry in worker.got[0].entries} == {buckets.DIFFERENCE, buckets.ROWS}
+
+
+@seeded
+@given(st.lists(st.sampled_from([0, 1, 2, "change", "change", "settle"]), min_size=20, max_size=60))
+def test_differences_stay_exact_whoever_asks_in_whatever_order(happenings):
+    served = {key: torch.arange(8.0) + key for key in range(3)}
+    publisher = Publisher(served.get)
+    workers = [(WeightLoader(), {key: torch.empty(8) for key in served}) for _ in range(3)]
+    for what in happenings:
+        if what == "change":
+            for tensor in served.values():
+                tensor.mul_(-1.1)
+            publisher.publish(dict.fromkeys(served))
+        elif what == "settle":
+            publisher.settle()
+        else:
+            loader, held = workers[what]
+            for each in publisher.buckets_for(what, served, packs=True, least=32 * what):
+                for item in buckets.unpack(each.bucket):
+                    loader.load(item, held[item.tensor])
+            assert all(torch.equal(held[key], tensor) for key, tensor in served.items())
