@@ -5,6 +5,7 @@ import functools
 import io
 import pickle  # noqa: TID251
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ from paramserver.protocol.tensors.bundle import Bundle
 from paramserver.worker.shares import answers, compute, graphs, packages, randomness, rebuild
 from paramserver.worker.shares.compute import Computed, Conditions, Machine, Piece
 from paramserver.worker.shares.doubt import Doubt
-from paramserver.worker.shares.snapshot import replace_everywhere
+from paramserver.worker.shares.snapshot import Snapshot, replace_everywhere
 from paramserver.worker.shares.state import State
 
 
@@ -56,13 +57,16 @@ class Executor:
         self._remap_devices(state)
         rebuild.register_models(state.modules)
         self._machine = Machine(state, held, contents.generators, device)
+        self._at_rest = Snapshot(state)
+        """Every share leaves the target as it found it."""
+        self._emitter = _Emitter(held, [each.gradient_key for each in self._header.tensors])
 
     def forward(self, request: Bundle) -> tuple[Bundle, "Activations | None"]:
         file = io.BytesIO(request.description)
         asked: rebuild.Request = pickle.load(file)
         conditions, machine, given = asked.conditions, self._machine, iter(request.tensors)
         pieces = [self._piece(file, place, [(next(given), each) for each in inputs]) for place, inputs in asked.pieces]
-        moment = machine.moment() if asked.once and conditions.modes.gradients else None
+        moment = machine.moment(self._at_rest) if asked.once and conditions.modes.gradients else None
         reply, tensors = answers.Reply([], device_type=self._device.type), list[Tensor]()
         graphs_held: list[Computed | None] = []
         reentrant = False
@@ -70,7 +74,9 @@ class Executor:
             for piece in pieces:
                 with _importable(self._imported), _naming_what_is_missing(self._header):
                     computed = (
-                        self._try(piece, conditions) if conditions.constant else machine.forward(piece, conditions)
+                        self._try(piece, conditions)
+                        if conditions.constant
+                        else machine.forward(piece, conditions, self._at_rest)
                     )
                 if conditions.modes.gradients and not conditions.constant:
                     reach = graphs.reach(computed.tensors, [*machine.tensors, *piece.inputs])
@@ -118,6 +124,35 @@ class Executor:
         return computed
 
 
+class _Emitter:
+    """Hands over each of the target's gradients as soon as backward has it."""
+
+    def __init__(self, held: Sequence[Tensor], keys: Sequence[int | None]) -> None:
+        self._tensors = {id(tensor): (tensor, key) for tensor, key in zip(held, keys, strict=True) if key is not None}
+        self._waiting: dict[int, tuple[Tensor, int]] = {}
+        self._emit: Callable[[int, Tensor], None] | None = None
+        # Held weakly, since the collector does not see a cycle through these hooks.
+        finished = weakref.WeakMethod(self._finished)
+        for tensor, _ in self._tensors.values():
+            tensor.register_post_accumulate_grad_hook(lambda tensor: (method := finished()) and method(tensor))
+
+    def _finished(self, tensor: Tensor) -> None:
+        if self._emit and (gradient := tensor.grad) is not None and (entry := self._waiting.pop(id(tensor), None)):
+            tensor.grad = None
+            self._emit(entry[1], gradient)
+
+    @contextlib.contextmanager
+    def emitting(self, emit: Callable[[int, Tensor], None], *, early: bool) -> Iterator[None]:
+        self._waiting, self._emit = dict(self._tensors), emit if early else None
+        try:
+            yield
+            self._emit = emit
+            for tensor, _ in reversed(list(self._waiting.values())):
+                self._finished(tensor)
+        finally:
+            self._emit = None
+
+
 class Activations:
     def __init__(
         self,
@@ -130,32 +165,20 @@ class Activations:
         early: bool,
     ) -> None:
         self._machine, self._imported = executor._machine, executor._imported
-        self._keys = [each.gradient_key for each in executor._header.tensors]
+        self._emitter = executor._emitter
         self._conditions, self._pieces, self._computed = conditions, pieces, computed
         self._moment, self._early = moment, early
 
     def backward(self, seeds: Bundle, emit: Callable[[int, Tensor], None]) -> Bundle:
         asked = msgspec.msgpack.decode(seeds.description, type=answers.Seeds)
         held = self._machine.tensors
-        waiting = {id(tensor): key for tensor, key in zip(held, self._keys, strict=True) if key is not None}
-
-        def finished(tensor: Tensor) -> None:
-            if tensor.grad is not None and (key := waiting.pop(id(tensor), None)) is not None:
-                gradient, tensor.grad = tensor.grad, None
-                emit(key, gradient)
-
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(_importable(self._imported))
-            stack.enter_context(_cleared([*held, *(each for piece in self._pieces for each in piece.inputs)]))
-            for tensor in held if self._early else ():
-                if tensor.requires_grad:
-                    stack.enter_context(tensor.register_post_accumulate_grad_hook(finished))
-            for number in range(len(self._pieces)):
-                places = zip(asked.places, seeds.tensors, strict=True)
-                if of_piece := {index: seed for (piece, index), seed in places if piece == number}:
-                    self._backward(number, of_piece, asked.retain)
-            for tensor in reversed(held):
-                finished(tensor)
+        inputs = [each for piece in self._pieces for each in piece.inputs]
+        with _importable(self._imported), _cleared([*held, *inputs]):
+            with self._emitter.emitting(emit, early=self._early):
+                for number in range(len(self._pieces)):
+                    places = zip(asked.places, seeds.tensors, strict=True)
+                    if of_piece := {index: seed for (piece, index), seed in places if piece == number}:
+                        self._backward(number, of_piece, asked.retain)
             # A gradient that is still on a held tensor came from a nested backward, after its first part had gone.
             found = {(0, index): tensor.grad for index, tensor in enumerate(held)}
             for number, piece in enumerate(self._pieces):

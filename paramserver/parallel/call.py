@@ -31,7 +31,8 @@ from paramserver.worker.shares.compute import Computed, Conditions, Piece
 from paramserver.worker.shares.doubt import Doubt
 
 _GLANCE = 64
-"""Elements of each output that a replay is compared with."""
+"""Elements of a large output that a replay is compared with."""
+_SMALL = 4096
 
 
 class Workers(NamedTuple):
@@ -57,7 +58,8 @@ def _sizes(total: int, most: int | None) -> list[int]:
 
 
 def _glance(tensor: Tensor) -> Tensor:
-    return tensor.detach().flatten()[:: max(1, tensor.numel() // _GLANCE)].clone()
+    small = tensor.numel() <= _SMALL
+    return (tensor if small else tensor.flatten()[:: tensor.numel() // _GLANCE]).detach().clone()
 
 
 class Call:
@@ -139,7 +141,9 @@ class Call:
         order = torch._C._autograd._get_sequence_nr()
         own_parts = [part for part in parts if part.worker is None]
         live = len(own_parts) == 1
-        own = machine.forward(parts[0].piece, self._conditions) if live else self._on_the_server(parts[0])
+        own = (
+            machine.forward(parts[0].piece, self._conditions, held.snapshot) if live else self._on_the_server(parts[0])
+        )
         results = {parts[0]: (own.answer, own.tensors)}
         for part in own_parts[1:]:
             computed = self._on_the_server(part)
@@ -165,7 +169,7 @@ class Call:
     def _on_the_server(self, part: _Part) -> Computed:
         """Without keeping its activations."""
         machine, part.worker = self._held.machine, None
-        computed = machine.forward(part.piece, self._conditions)
+        computed = machine.forward(part.piece, self._conditions, self._held.snapshot)
         if self._conditions.modes.gradients:
             computed.answer.reached = graphs.reach(computed.tensors, self._leaves(part)).indices
         computed.tensors = [each.detach() for each in computed.tensors]
@@ -364,8 +368,10 @@ class _Sum:
 
     def add_all(self, gradients: Sequence[tuple[Tensor, Tensor]]) -> None:
         for tensor, gradient in gradients:
-            gradient = gradient.to(tensor.device)
-            if (earlier := self.take(tensor)) is not None:
+            if not (tensor.is_cpu and gradient.is_cpu):
+                gradient = gradient.to(tensor.device)
+            if id(tensor) in self._sums:
+                earlier = self._sums[id(tensor)][1]
                 gradient = gradient + earlier if earlier.is_sparse else earlier + gradient
             self._sums[id(tensor)] = tensor, gradient
 

@@ -1,5 +1,6 @@
 """Compares a few samples computed whole with uneven shares of them, and learns from that how to join shares."""
 
+import functools
 import itertools
 import random
 from collections.abc import Iterator, Sequence
@@ -15,7 +16,7 @@ from paramserver.parallel.held import Held
 from paramserver.parallel.joining import MIXES, Mismatch, Share
 from paramserver.parallel.options import Options
 from paramserver.parallel.tolerance import Tolerance, close, norm
-from paramserver.worker.shares import answers, compute, graphs
+from paramserver.worker.shares import answers, compute, graphs, randomness
 from paramserver.worker.shares.compute import Computed, Conditions, Piece
 from paramserver.worker.shares.doubt import Doubt, side_effect
 from paramserver.worker.shares.state import State
@@ -31,8 +32,9 @@ class Verdict:
     dtypes: set[torch.dtype] = field(default_factory=set)
     reentrant: bool = False
     made_differentiable: list[int] = field(default_factory=list)
+    drawn: set[int] = field(default_factory=set)
 
-    @property
+    @functools.cached_property
     def scalars(self) -> bool:
         return any(rule.name not in ("along", "items") for rules in self.outputs.values() for rule in rules)
 
@@ -43,6 +45,7 @@ class Verdict:
             outputs=_common(self.outputs, new.outputs, joining.name_of),
             buffers=_common(self.buffers, new.buffers, "the buffer {}".format),
             harmless=self.harmless | new.harmless,
+            drawn=self.drawn | new.drawn,
         )
 
 
@@ -66,7 +69,7 @@ def few_samples(size: int, most: int | None, chance: random.Random) -> list[list
 
 def check(held: Held, batch: Batch, groups: Sequence[list[int]], conditions: Conditions, options: Options) -> Verdict:
     """Raises a Doubt if the shares of these samples do not give what they give together. It leaves no trace."""
-    conditions = conditions._replace(constant=True, scalars=True)
+    conditions = conditions._replace(constant=True, scalars=True, seeds=randomness.seeds(held.machine.generators))
     arguments = State(batch.roots, held.state.names)
     inputs = [tensor for tensor in arguments.tensors if tensor.requires_grad]
     names = [held.state.names[id(each)] for each in held.tensors] + ["an argument"] * len(inputs)
@@ -133,8 +136,9 @@ class _Comparison:
             self._backward(each, seeds, with_stored=each is computed[0])
         for name in self._unequal(self._take_gradients(), expected, tolerance):
             raise Mismatch(f"the gradient of {name} from shares is not the whole batch's", MIXES)
-        made_differentiable = whole.answer.made_differentiable
-        return Verdict(rules, buffers, set(whole.answer.changes), dtypes, reach.reentrant, made_differentiable)
+        harmless, differentiated = set(whole.answer.changes), whole.answer.made_differentiable
+        drawn = {index for each in (whole, *computed) for index in each.answer.drawn}
+        return Verdict(rules, buffers, harmless, dtypes, reach.reentrant, differentiated, drawn)
 
     def _backward(self, computed: Computed, seeds: dict[int, Tensor], *, with_stored: bool) -> None:
         """The script may go on to differentiate what forward stored, and would then use the server's share's."""

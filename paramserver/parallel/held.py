@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 from collections.abc import Iterator, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -15,13 +16,15 @@ from torch.nn.parameter import is_lazy
 from paramserver.parallel import pickling
 from paramserver.parallel.engine import Program
 from paramserver.parallel.keys import Keys
-from paramserver.worker.shares import compute
+from paramserver.worker.shares import compute, randomness
 from paramserver.worker.shares.compute import Machine
 from paramserver.worker.shares.doubt import Doubt
 from paramserver.worker.shares.snapshot import Snapshot, substituted
 from paramserver.worker.shares.state import State
 from paramserver.worker.shares.watch import BACKWARD_HOOKS
 
+_TRAITS: tuple[Any, ...] = (Tensor.data_ptr, Tensor.stride, *map(attrgetter, ("shape", "dtype", "requires_grad")))
+_GLIMPSE = 16
 _GLOBAL_HOOKS = [
     getattr(torch_modules, f"_global_{way}{when}_hooks") for way in ("forward", "backward") for when in ("", "_pre")
 ]
@@ -47,24 +50,32 @@ class Held:
         self._layouts = self._layouts_now()
         self.differentiable = [tensor.requires_grad for tensor in self.tensors]
         self.norms = [module for module in state.modules if isinstance(module, _BatchNorm)]
+        self._addresses: list[int] = []
+        self._starts: list[Any] = []
+        named = {name.partition(".")[0] for name in state.packages}
+        self.unnamed_generators = {index for name, index in randomness.BY_PACKAGE.items() if name not in named}
+        """The global generators of packages that the script's own code in the target does not mention."""
         self.keys: Keys | None = None
         self.references: pickling.References = {}
         self._program: Program | Doubt | None = None
 
     def _layouts_now(self) -> list[Any]:
-        layouts: list[Any] = [(t.data_ptr(), t.shape, t.stride(), t.dtype, t.requires_grad) for t in self.tensors]
-        return layouts + [compute.version(tensor) for tensor in self._odd]
+        return [*(list(map(trait, self.tensors)) for trait in _TRAITS), compute.versions(self._odd)]
 
     def is_current(self, roots: dict[str, Any]) -> bool:
         same = list(map(id, roots.values())) == list(map(id, self.state.roots.values()))
         return same and self.snapshot.holds() and self._layouts == self._layouts_now()
 
     def versions(self) -> list[int]:
-        return list(map(compute.version, self.parameters))
+        return compute.versions(self.parameters)
 
     def glimpses(self) -> list[bytes]:
         """The first bytes of each parameter. Reading those on another device would mean waiting for it."""
-        return [ctypes.string_at(p.data_ptr(), min(p.nbytes, 16)) if p.is_cpu else b"" for p in self.parameters]
+        if list(map(Tensor.data_ptr, self.parameters)) != self._addresses:
+            self._addresses = list(map(Tensor.data_ptr, self.parameters))
+            sizes = [min(p.nbytes, _GLIMPSE) if p.is_cpu and p.is_contiguous() else 0 for p in self.parameters]
+            self._starts = [(ctypes.c_char * n).from_address(at) for n, at in zip(sizes, self._addresses, strict=True)]
+        return list(map(bytes, self._starts))
 
     def keys_of(self, tensors: Sequence[Tensor]) -> set[int]:
         if self.keys is None:

@@ -5,6 +5,7 @@ import copyreg
 import functools
 import io
 import pathlib
+import pickle  # noqa: TID251
 import sys
 import types
 import weakref
@@ -43,9 +44,9 @@ class _Later:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO, references: References, device: torch.device) -> None:
+    def __init__(self, file: io.BytesIO, references: References, device: torch.device, inputs: References) -> None:
         super().__init__(file)
-        self._references, self._device = references, device
+        self._references, self._device, self._inputs = references, device, inputs
         self._registered = contextlib.ExitStack()
         self._own: set[str] = set()
         self.seen: set[int] = set()
@@ -58,7 +59,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.seen.add(id(thing))
         if type(thing) is torch.device and thing.type == self._device.type:
             return "device", 0
-        return self._references.get(id(thing))
+        return self._inputs.get(id(thing)) or self._references.get(id(thing))
 
     def reducer_override(self, thing: Any) -> Any:
         if isinstance(thing, types.ModuleType):
@@ -170,7 +171,7 @@ def target(
     file = io.BytesIO()
     cloudpickle.dump(rebuild.Header(packages.versions({"torch", *state.packages}), held, device.type), file)
     references = _GLOBALS | {id(tensor): ("held", index) for index, tensor in enumerate(tensors)}
-    pickler, shared = _Pickler(file, references, device), list[Any]()
+    pickler, shared = _Pickler(file, references, device, {}), list[Any]()
 
     def pickled() -> list[Any]:
         shared.extend(each for each in state.objects if id(each) in pickler.seen and id(each) not in references)
@@ -195,11 +196,11 @@ def request(
     file = io.BytesIO()
     inputs = [[_input(each, device) for each in piece.inputs] for piece in pieces]
     places = [(piece.place, described) for piece, described in zip(pieces, inputs, strict=True)]
-    cloudpickle.dump(rebuild.Request(conditions, places, once), file)
+    pickle.dump(rebuild.Request(conditions, places, once), file)
     for piece in pieces:
         own = {id(tensor): ("input", index) for index, tensor in enumerate(piece.inputs)}
         with _explained("an argument", piece.arguments):
-            _Pickler(file, {**references, **own}, device).dump(piece.arguments.roots)
+            _Pickler(file, references, device, own).dump(piece.arguments.roots)
     return Bundle(file.getvalue(), [tensor.detach() for piece in pieces for tensor in piece.inputs])
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import operator
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -29,6 +30,7 @@ _FORMS = 4
 """Pickles kept for one target, so that going between training and evaluation makes no new one."""
 _KINDS = 32
 """Past this many, the values of arguments no longer make a new kind of call."""
+_is_training = operator.attrgetter("training")
 _numbers = itertools.count()
 
 
@@ -88,7 +90,7 @@ class Spreader:
         return held
 
     def _kind(self, batch: Batch, held: Held) -> Kind:
-        training = bytes(module.training for module in held.state.modules)
+        training = bytes(map(_is_training, held.state.modules))
         modes = (Modes.now(held.device), training, min(batch.size, 3))
         key = (batch.kind(values=True), *modes)
         if key not in self._kinds and len(self._kinds) >= _KINDS:
@@ -100,7 +102,7 @@ class Spreader:
         held.refuse_what_cannot_be_shared()
         modes = Modes.now(held.device)
         keep = options.keep if modes.gradients else None
-        conditions = Conditions(modes, randomness.seeds(held.machine.generators), keep, scalars=True)
+        conditions = Conditions(modes, (), keep, scalars=True)
         if checked := checks.due(held.tensors):
             self._check_a_few(held, batch, checks, conditions)
         assert checks.verdict is not None
@@ -109,7 +111,8 @@ class Spreader:
         if checks.verdict.reentrant and any(t._backward_hooks or t._post_accumulate_grad_hooks for t in held.tensors):
             cause = "a parameter has a hook, and reentrant checkpointing would give it each share's gradient apart"
             raise Doubt(cause, "Checkpoint with use_reentrant=False.")
-        conditions = conditions._replace(scalars=checks.verdict.scalars)
+        seeds = randomness.seeds(held.machine.generators, held.unnamed_generators - checks.verdict.drawn)
+        conditions = Conditions(modes, seeds, keep, checks.verdict.scalars)
         normalizes = any(map(constants.uses_batch_statistics, held.norms))
         least = 2 if normalizes else kind.least
         over = options.max_share is not None and batch.size > options.max_share

@@ -113,8 +113,9 @@ def trainer_with_checkpointing(parallel):
     return results
 
 
-@case
+@case(stays="it changes .*_forward_hooks", spreads=True)
 def hidden_states_and_generation(parallel):
+    """The first call for hidden states installs hooks, which stay."""
     model, ids = parallel(gpt()), torch.randint(1, 50, (8, 4))
     data = [[ids], [ids.flip(1)]]
     trained = train(model, lambda x: model(x, output_hidden_states=True, use_cache=False).hidden_states[1].std(), data)
@@ -124,7 +125,7 @@ def hidden_states_and_generation(parallel):
     return trained, after, generate(ids), generate(ids.flip(1))
 
 
-@case(stays="past_key_values.* cannot be joined")
+@case(stays="is a DynamicCache, which cannot be joined")
 def a_generation_cache(parallel):
     model = parallel(gpt())
     return model(torch.randint(50, (8, 4))).logits.detach()

@@ -566,6 +566,23 @@ def a_backward_hook_inside(parallel):
     return train(parallel(Around(forward)))
 
 
+@case(stays=r"its backward changes Around.*\.kept")
+def a_backward_that_keeps_a_statistic(parallel):
+    class Tracked(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, peak):
+            ctx.peak = peak
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, seed):
+            ctx.peak.copy_(seed.abs().max())
+            return seed, None
+
+    model = Around(lambda self, x: Tracked.apply(self.net(x), self.kept))
+    return train(parallel(with_buffer(model, torch.zeros(()))))
+
+
 @case(stays="is a Normal, which cannot be joined")
 def an_output_of_another_type(parallel):
     model = parallel(Around(lambda self, x: torch.distributions.Normal(self.net(x), 1.0)))

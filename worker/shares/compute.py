@@ -1,6 +1,7 @@
 """Runs the target on one piece of a batch, seeded and watched, and can take back whatever that changed."""
 
 import contextlib
+import operator
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,10 +15,11 @@ from paramserver.worker.shares import answers, constants, graphs, keeping, rando
 from paramserver.worker.shares.answers import Answer
 from paramserver.worker.shares.doubt import Doubt, side_effect
 from paramserver.worker.shares.modes import Modes
-from paramserver.worker.shares.snapshot import ABSENT, Snapshot
+from paramserver.worker.shares.snapshot import ABSENT, Difference, Snapshot
 from paramserver.worker.shares.state import State
 from paramserver.worker.shares.watch import Saved, Watch, is_dense
 
+_version = operator.attrgetter("_version")
 _SMALL_BUFFER = 1 << 16
 """Elements. Such a buffer is copied before each share, in case an operation writes to it that the watch cannot read."""
 _LARGE_BUFFER = 32 << 20
@@ -36,7 +38,8 @@ class Conditions(NamedTuple):
     """What every piece of a call is computed under."""
 
     modes: Modes
-    seeds: Sequence[int]
+    seeds: Sequence[int | None]
+    """For each generator. None for one that the target is not known to use."""
     keep: Sequence[Any] | None
     scalars: bool
     """Some output is a scalar, so denominators are read."""
@@ -68,23 +71,23 @@ class _LeftOut(keeping.Unusable):
         raise AssertionError
 
 
-class Moment:
-    """The target's Python objects and some of its tensors, as they are now."""
+class Moment(NamedTuple):
+    """Some of the target's tensors as they are now, and its Python objects if there is a snapshot."""
 
-    def __init__(self, state: State, saved: Sequence[Saved], snapshot: Snapshot | None = None) -> None:
-        self._state, self._saved, self._snapshot = state, saved, snapshot or Snapshot(state)
+    state: State
+    saved: Sequence[Saved]
+    snapshot: Snapshot | None
 
     def restore(self) -> None:
-        self._snapshot.restore()
-        for each in self._saved:
+        if self.snapshot:
+            self.snapshot.restore()
+        for each in self.saved:
             each.restore()
-
-    def again(self) -> "Moment":
-        return Moment(self._state, [Saved.of(each.tensor) for each in self._saved])
 
     @contextlib.contextmanager
     def revisited(self) -> Iterator[None]:
-        present = self.again()
+        saved = [Saved.of(each.tensor) for each in self.saved]
+        present = Moment(self.state, saved, self.snapshot and Snapshot(self.state))
         self.restore()
         try:
             yield
@@ -98,7 +101,7 @@ class Computed:
     answer: Answer
     tensors: list[Tensor]
     after: Moment
-    """As forward left the target, which is how backward must find it."""
+    """What forward changed in the target, as it left it, which is how backward must find it."""
     dtypes: set[torch.dtype]
     stored: list[Tensor]
     """The tensors that forward left in the target's attributes."""
@@ -120,7 +123,7 @@ class Machine:
         held = ((name, holder.get(key)) for name, (holder, key) in self.state.buffers.items())
         return {name: buffer for name, buffer in held if buffer is not None and is_dense(buffer)}
 
-    def moment(self, snapshot: Snapshot | None = None) -> Moment:
+    def moment(self, snapshot: Snapshot) -> Moment:
         """With the buffers, for a replay. A large one is copied again only when its version has changed."""
         saved = []
         for buffer in self.buffers().values():
@@ -142,8 +145,11 @@ class Machine:
         with statistics, constants.uncompiled():
             yield
 
-    def forward(self, piece: Piece, conditions: Conditions) -> Computed:
-        """Leaves the target and the arguments as it found them, also when it raises."""
+    def forward(self, piece: Piece, conditions: Conditions, before: Snapshot | None = None) -> Computed:
+        """Leaves the target and the arguments as it found them, also when it raises.
+
+        `before` is the target as it is now, if the caller knows that.
+        """
         state, arguments, buffers = self.state, piece.arguments, self.buffers()
         inputs = [(each, _argument(arguments.names.get(id(each), ""))) for each in piece.inputs]
         watched = [*self._named, *inputs]
@@ -151,15 +157,17 @@ class Machine:
         for buffer in buffers.values():
             if state.compiled or buffer.numel() <= _SMALL_BUFFER:
                 watch.save(buffer)
-        versions = [version(tensor) for tensor, _ in watched]
-        before, given = Snapshot(state), Snapshot(arguments)
+        old_versions = versions([*self.tensors, *piece.inputs])
+        before, given = before or Snapshot(state), Snapshot(arguments)
+        to_restore = [before, given]
         try:
             with randomness.seeded(self.generators, conditions.seeds, piece.place) as drawn:
                 mode = constants.Constants(self.generators) if conditions.constant else None
                 output = self._run(arguments, conditions, watch, mode)
             if conditions.keep is not None:
                 output = keeping.kept(output, conditions.keep)
-            for difference in given.differences():
+            to_restore = [each for each in to_restore if not each.holds()]
+            for difference in given.differences() if given in to_restore else ():
                 raise side_effect(_argument(difference.name))
             tensors: list[Tensor] = []
             node = answers.describe(output, tensors, watch.denominators)
@@ -168,21 +176,25 @@ class Machine:
             written = {saved.tensor.untyped_storage()._cdata for saved in changed.values()}
             tensors = [each.clone() if each.untyped_storage()._cdata in written else each for each in tensors]
             answer = Answer(node, {}, {}, drawn, watch.made_differentiable)
-            stored = self._record_changes(answer, tensors, before, changed, buffers, watched)
-            after = Moment(state, [Saved.of(saved.tensor) for saved in changed.values()])
+            differences = before.differences() if before in to_restore else []
+            stored = self._record_changes(answer, tensors, differences, changed, buffers, watched)
+            written_now = [Saved.of(saved.tensor) for saved in changed.values()]
+            after = Moment(state, written_now, Snapshot(state) if differences else None)
             return Computed(output, answer, tensors, after, mode.dtypes if mode else set(), stored)
         finally:
-            before.restore()
-            given.restore()
+            for snapshot in to_restore:
+                snapshot.restore()
             for saved in watch.saved.values():
                 if saved.differs() or not saved.tensor.is_set_to(saved.memory):
                     saved.restore()
-            _refuse_unseen_writes(watched, versions, watch.saved)
+            if versions([*self.tensors, *piece.inputs]) != old_versions:
+                _refuse_unseen_writes(watched, old_versions, watch.saved)
 
     def _run(self, arguments: State, conditions: Conditions, watch: Watch, mode: Any) -> Any:
         target = next(iter(self.state.roots.values()))
         if isinstance(target, nn.Module):
-            target = vars(target).get("_compiled_call_impl") or target._call_impl
+            call = vars(target).get("_compiled_call_impl") or target._call_impl
+            target = getattr(call, "inner", call)
         hidden = [(holder, key, holder.get(key), _LeftOut(name, watch)) for holder, key, name in self.state.left_out]
         for holder, key, _, stand_in in hidden:
             holder[key] = stand_in
@@ -202,7 +214,7 @@ class Machine:
         self,
         answer: Answer,
         tensors: list[Tensor],
-        before: Snapshot,
+        differences: Sequence[Difference],
         changed: Mapping[int, Saved],
         buffers: Mapping[str, Tensor],
         watched: Sequence[tuple[Tensor, str]],
@@ -213,7 +225,7 @@ class Machine:
         for tensor, name in watched if changed else ():
             if id(tensor) in changed and (tensor.requires_grad or tensor.untyped_storage()._cdata not in of_buffers):
                 raise side_effect(name)
-        for name, _, _, value in before.differences():
+        for name, _, _, value in differences:
             if name in buffers and isinstance(value, Tensor) and is_dense(value) and not value.requires_grad:
                 new[name] = value
                 continue
@@ -233,14 +245,29 @@ class Machine:
         outputs = [computed.tensors[index] for index in seeds]
         gradients = [seed.to(output.device) for seed, output in zip(seeds.values(), outputs, strict=True)]
         with contextlib.ExitStack() as stack:
+            # It also takes back what forward changes when checkpointing runs it again.
             stack.enter_context(computed.after.revisited())
-            # Checkpointing runs forward again, and with it whatever changes a buffer.
-            stack.callback(self.moment().restore)
             stack.enter_context(conditions.modes._replace(autocast=None).applied(self.device))
             if conditions.constant:
+                stack.enter_context(self._refusing_changes(computed.answer))
                 stack.enter_context(randomness.seeded(self.generators, conditions.seeds, 0))
                 stack.enter_context(constants.Constants(self.generators))
             torch.autograd.backward(outputs, gradients, retain_graph=retain)
+
+    @contextlib.contextmanager
+    def _refusing_changes(self, forward: Answer) -> Iterator[None]:
+        """In backward, as by an autograd Function that keeps a gradient's statistics."""
+        before = self.moment(snapshot := Snapshot(self.state))
+        try:
+            yield
+            changed = [] if snapshot.holds() else [difference.name for difference in snapshot.differences()]
+            written = {id(each.tensor) for each in before.saved if each.differs()}
+            changed += [name for name, buffer in self.buffers().items() if id(buffer) in written]
+        finally:
+            before.restore()
+        for name in changed:
+            if name not in forward.changes and name not in forward.buffers:
+                raise Doubt(f"its backward changes {name}", "Do that outside the target, in a hook on an output.")
 
 
 def probes(tensors: Sequence[Tensor]) -> dict[int, Tensor]:
@@ -251,14 +278,21 @@ def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def versions(tensors: Sequence[Tensor]) -> list[int]:
+    try:
+        return list(map(_version, tensors))
+    except RuntimeError:  # A tensor from inference mode has none.
+        return list(map(version, tensors))
+
+
 def _argument(name: str) -> str:
     return f"its argument {name.removeprefix('kwargs').removeprefix('args')}"
 
 
 def _refuse_unseen_writes(
-    watched: Sequence[tuple[Tensor, str]], versions: list[int], saved: Mapping[int, Saved]
+    watched: Sequence[tuple[Tensor, str]], old_versions: list[int], saved: Mapping[int, Saved]
 ) -> None:
-    for (tensor, name), old in zip(watched, versions, strict=True):
+    for (tensor, name), old in zip(watched, old_versions, strict=True):
         if version(tensor) != old and is_dense(tensor):
             storage = tensor.untyped_storage()._cdata
             if not any(each.memory.untyped_storage()._cdata == storage for each in saved.values()):

@@ -54,6 +54,11 @@ class Constants(TorchDispatchMode):
         self.dtypes: set[torch.dtype] = set()
         """Of every result, since the coarsest decides how closely two computations can agree."""
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Nothing is compiled under it. Torch's guard against that would import the compiler, and slow every call."""
+        return False
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if (treatment := _treatment(func)) is None:

@@ -15,6 +15,8 @@ _OTHERS = ("binary_cross_entropy", "binary_cross_entropy_with_logits", "kl_div")
 _LOSSES = frozenset(name for name in dir(F) if name.endswith("_loss") or name in _CLASSES + _OTHERS)
 _CONVERSIONS = frozenset({"to", "float", "double", "half", "bfloat16", "type_as", "cpu", "cuda", "clone", "detach"})
 _RESHAPES = frozenset({"contiguous", "view", "reshape", "squeeze", "unsqueeze", "mean", "sum", "neg", "__neg__"})
+_TO_NUMBERS = frozenset({"item", "__float__", "tolist", "numpy"})
+_GATHERINGS = frozenset({"stack", "unsqueeze", "view", "reshape"})
 _PRODUCTS = frozenset({"mul", "mul_", "__mul__", "__rmul__", "__imul__"})
 _DIVISIONS = frozenset({"div", "div_", "divide", "true_divide", "__truediv__", "__itruediv__"})
 
@@ -53,10 +55,10 @@ class Denominators:
         return None
 
     def saw(self, name: str, args: Any, kwargs: Any, result: Any) -> None:
-        if name in ("item", "__float__", "tolist", "numpy"):
+        if name in _TO_NUMBERS:
             if (origin := self.origin(args[0])) is not None:
                 self.of_numbers += origin.denominators
-        elif isinstance(result, Tensor) and (result.dim() == 0 or name in ("stack", "unsqueeze", "view", "reshape")):
+        elif isinstance(result, Tensor) and (result.dim() == 0 or (self._scalars and name in _GATHERINGS)):
             origin = self._derive(name, args, kwargs)
             if origin is not None:
                 self._scalars.append((result, origin))

@@ -23,6 +23,10 @@ class Modes(NamedTuple):
     @contextlib.contextmanager
     def applied(self, device: torch.device) -> Iterator[None]:
         now = Modes.now(device)
+        if self == now:
+            with torch.set_grad_enabled(self.gradients):
+                yield
+            return
         with contextlib.ExitStack() as stack:
             if self.inference != now.inference:
                 stack.enter_context(torch.inference_mode(self.inference))

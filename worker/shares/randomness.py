@@ -2,7 +2,7 @@
 
 import contextlib
 import random
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,8 @@ from paramserver.worker.shares.doubt import Doubt
 
 GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 GLOBALS: tuple[Any, ...] = (torch.default_generator, random._inst, np.random.mtrand._rand)
+BY_PACKAGE = {"random": 2, "numpy": 3}
+"""The places of the global generators that are slow to seed, among `generators`."""
 
 
 def is_global(generator: Any) -> bool:
@@ -66,13 +68,15 @@ def _digest(state: Any) -> int:
     return hash(state) % 2**64
 
 
-def _initial_seeds(sources: Sequence[Any]) -> list[int]:
-    return [each.initial_seed() for each in sources if isinstance(each, torch.Generator)]
+def _same(one: Any, other: Any) -> bool:
+    return one.equal(other) if isinstance(one, torch.Tensor) else _digest(one) == _digest(other)
 
 
-def seeds(sources: Sequence[Any]) -> list[int]:
+def seeds(sources: Sequence[Any], unused: Container[int] = ()) -> list[int | None]:
     """Read without drawing, so that a target with nothing random leaves the script's random numbers as they were."""
-    return [_digest(_get(generator)) for generator in sources]
+    wanted = {id(each): each for index, each in enumerate(sources) if index not in unused}
+    digests = {identity: _digest(_get(each)) for identity, each in wanted.items()}
+    return [digests.get(id(each)) for each in sources]
 
 
 def advance(sources: Sequence[Any], drawn: Iterable[int]) -> None:
@@ -85,18 +89,22 @@ def advance(sources: Sequence[Any], drawn: Iterable[int]) -> None:
 
 
 @contextlib.contextmanager
-def seeded(sources: Sequence[Any], call_seeds: Sequence[int], place: int) -> Iterator[list[int]]:
+def seeded(sources: Sequence[Any], call_seeds: Sequence[int | None], place: int) -> Iterator[list[int]]:
     """Yields a list that afterwards holds the indices of the generators that were drawn from."""
-    states = [_get(generator) for generator in sources]
-    for index, (generator, seed) in enumerate(zip(sources, call_seeds, strict=True)):
-        _seed(generator, xxhash.xxh3_64_intdigest(f"{seed} {index} {place}".encode()) >> 1)
-    start, drawn = seeds(sources), list[int]()
-    initial = _initial_seeds(sources)
+    given = enumerate(zip(sources, call_seeds, strict=True))
+    chosen = {id(generator): (index, generator, seed) for index, (generator, seed) in given if seed is not None}
+    states, drawn = [], list[int]()
+    for index, generator, call_seed in chosen.values():
+        former, seed = _get(generator), xxhash.xxh3_64_intdigest(f"{call_seed} {index} {place}".encode()) >> 1
+        _seed(generator, seed)
+        states.append((index, generator, former, seed, _get(generator)))
     try:
         yield drawn
-        if _initial_seeds(sources) != initial:
-            raise Doubt("it seeds a random generator", "Seed it outside the target.")
-        drawn += [index for index, end in enumerate(seeds(sources)) if end != start[index]]
+        for index, generator, _, seed, start in states:
+            if not _same(_get(generator), start):
+                drawn.append(index)
+                if isinstance(generator, torch.Generator) and generator.initial_seed() != seed:
+                    raise Doubt("it seeds a random generator", "Seed it outside the target.")
     finally:
-        for generator, state in zip(sources, states, strict=True):
-            _set(generator, state)
+        for _, generator, former, _, _ in states:
+            _set(generator, former)

@@ -16,6 +16,7 @@ from paramserver.worker.shares.state import PLAIN, State
 
 ABSENT: Any = type("Absent", (), {})()
 _values = operator.methodcaller("values")
+_WRAPPERS = (tuple, functools.partial, weakref.ref, types.BuiltinMethodType)
 _OPAQUE_BYTES = 1 << 16
 """A larger object, such as a tokenizer, takes too long to pickle for each call. Each check compares it."""
 
@@ -28,9 +29,8 @@ class Difference(NamedTuple):
     new: Any
 
 
-def _contents(mappings: list[Any], collections: list[Any]) -> list[Any]:
-    flat = chain.from_iterable
-    return [*flat(mappings), *flat(map(_values, mappings)), *flat(collections)]
+def _contents(mappings: list[Any], collections: list[Any]) -> Iterator[Any]:
+    return chain.from_iterable(chain(mappings, map(_values, mappings), collections))
 
 
 def _pickled(thing: Any) -> bytes | None:
@@ -59,7 +59,8 @@ class Snapshot:
         self._lengths = list(map(len, state.mappings))
         self._collection_lengths = list(map(len, state.collections))
         self._filled = list(compress(state.mappings, self._lengths))
-        self.contents = _contents(self._filled, state.collections)
+        self._occupied = list(compress(state.collections, self._collection_lengths))
+        self.contents = list(_contents(self._filled, self._occupied))
         self._arrays = [(array, _bytes(array), _copy_of_objects(array)) for array in state.arrays]
         pickles = [(thing, _pickled(thing)) for thing in state.opaque]
         self._opaque = [(thing, data) for thing, data in pickles if data and len(data) <= _OPAQUE_BYTES]
@@ -75,7 +76,7 @@ class Snapshot:
         return (
             self._lengths == list(map(len, state.mappings))
             and self._collection_lengths == list(map(len, state.collections))
-            and all(map(operator.is_, self.contents, _contents(self._filled, state.collections)))
+            and all(map(operator.is_, self.contents, _contents(self._filled, self._occupied)))
             and all(_bytes(array) == data for array, data, _ in self._arrays)
             and all(_pickled(thing) == data for thing, data in self._opaque)
         )
@@ -98,8 +99,6 @@ class Snapshot:
             at += length
 
     def differences(self) -> list[Difference]:
-        if self.holds():
-            return []
         state, found = self._state, []
         for holder, old in self._changed():
             if isinstance(old, list):
@@ -153,6 +152,8 @@ def _replaced(value: Any, replace: Callable[[Any], Any]) -> Any:
     """An unchangeable wrapper around something that is replaced has to be made again."""
     if (new := replace(value)) is not value:
         return new
+    if not isinstance(value, _WRAPPERS):
+        return value
     if isinstance(value, tuple):
         items = [_replaced(item, replace) for item in value]
         if not all(map(operator.is_, items, value)):

@@ -131,6 +131,10 @@ class State:
         kind = type(thing)
         if kind is dict or kind is collections.OrderedDict:
             self._hold(thing, name, "{0}[{1!r}]")
+        elif kind is tuple or kind is list or kind is set:
+            if kind is not tuple:
+                self.collections.append(thing)
+            self._reach_all(thing, name)
         elif isinstance(thing, Tensor):
             self.tensors.append(thing)
             self._hold(vars(thing), name)
@@ -148,6 +152,8 @@ class State:
         elif isinstance(thing, randomness.GENERATORS):
             if not randomness.is_global(thing):
                 self.generators.append(thing)
+            elif not isinstance(thing, torch.Generator):
+                self.packages.add(kind.__module__)
         elif isinstance(thing, _UNCHANGING) or kind.__module__ == "typing":
             self._reach(kind, name)
         elif isinstance(thing, np.ndarray | bytearray):

@@ -39,7 +39,9 @@ class Saved(NamedTuple):
 
     def differs(self) -> bool:
         now = self.tensor.detach()
-        return now.dtype != self.values.dtype or not torch.equal(now, self.values)
+        if now.dtype != self.values.dtype or now.shape != self.values.shape:
+            return True
+        return not torch.equal(now, self.values) and not torch.allclose(now, self.values, 0, 0, equal_nan=True)
 
     def restore(self) -> None:
         """It raises no version counter, so a graph that saved the tensor can still go backward."""
