@@ -80,6 +80,7 @@ def _become(argv, folder, environment, log, namespace, exec):
 
     from paramserver.launch import cli
 
+    sys.orig_argv = list(argv)
     sys.stdout, sys.stderr = (open(number, "w", buffering=1, closefd=False) for number in (1, 2))  # noqa: SIM115
     multiprocessing.set_start_method("fork", force=True)
     if threads := environment.get("OMP_NUM_THREADS"):

@@ -89,7 +89,7 @@ def _in_a_browser(chromium: str, folder: Path, runs: int) -> Figures:
 
 def long_runs(bench: Bench) -> None:
     """Release 0.1.0 left only metrics.jsonl, so its runs have to be read whole."""
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
+    if not (chromium := shutil.which("chromium-headless-shell") or shutil.which("chromium")):
         raise Unavailable("needs chromium on PATH")
     runs, updates = bench.size((20, 1_000_000), (2, 10_000))
 

@@ -144,4 +144,4 @@ def test_help_check_and_status_do_not_import_torch(lab):
 def test_asking_without_a_token_says_where_it_is(monkeypatch, capsys):
     monkeypatch.delenv("PARAMSERVER_TOKEN", raising=False)
     assert cli.main(["status", "--server", "127.0.0.1"]) == 2
-    assert "token file" in capsys.readouterr().err
+    assert "in its run directory" in capsys.readouterr().err

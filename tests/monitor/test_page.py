@@ -20,7 +20,8 @@ from tests.monitor.observing import WATCHED, ask, start, status_when, stop
 from tests.monitor.runs import write_lines, write_run
 
 MARKUP = "<script>window.ran=1</script><img src=x>"
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
+# The shell is the same engine, for a fraction of the processor time.
+CHROMIUM = next(filter(None, map(shutil.which, ("chromium-headless-shell", "chromium", "chromium-browser"))), None)
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 NO_LOOK_UPS = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
 
@@ -93,7 +94,7 @@ def show(lab, *folders):
 
 
 def test_the_page_follows_a_run_through_each_state_and_shows_names_as_text(lab, visit):
-    arguments = ["--metric", MARKUP, "--stalled-after", 1, "--steps", 5]
+    arguments = ["--metric", MARKUP, "--stalled-after", 1, "--steps", 3, "--compute", 0.05]
     server, _ = start(lab, *arguments, workers=0)
     page = visit(url_of(server))
     in_state(page, "Waiting for workers", f"paramserver worker --server {server.address} --token TOKEN")
@@ -135,7 +136,8 @@ def test_the_page_follows_a_run_through_each_state_and_shows_names_as_text(lab, 
 
 
 def test_an_open_page_outlasts_a_kill_a_restart_and_a_failure(lab, visit):
-    server, _ = start(lab, "--steps", 5, options=["--page", "127.0.0.1:0"])
+    arguments = ["--steps", 3, "--compute", 0.05]
+    server, _ = start(lab, *arguments, options=["--page", "127.0.0.1:0"])
     page = visit(url_of(server), color_scheme="dark")
     server.wait_for("epoch 3 done")
     until(lambda: "joined" in (lab.folder / "run/run-record.json").read_text(), "the record")
@@ -145,9 +147,7 @@ def test_an_open_page_outlasts_a_kill_a_restart_and_a_failure(lab, visit):
     afterwards = visit(show(lab, "run")[1])
     in_state(afterwards, "Killed", "without a word", "--run-dir")
 
-    again = lab.server(
-        WATCHED, "--steps", 5, options=["--run-dir", "run", "--page", "127.0.0.1:0"], bind=server.address
-    )
+    again = lab.server(WATCHED, *arguments, options=["--run-dir", "run", "--page", "127.0.0.1:0"], bind=server.address)
     for each in (page, afterwards):
         in_state(each, "Training")
         expect(each.locator("#events span")).to_contain_text(["Started again", "joined"])
@@ -261,7 +261,8 @@ def test_on_loopback_it_is_read_only_and_closed_to_other_sites(lab):
     assert fetch(url, "/../page.py")[0] == 404
 
 
-def test_beyond_loopback_it_needs_its_secret_which_outlasts_a_restart(lab, lan, browser):
+def test_beyond_loopback_it_needs_its_secret_which_outlasts_a_restart(lab, lan):
+    require(CHROMIUM, "needs chromium on PATH")
     here, there = lan(2).hosts
     options = ["--page", "0.0.0.0", "--run-dir", "run"]
     server = lab.server(WATCHED, options=options, host=there)

@@ -21,7 +21,7 @@ from tests.monitor.runs import begin, write_run
 
 def test_a_real_run_describes_itself_without_its_token(lab):
     arguments = [WATCHED, "--epochs", 2, "--steps", 3]
-    server = lab.server(*arguments, options=["--run-dir", "run", "--mode", "async", "--page", "off"], exec=True)
+    server = lab.server(*arguments, options=["--run-dir", "run", "--mode", "async", "--page", "off"])
     lab.worker(server, *arguments, options=["--name", "den"]).finish()
     server.finish()
     text = (lab.folder / "run" / record.NAME).read_text()
