@@ -46,6 +46,7 @@ def test_a_run_that_computes_gets_no_advice():
     assert advise(timing(0.07, 0.01, 0.01, 0.01), "sync", None, 1000) is None
 
 
+@pytest.mark.slow
 def test_a_slow_loader_and_a_slow_server_are_each_told_once(lab):
     runs = []
     for slow in ("--load", "--update"):

@@ -79,6 +79,7 @@ def test_check_measures_the_link_and_estimates_a_step(lab, lan, mbit):
     assert "joined" not in server.output
 
 
+@pytest.mark.slow
 def test_check_on_a_slow_link_does_not_disturb_training(lab, lan):
     network = lan(2, "10mbit")
     server, [worker] = start(lab, lan=network, options=["--timeout", 2])
