@@ -4,9 +4,9 @@
 
 Across machines, start the server, then paste the command that it prints on each of the others:
 
-    paramserver server --min-workers 2 examples/fashion_mnist.py --model conv
+    paramserver server examples/fashion_mnist.py --model conv
 
-Every machine needs the data: Debian's package dataset-fashion-mnist, or its four .gz files in `--data DIR`.
+Only the server needs the data: Debian's package dataset-fashion-mnist, or its four .gz files in `--data DIR`.
 Fashion-MNIST is by Han Xiao, Kashif Rasul and Roland Vollgraf: https://github.com/zalandoresearch/fashion-mnist
 """
 
@@ -84,14 +84,16 @@ def main() -> None:
         optimizer, max_lr=3e-3, total_steps=args.epochs * len(loader), pct_start=0.15, anneal_strategy="linear"
     )
 
-    run = paramserver.join(model, optimizer, step_scheduler=schedule)
-    for epoch in run.epochs(args.epochs):
-        for images, labels in run.batches(loader):
+    model = paramserver.parallel(model)
+    for epoch in range(args.epochs):
+        for images, labels in loader:
+            optimizer.zero_grad()
             loss = F.cross_entropy(model(standardise(images)), labels, label_smoothing=0.05)
             loss.backward()
-            run.step(loss)
-        if run.is_server:
-            print(f"Epoch {epoch + 1}: loss {run.loss:.3f}")
+            optimizer.step()
+            schedule.step()
+            paramserver.log(loss=loss)
+        print(f"Epoch {epoch + 1}: loss {loss.item():.3f}")
     print(f"Test accuracy: {accuracy(model, test_set):.2%}")
 
 

@@ -1,8 +1,8 @@
-"""A small GAN that learns to draw points on a circle: two networks, two optimizers, one `run.step`.
+"""A small GAN that learns to draw points on a circle: two parallel networks that step in turn.
 
-    paramserver run --workers 2 examples/gan.py
+    paramserver run --workers 2 --shares even examples/gan.py
 
-`backward(inputs=...)` gives each network the gradient of its own loss only, and both are then updated at once.
+The generator's gradient comes back through the discriminator's shares, as it would through any module.
 """
 
 import argparse
@@ -33,22 +33,23 @@ def main() -> None:
     args = parser.parse_args()
 
     torch.manual_seed(args.seed)
-    generator, discriminator = network(NOISE, 2), network(2, 1)
-    model = nn.ModuleDict({"generator": generator, "discriminator": discriminator})
-    optimizers = [
-        torch.optim.Adam(generator.parameters(), lr=5e-4, betas=(0.5, 0.99)),
-        torch.optim.Adam(discriminator.parameters(), lr=5e-3, betas=(0.5, 0.99)),
-    ]
+    generator, discriminator = paramserver.parallel(network(NOISE, 2)), paramserver.parallel(network(2, 1))
+    generator_optimizer = torch.optim.Adam(generator.parameters(), lr=5e-4, betas=(0.5, 0.99))
+    discriminator_optimizer = torch.optim.Adam(discriminator.parameters(), lr=5e-3, betas=(0.5, 0.99))
 
-    run = paramserver.join(model, optimizers)
-    for _ in run.steps(args.steps):
-        real_score = discriminator(circle(POINTS))
-        fake_score = discriminator(generator(torch.randn(POINTS, NOISE)))
+    for _ in range(args.steps):
+        fake = generator(torch.randn(POINTS, NOISE))
+        real_score, fake_score = discriminator(circle(POINTS)), discriminator(fake.detach())
         discriminator_loss = F.softplus(-real_score).mean() + F.softplus(fake_score).mean()
-        generator_loss = F.softplus(-fake_score).mean()
-        discriminator_loss.backward(inputs=list(discriminator.parameters()), retain_graph=True)
-        generator_loss.backward(inputs=list(generator.parameters()))
-        run.step(discriminator_loss, generator_loss=generator_loss)
+        discriminator_optimizer.zero_grad()
+        discriminator_loss.backward()
+        discriminator_optimizer.step()
+
+        generator_loss = F.softplus(-discriminator(fake)).mean()
+        generator_optimizer.zero_grad()
+        generator_loss.backward()
+        generator_optimizer.step()
+        paramserver.log(discriminator_loss=discriminator_loss, generator_loss=generator_loss)
 
     # A generator that has collapsed to one arc is close to the circle too, so look at the spread as well.
     x, y = generator(torch.randn(5000, NOISE)).detach().T

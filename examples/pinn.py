@@ -1,10 +1,12 @@
 """Solve the heat equation with a physics-informed network, whose loss holds derivatives of its output.
 
-    paramserver run --workers 2 examples/pinn.py
+    paramserver run --workers 2 --shares even examples/pinn.py
 
 On the unit square, u_t = k u_xx, with u(x, 0) = sin(pi x) and u(0, t) = u(1, t) = 0. The network never sees the
-exact solution, exp(-k pi^2 t) sin(pi x), and is compared with it at the end. `join` seeds each worker differently,
-so each draws its own points.
+exact solution, exp(-k pi^2 t) sin(pi x), and is compared with it at the end.
+
+The derivatives are taken inside the parallel function. Outside it, `create_graph` would make the server compute every
+share again.
 """
 
 import argparse
@@ -43,14 +45,17 @@ def main() -> None:
     optimizer = torch.optim.Adam(model.parameters(), lr=0.02)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.steps)
 
-    run = paramserver.join(model, optimizer, step_scheduler=schedule)
-    for _ in run.steps(args.steps):
-        x, t = torch.rand(POINTS, requires_grad=True), torch.rand(POINTS, requires_grad=True)
-        u = model(x, t)
-        residual = derivative(u, t) - DIFFUSIVITY * derivative(derivative(u, x), x)
-        loss = residual.square().mean()
+    @paramserver.parallel
+    def residual(x: torch.Tensor, t: torch.Tensor) -> torch.Tensor:
+        u = model(x.requires_grad_(), t.requires_grad_())
+        return derivative(u, t) - DIFFUSIVITY * derivative(derivative(u, x), x)
+
+    for _ in range(args.steps):
+        optimizer.zero_grad()
+        loss = residual(torch.rand(POINTS), torch.rand(POINTS)).square().mean()
         loss.backward()
-        run.step(loss)
+        optimizer.step()
+        schedule.step()
 
     x, t = torch.meshgrid(torch.linspace(0, 1, 101), torch.linspace(0, 1, 101), indexing="ij")
     exact = torch.exp(-DIFFUSIVITY * pi**2 * t) * torch.sin(pi * x)

@@ -18,7 +18,7 @@ TEST_SAMPLES = 360
 
 
 def load_digits() -> tuple[TensorDataset, TensorDataset]:
-    """Return a training set and a test set, split in the same way on every machine."""
+    """Return a training set and a test set."""
     table = np.loadtxt(str(files("paramserver.demo") / "digits.csv.gz"), delimiter=",", dtype=np.int64)
     rows = torch.from_numpy(table)[torch.randperm(len(table), generator=torch.Generator().manual_seed(0))]
     digits = TensorDataset(rows[:, :64] / 16, rows[:, 64])
@@ -32,21 +32,25 @@ def main() -> None:
 
     torch.manual_seed(0)
     train_set, test_set = load_digits()
-    loader = DataLoader(train_set, batch_size=64, shuffle=True)
+    loader = DataLoader(train_set, batch_size=128, shuffle=True)
     model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
 
-    run = paramserver.join(model, optimizer)
-    for epoch in run.epochs(args.epochs):
-        for images, labels in run.batches(loader):
+    # By default a worker gets a share only if that makes the step shorter, which it cannot for so small a model.
+    model = paramserver.parallel(model, shares="even")
+    for epoch in range(args.epochs):
+        for images, labels in loader:
+            optimizer.zero_grad()
             loss = F.cross_entropy(model(images), labels)
             loss.backward()
-            run.step(loss)
-        if run.is_server:
-            print(f"Epoch {epoch + 1}: loss {run.loss:.3f}")
-
-    images, labels = test_set.tensors
-    print(f"Test accuracy: {(model(images).argmax(1) == labels).float().mean():.1%}")
+            optimizer.step()
+            paramserver.log(loss=loss)
+        with torch.no_grad():
+            images, labels = test_set.tensors
+            accuracy = (model(images).argmax(1) == labels).float().mean()
+        paramserver.log(test_accuracy=accuracy)
+        print(f"Epoch {epoch + 1}: loss {loss.item():.3f}, accuracy {accuracy:.1%}")
+    print(f"Test accuracy: {accuracy:.1%}")
 
 
 if __name__ == "__main__":

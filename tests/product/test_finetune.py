@@ -46,6 +46,16 @@ def test_a_frozen_backbone_never_travels(lab, lan, pretrained):
     assert accuracy(server) > 50, "guessing gives 12.5"
 
 
+@pytest.mark.slow
+@pytest.mark.timeout(PATIENCE)
+def test_trainer_with_lora_learns_and_spreads_every_call(lab, lan, pretrained):
+    argv = [EXAMPLE.with_name("trainer_lora.py"), "--model", pretrained, "--samples", 1280, "--test-samples", 320]
+    server, _ = lab.spread(*argv, workers=1, lan=lan(2, "1gbit"), timeout=PATIENCE)
+    print(server.output)
+    assert "50 of 50 calls spread, and workers computed 50%" in server.output
+    assert accuracy(server) > 60, "guessing gives 12.5"
+
+
 IN_FLOAT64 = """
     import copy, os, runpy, sys
     import torch, transformers
