@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from paramserver.protocol.tensors.bundle import Bundle
 from paramserver.worker.shares import answers, compute, graphs, packages, randomness, rebuild
 from paramserver.worker.shares.compute import Computed, Conditions, Machine, Piece
-from paramserver.worker.shares.doubt import Doubt
+from paramserver.worker.shares.doubt import Doubt, refuse_past_limits
 from paramserver.worker.shares.snapshot import Snapshot, replace_everywhere
 from paramserver.worker.shares.state import State
 
@@ -86,6 +86,7 @@ class Executor:
                 tensors += [each.detach().resolve_conj() for each in computed.tensors]
                 graphs_held.append(None if asked.once else computed)
                 del computed
+            refuse_past_limits("its output", tensors)
         except Doubt as doubt:
             return Bundle(msgspec.msgpack.encode(answers.Reply([], (doubt.cause, doubt.remedy))), []), None
         if conditions.constant:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from paramserver.core import events as ev
+from paramserver.core.deadlines import UNTIMED
 from paramserver.core.roster import Member, Roster
 from paramserver.core.work import Lease, Task, TaskState, WorkerId
 
@@ -79,11 +80,21 @@ class Calls:
             case ev.Pushed() if member.lease and member.lease.id == event.lease:
                 if member.lease.task.state is TaskState.OPEN:
                     member.lease.task.state = TaskState.ANSWERED
-                member.lease = None
+                member.lease, member.stuck = None, False
             case ev.Completed() if awaited and awaited[0].id == event.lease and awaited[0] is not member.lease:
                 awaited[0].task.state = TaskState.APPLIED
         self.roster.refile(member)
         return [self.give_up(lease) for lease in awaited if member.silent]
+
+    def newly_stuck(self, now: float, timeout: float) -> list[Lease]:
+        """Those that are still held long after their deadline, or that load a target and have none."""
+        found = []
+        for member in self.roster:
+            if (lease := member.lease) and not (member.stuck or member.silent) and lease not in self.half.awaited:
+                due = lease.granted_at + (UNTIMED - 1) * timeout if lease.due is None else lease.due
+                member.stuck = now > due + timeout
+                found += [lease] * member.stuck
+        return found
 
     def give_up(self, lease: Lease) -> Lease:
         assert lease.task.state is not TaskState.APPLIED

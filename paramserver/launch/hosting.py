@@ -61,7 +61,7 @@ class Host:
         largest_bucket: int,
     ) -> None:
         """It listens from here on. Others learn of it with `invite`, and `record` gives it a run directory."""
-        self.mode = MODES[settings.mode]
+        self.mode, self.timeout = MODES[settings.mode], settings.timeout
         self.closed_to_others = launch is not None and launch.command == "run"
         self.peers: dict[int, Connection] = {}
         """The workers as far as the script's thread has heard, by id."""

@@ -37,13 +37,16 @@ class Notices:
                 host.monitor.workers[worker].unused = reason
                 log.info(unused.NO_SHARE, peer, reason)
             case ev.Stuck(worker, seconds, dropped):
+                lost = " No other worker can compute its turn, so that is left out of the update." if dropped else ""
+                if self._order.work.kind is Kind.OWN:
+                    lost += " Until then its own data is not trained on."
                 log.warning(
                     "%s has not %s for %s, and the run goes on without it until it does.%s Look at its output. If it "
                     "is only slow, raise --timeout.",
                     host.peers[worker],
                     "answered" if self._roster.members[worker].lease else "come to the loop",
                     duration(seconds),
-                    " No other worker can compute its turn, so that is left out of the update." if dropped else "",
+                    lost,
                 )
             case ev.Disputed(task):
                 log.warning(

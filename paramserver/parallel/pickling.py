@@ -21,7 +21,7 @@ from paramserver.protocol.tensors.bundle import Bundle
 from paramserver.worker.shares import packages, randomness, rebuild
 from paramserver.worker.shares import state as states
 from paramserver.worker.shares.compute import Conditions, Piece
-from paramserver.worker.shares.doubt import Doubt, raised
+from paramserver.worker.shares.doubt import Doubt, raised, refuse_past_limits
 from paramserver.worker.shares.watch import is_dense
 
 References = Mapping[int, tuple[str, int]]
@@ -168,6 +168,7 @@ def target(
     state: states.State, tensors: Sequence[Tensor], held: list[rebuild.Held], device: torch.device
 ) -> tuple[bytes, References]:
     """The code, and the references by which a call's arguments can name what is in it."""
+    refuse_past_limits("what it holds", tensors)
     file = io.BytesIO()
     cloudpickle.dump(rebuild.Header(packages.versions({"torch", *state.packages}), held, device.type), file)
     references = _GLOBALS | {id(tensor): ("held", index) for index, tensor in enumerate(tensors)}
@@ -201,7 +202,9 @@ def request(
         own = {id(tensor): ("input", index) for index, tensor in enumerate(piece.inputs)}
         with _explained("an argument", piece.arguments):
             _Pickler(file, references, device, own).dump(piece.arguments.roots)
-    return Bundle(file.getvalue(), [tensor.detach() for piece in pieces for tensor in piece.inputs])
+    tensors = [tensor.detach() for piece in pieces for tensor in piece.inputs]
+    refuse_past_limits("its arguments", tensors)
+    return Bundle(file.getvalue(), tensors)
 
 
 def _input(tensor: Tensor, device: torch.device) -> rebuild.Input:

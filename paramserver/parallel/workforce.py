@@ -9,6 +9,7 @@ from paramserver.core import events as ev
 from paramserver.core.calls import Calls, Half
 from paramserver.core.work import WorkerId
 from paramserver.launch.hosting import Host
+from paramserver.monitor.formatting import duration
 from paramserver.parallel.exchange import Exchange
 from paramserver.parallel.replicas import Replicas, Standing
 from paramserver.protocol import messages
@@ -55,6 +56,7 @@ class Workforce:
             self.later.popleft()()
         while received := self.listener.receive(0):
             self._hear(received)
+        self._name_the_stuck()
 
     def wait_until(self, done: Callable[[], bool], seconds: float = float("inf")) -> None:
         end = time.perf_counter() + seconds
@@ -67,6 +69,18 @@ class Workforce:
                     if self.exchange.sum:
                         self.exchange.sum.check(time.perf_counter())
                     self._tell(ev.Tick())
+                    self._name_the_stuck()
+
+    def _name_the_stuck(self) -> None:
+        now = time.perf_counter()
+        for lease in self.calls.newly_stuck(now, self.host.timeout):
+            log.warning(
+                "%s has been %s for %s, and gets no share until it is done. If it is stuck, look at its output, and "
+                "start it again.",
+                self.host.peers[lease.worker],
+                "computing one share" if lease.task.size else "loading the target",
+                duration(now - lease.granted_at),
+            )
 
     def _tell(self, event: ev.Event) -> None:
         for lease in self.calls.handle(event, time.perf_counter()):

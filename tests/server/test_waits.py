@@ -45,6 +45,41 @@ def test_a_stuck_worker_is_named_while_it_is_alone_and_passed_over_once_it_is_no
     assert server.output.count('"den") has not answered') == server.output.count("left out of the update") == 1
 
 
+PARALLEL = """
+    import os, time, torch, paramserver
+    from pathlib import Path
+
+    stall, done = Path("stall").absolute(), Path("done")
+    weight = torch.ones(1, dtype=torch.float64, requires_grad=True)
+
+    @paramserver.parallel
+    def scaled(x):
+        if os.environ.get("STUCK") and stall.exists():
+            time.sleep(1000)
+        return x * weight
+
+    def step():
+        x, weight.grad = torch.arange(8.0), None
+        scaled(x).sum().backward()
+        assert weight.grad == 28
+
+    for _ in range(3):
+        step()
+    stall.touch()
+    while not done.exists():
+        step()
+        time.sleep(0.1)
+"""
+
+
+def test_a_parallel_call_goes_on_without_a_stuck_worker_and_names_it(lab):
+    server = lab.parallel_server(lab.script(PARALLEL), options=["--min-workers", 1, "--shares", "even", "--timeout", 3])
+    lab.bare_worker(server, ["--name", "den"], env={"STUCK": 1})
+    server.wait_for(r'"den"\) has been computing one share for')
+    (lab.folder / "done").touch()
+    assert server.finish().count("has been computing") == 1
+
+
 def test_a_step_and_an_evaluation_that_hold_pythons_lock_past_every_timeout(lab):
     script, shared = lab.script(SCRIPT), {"HANDSHAKE": 0.5, "STEPS": 1}
     server = lab.server(script, options=["--timeout", 1], env=shared | {"EVALUATION": 7})

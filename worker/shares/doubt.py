@@ -1,5 +1,11 @@
 """Why a call has to be computed whole."""
 
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from paramserver.protocol import limits
+
 
 class Doubt(Exception):
     """Shares might not give what the whole batch gives. `cause` completes "on the server, because ..."."""
@@ -18,6 +24,15 @@ class Raised(Doubt):
 
 def side_effect(name: str) -> Doubt:
     return Doubt(f"it changes {name}", "Return the value instead, and store it outside the target.")
+
+
+def refuse_past_limits(what: str, tensors: Sequence[Tensor]) -> None:
+    if len(tensors) > limits.TENSORS:
+        cause = f"there are {len(tensors):,} tensors in {what}, and at most {limits.TENSORS:,} can be sent"
+        raise Doubt(cause, "Stack them into fewer.")
+    if (most := max(map(Tensor.dim, tensors), default=0)) > limits.DIMENSIONS:
+        cause = f"a tensor in {what} has {most} dimensions, and at most {limits.DIMENSIONS} can be sent"
+        raise Doubt(cause, "Flatten some of them.")
 
 
 def raised(error: BaseException) -> str:
