@@ -3,9 +3,39 @@ import os
 import pytest
 import torch
 
-from tests.harness import Lab, Lan
+from tests.harness import LINUX, ROOT, Lab, Lan
 
 torch.set_num_threads(1)
+
+
+PORTABLE = (
+    *(f"tests/systems/test_{name}.py" for name in ("answers", "quoting", "runs", "spawning")),
+    "tests/core/test_*.py",
+    "tests/protocol/test_*.py",
+    "tests/checkpoint/test_order.py",
+    "tests/checkpoint/test_resuming.py",
+    "tests/checkpoint/test_finishing.py",
+    "tests/monitor/test_record.py",
+)
+"""These need only the `test` extra, and nothing of Linux but for the `lan` fixture."""
+
+
+def pytest_addoption(parser):
+    parser.addoption("--portable", action="store_true", default=not LINUX, help="the tests that run on any system")
+
+
+def pytest_ignore_collect(collection_path, config):
+    if config.getoption("portable") and collection_path.match("test_*.py"):
+        return not any(collection_path.relative_to(ROOT).match(pattern) for pattern in PORTABLE) or None
+    return None
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    portable = config.getoption("portable")
+    for item in items:
+        if "lan" in item.fixturenames if portable else item.get_closest_marker("only_portable"):
+            item.add_marker("slow")
 
 
 def _fail_a_skip_in_ci(report):

@@ -1,7 +1,7 @@
 """Real processes for tests, started quickly.
 
 Importing torch takes seconds, so each process is forked from one that has imported it and done nothing else. It
-then runs the real command line. `exec=True` starts a new interpreter instead.
+then runs the real command line. `exec=True` starts a new interpreter instead, as every process is outside Linux.
 """
 
 import atexit
@@ -12,6 +12,7 @@ import random
 import re
 import runpy
 import signal
+import subprocess
 import sys
 import textwrap
 import threading
@@ -27,8 +28,11 @@ STARTUP = str(ROOT / "tests" / "startup")
 TOKEN = "a-token-for-tests"
 DEADLINE = 120
 
-_forks = multiprocessing.get_context("forkserver")
-_forks.set_forkserver_preload(["tests.preload"])
+LINUX = sys.platform == "linux"
+
+if LINUX:
+    _forks = multiprocessing.get_context("forkserver")
+    _forks.set_forkserver_preload(["tests.preload"])
 
 
 def until(condition, what, timeout=DEADLINE):
@@ -60,11 +64,18 @@ def _end_with_the_tests():
     os.killpg(0, signal.SIGKILL)
 
 
+def _command(argv, exec):
+    """`exec` may be the command of another Python, such as Windows' under Wine."""
+    python = exec if isinstance(exec, list) else [sys.executable]
+    return [*python, *(["-m"] if argv[0] == "paramserver" else []), *argv[argv[0] == "python" :]]
+
+
 def _become(argv, folder, environment, log, namespace, exec):
     os.setsid()
     if namespace:
         testbed.lan.enter(namespace)
     os.chdir(folder)
+    multiprocessing.process.ORIGINAL_DIR = str(folder)
     os.environ.clear()
     os.environ.update(environment)
     output = os.open(log, os.O_WRONLY | os.O_APPEND)
@@ -72,8 +83,7 @@ def _become(argv, folder, environment, log, namespace, exec):
     os.dup2(output, 2)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     if exec:
-        command = [sys.executable, *(["-m"] if argv[0] == "paramserver" else []), *argv[argv[0] == "python" :]]
-        os.execv(sys.executable, command)
+        os.execvp((command := _command(argv, exec))[0], command)
     threading.Thread(target=_end_with_the_tests, daemon=True).start()
     import numpy
     import torch
@@ -104,12 +114,27 @@ def _become(argv, folder, environment, log, namespace, exec):
     sys.exit(status)
 
 
+class _Unforked(subprocess.Popen):
+    """With the names that multiprocessing uses."""
+
+    exitcode = property(subprocess.Popen.poll)
+    join = subprocess.Popen.wait
+
+    def is_alive(self):
+        return self.poll() is None
+
+
 class Process:
     def __init__(self, argv, folder, environment, log, namespace, exec):
         self.argv, self._log = argv, log
         log.touch()
-        self._process = _forks.Process(target=_become, args=(argv, folder, environment, log, namespace, exec))
-        self._process.start()
+        if LINUX:
+            self._process = _forks.Process(target=_become, args=(argv, folder, environment, log, namespace, exec))
+            self._process.start()
+        else:
+            with log.open("ab") as output:
+                streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
+                self._process = _Unforked(_command(argv, exec), cwd=folder, env=environment, **streams)
         self.pid = self._process.pid
 
     @property
@@ -163,8 +188,9 @@ class Process:
     def kill(self):
         if self.running:
             with contextlib.suppress(ProcessLookupError):
-                os.kill(self.pid, signal.SIGKILL)
-                os.killpg(self.pid, signal.SIGKILL)
+                self._process.kill()
+                if LINUX:
+                    os.killpg(self.pid, signal.SIGKILL)
         self._process.join(DEADLINE)
 
 

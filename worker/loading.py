@@ -16,6 +16,7 @@ from torch.utils.data._utils.pin_memory import pin_memory
 
 from paramserver.protocol import limits
 from paramserver.worker import randomness
+from paramserver.worker.main_guard import can_start_processes
 from paramserver.worker.sources import Loop
 
 Keys = list[Any]
@@ -308,12 +309,15 @@ class Feeds:
 
     def open(self, loop: Loop, states: ProcessStates | None = None) -> Feed:
         """`states` are given when training alone. A worker's processes are seeded from its own generator."""
-        if loop.source.kind == "own":
+        own = loop.source.kind == "own"
+        processes = isinstance(loop.data, DataLoader) and loop.data.num_workers > 0
+        processes = processes and can_start_processes(loop.data, dispensable=not own)
+        if own:
             return OwnFeed(loop.data)
         if not isinstance(loader := loop.data, DataLoader):
             return ItemFeed(loop.data)
         max_share = self._max_share or loop.max_share
-        if not loader.num_workers:
+        if not processes:
             return LoaderFeed(loader, max_share)
         feed = self._kept.get(loader) or (
             OrderedFeed(loader, states, recording=self._recording) if states else ProcessFeed(loader, max_share)
