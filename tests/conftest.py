@@ -9,7 +9,8 @@ torch.set_num_threads(1)
 
 
 PORTABLE = (
-    *(f"tests/systems/test_{name}.py" for name in ("answers", "quoting", "runs", "spawning")),
+    *(f"tests/systems/test_{name}.py" for name in ("answers", "quoting", "runs", "schedulers", "spawning")),
+    "tests/parallel/test_*.py",
     "tests/core/test_*.py",
     "tests/protocol/test_*.py",
     "tests/checkpoint/test_order.py",

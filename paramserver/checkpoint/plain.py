@@ -39,7 +39,7 @@ def to_plain(value: Any, where: str, *, copy_tensors: bool = True) -> Any:
             items = [item if type(item) is int else each(item, at) for at, item in enumerate(value)]
             return items if isinstance(value, list) else tuple(items)
         case np.ndarray() if value.dtype.kind == "u":
-            # torch before 2.6 cannot save unsigned integers wider than a byte, and NumPy's random state has them.
+            # torch's support for unsigned integers wider than a byte is partial, and NumPy's random state has them.
             return {_TYPE: "unsigned", "value": torch.from_numpy(value.astype(f"i{value.itemsize}"))}
         case np.ndarray() if value.dtype.kind in "bifc":
             return {_TYPE: "ndarray", "value": torch.from_numpy(value.copy())}
@@ -50,7 +50,7 @@ def to_plain(value: Any, where: str, *, copy_tensors: bool = True) -> Any:
         case bytes():
             return {_TYPE: "bytes", "value": value.hex()}
         case PurePath():
-            return {_TYPE: "path", "value": str(value)}
+            return {_TYPE: "path", "value": value.as_posix()}
     raise UsageError(
         f"{where} is a {type(value).__name__}, which a checkpoint cannot hold. Use numbers, strings, tensors, arrays "
         "and lists or dicts of those, or give it state_dict() and load_state_dict()."

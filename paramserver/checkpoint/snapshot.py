@@ -1,5 +1,6 @@
 """The training state as a checkpoint holds it, and back again. Tensors go by name, never by position."""
 
+import inspect
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -43,13 +44,21 @@ def capture(store: TrainingState, *, copy_weights: bool, before: BeforeUpdate | 
         "model": _weights(store, copy_weights, earlier),
         "frozen": [names[index] for index in store.frozen()],
         "optimizers": [_optimizer(store, optimizer, copy_weights) for optimizer in store.optimizers.all],
-        "schedulers": to_plain([scheduler.state_dict() for scheduler in store.schedulers], "step_scheduler"),
+        "schedulers": to_plain(
+            [_scheduler(scheduler.state_dict()) for scheduler in store.schedulers], "step_scheduler"
+        ),
         "state": capture_state(before.state if before else store.state),
         "extras": to_plain(extras, "extras", copy_tensors=copy_weights),
         "random": to_plain(before.random if before else randomness.capture(), "the random state"),
         "version": store.version,
         "totals": dict(store.totals.sums),
     }
+
+
+def _scheduler(state: dict[str, Any]) -> dict[str, Any]:
+    """Without the functions that it was made with, which older releases of torch count as SWALR's state."""
+    kept = {name: value for name, value in state.items() if not inspect.isfunction(value)}
+    return kept | {"_schedulers": list(map(_scheduler, kept["_schedulers"]))} if "_schedulers" in kept else kept
 
 
 def capture_state(state: dict[str, Any]) -> dict[str, Any]:

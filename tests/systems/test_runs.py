@@ -103,5 +103,3 @@ def test_a_clock_that_ticks_every_15_6_ms(lab, front):
         *options, script = jobs.parallel_script(lab)
         lab.spread(coarse, script, options=options)
         jobs.assert_spread_and_exact(lab, workers=2)
-    workers = jobs.record(lab)["status"]
-    print(workers)
