@@ -26,7 +26,7 @@ def _tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
             if any(parameter.startswith(f"{name}_") for parameter, _ in module.named_parameters(recurse=False)):
                 continue
             for way, part in summaries.parts(member, f"{prefix}.{name}" if prefix else name):
-                if isinstance(part, Tensor) and not part.requires_grad:
+                if isinstance(part, Tensor) and is_dense(part) and not part.requires_grad:
                     yield way, part
 
 

@@ -1,5 +1,6 @@
 """A few figures for each array in a value, by which two machines can tell other data from other rounding."""
 
+import contextlib
 import dataclasses
 import math
 import re
@@ -16,7 +17,6 @@ from torch import Tensor
 
 from paramserver.protocol import limits
 from paramserver.protocol.messages import Summaries, Summary
-from paramserver.worker.shares.watch import is_dense
 
 _ELEMENTS = 2048
 """Of a larger array, this many are read."""
@@ -35,20 +35,17 @@ _MOST_PARTS, _DEEPEST = 32, 5
 def parts(value: Any, name: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
     """The arrays, numbers and texts in a value, each with the way to it."""
     members: Any = ()
-    if isinstance(value, Tensor):
-        if is_dense(value):
-            yield name, value
-    elif isinstance(value, Number | str | bytes | PurePath):
+    if isinstance(value, Tensor | Number | str | bytes | PurePath):
         yield name, value
     elif isinstance(value, Mapping):
         members = ((f"[{key!r:.40}]", item) for key, item in value.items())
     elif isinstance(value, list | tuple):
-        if len(value) > _MOST_PARTS and all(isinstance(item, Number) for item in value):
-            yield name, np.asarray(value)
+        if len(value) > _MOST_PARTS and isinstance(value[0], Number):
+            yield name, value
         else:
             members = ((f"[{at}]", item) for at, item in enumerate(value))
-    elif hasattr(value, "__array__"):
-        yield name, np.asarray(value)
+    elif hasattr(type(value), "__array__") or hasattr(type(value), "__array_interface__"):
+        yield name, value
     elif dataclasses.is_dataclass(value):
         members = ((f".{field.name}", getattr(value, field.name, None)) for field in dataclasses.fields(value))
     for step, member in islice(members, _MOST_PARTS) if depth < _DEEPEST else ():
@@ -65,7 +62,13 @@ def of_part(part: Any) -> Summary | None:
         # Each machine may keep its files in another folder.
         text = re.split(r"[/\\]", str(part).strip())[-1]
         return Summary((), (float(xxhash.xxh32_intdigest(text.encode(errors="replace"))),), 0.0, f"{text!r:.40}")
-    array = part if isinstance(part, Tensor) else np.asarray(part)
+    # Such as a sparse or quantized tensor, or a ragged list. A check must not fail a script that would train.
+    with contextlib.suppress(Exception):
+        return _of_array(part.as_subclass(Tensor) if isinstance(part, Tensor) else np.asarray(part))
+    return None
+
+
+def _of_array(array: Any) -> Summary | None:
     size, rounding = math.prod(array.shape), _ROUNDING
     places = (_PLACES * size).astype(np.int64) if size > _ELEMENTS else None
     if isinstance(array, Tensor):

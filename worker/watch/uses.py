@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, _pop_mode, _push_mode
-from torch.utils._device import DeviceContext
 
 from paramserver.protocol.tensors.model import ModelTensors
 from paramserver.worker.experiment.script import current_line
@@ -60,8 +59,9 @@ class Uses(TorchFunctionMode):
         """Below the script's own modes, since it may call `run.step` inside a `with` that ends before the turn does."""
         self.used, self.written, self.compiled, self._by_memory, self._active = {}, {}, False, None, True
         modes = _get_current_function_mode_stack()  # type: ignore[no-untyped-call]
-        # torch keeps the default device's mode at the very bottom.
-        above = [_pop_mode() for mode in modes if not isinstance(mode, DeviceContext)]  # type: ignore[no-untyped-call]
+        # Except that of set_default_device, which torch expects at the very bottom.
+        bottom = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+        above = [_pop_mode() for mode in modes if mode is not bottom]  # type: ignore[no-untyped-call]
         for mode in (self, *reversed(above)):
             _push_mode(mode)  # type: ignore[no-untyped-call]
 

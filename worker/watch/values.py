@@ -51,7 +51,9 @@ class Values:
         holder, form = value, "{}[{!r}]"
         if not isinstance(value, dict | list | tuple | set | deque):
             # A module's parameters have a watch of their own, and so have an optimizer's settings.
-            wanted = isinstance(value, DataLoader | Dataset | Sampler) or name.endswith("sampler")
+            wanted = isinstance(value, DataLoader | Dataset | Sampler) or name.endswith(
+                (".sampler", ".batch_sampler", ".dataset")
+            )
             if isinstance(value, nn.Module | Optimizer) or not (wanted or hasattr(type(value), "state_dict")):
                 return []
             holder, form = getattr(value, "__dict__", {}), "{}.{}"
