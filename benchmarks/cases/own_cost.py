@@ -1,10 +1,12 @@
 """What paramserver itself adds to a step. These costs are smaller than the difference between two runs."""
 
 import inspect
+import operator
 import pkgutil
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial, wraps
 from statistics import median
 from typing import Any
@@ -18,8 +20,19 @@ from benchmarks.launch import in_own_process, launch
 from benchmarks.results import Figures
 from benchmarks.timing import Mark, windows_ms
 from benchmarks.workloads import SHORT_REFERENCE
+from paramserver.parallel.batch import Batch
+from paramserver.parallel.held import Held
+from paramserver.worker.shares import randomness
+from paramserver.worker.shares.compute import Conditions
+from paramserver.worker.shares.modes import Modes
 
-PARALLEL_CHECKS: tuple[str, ...] = ()
+PARALLEL_CHECKS = (
+    "paramserver.parallel.check:check",
+    "paramserver.parallel.trial:run",
+    "paramserver.parallel.schedule:Checks.due",
+    "paramserver.parallel.held:Held.is_current",
+    "paramserver.parallel.held:Held.glimpses",
+)
 JOIN_CHECKS: tuple[str, ...] = ()
 
 
@@ -137,6 +150,20 @@ def _time_in(names: tuple[str, ...]) -> Iterator[Figures]:
         raise Failed(f"Never called, so the list of checks is out of date: {missed}.")
 
 
+def _watch_seconds(job: Job) -> float:
+    """What the watch adds to one forward of the server's share."""
+    model, _ = job.build()
+    inputs, _ = next(iter(job.loader(job.even_shares(0))))
+    held = Held({"model": model}, inputs.device)
+    piece = Batch([inputs], {}, 0, model).piece(range(len(inputs)), held.state.names)
+    seeds = randomness.seeds(held.machine.generators, held.unnamed_generators)
+    conditions = Conditions(Modes.now(held.device), seeds, None, scalars=False)
+    watched = (held.machine.forward(piece, conditions, held.snapshot) for _ in range(job.steps))
+    plain = (model(inputs) for _ in range(job.steps))
+    with_it, without = _in_turn(replace(job, steps=min(job.steps, 200)), watched, plain, time.thread_time)
+    return median(map(operator.sub, with_it, without))
+
+
 def _checked(job: Job, script: Script) -> Figures:
     with cluster(job, script) as running:
         running.start_workers()
@@ -148,7 +175,12 @@ def _checked(job: Job, script: Script) -> Figures:
 def checks(bench: Bench) -> None:
     job = Job(SHORT_REFERENCE, *bench.size((1000, 32), (8, 4)))
     script = Script({"shares": "even"}, probe=partial(_time_in, PARALLEL_CHECKS))
-    bench.measure({"parallel": partial(_checked, job, script)})
+
+    def measure() -> Figures:
+        figures, watch_ms = _checked(job, script), 1000 * in_own_process(partial(_watch_seconds, job))
+        return figures | {"checks_ms": figures["checks_ms"] + watch_ms, "watch_ms": watch_ms}
+
+    bench.measure({"parallel": measure})
 
 
 def join_checks(bench: Bench) -> None:
