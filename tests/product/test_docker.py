@@ -34,7 +34,15 @@ print("Evaluated version", run.version)
 sys.exit(7)
 """
 
-# One engine serves both tests, so they must not run side by side.
+PARALLEL = """
+import torch, paramserver
+
+model = paramserver.parallel(torch.nn.Linear(1, 1), shares="even")
+model(torch.ones(6, 1)).sum().backward()
+print("Gradient", model.bias.grad.item())
+"""
+
+# One engine serves all the tests, so they must not run side by side.
 pytestmark = [pytest.mark.timeout(420), pytest.mark.xdist_group("docker")]
 
 
@@ -79,12 +87,23 @@ def test_a_scaled_cluster_trains_the_demo(compose_up):
     assert float(re.search(r"server-1 +\| Test accuracy: ([\d.]+)%", cluster.stdout)[1]) > 93
 
 
-def test_the_cluster_exits_with_the_status_of_a_server_that_outlasts_its_workers(compose_up, tmp_path):
-    (tmp_path / "train.py").write_text(LATE_FAILURE)
-    mount = f'{{volumes: ["{tmp_path}/train.py:/app/train.py:ro"]}}'
-    (tmp_path / "own-script.yml").write_text(f"services: {{server: {mount}, worker: {mount}}}")
+def own_script(folder, text):
+    (folder / "train.py").write_text(text)
+    mount = f'{{volumes: ["{folder}/train.py:/app/train.py:ro"]}}'
+    (folder / "own-script.yml").write_text(f"services: {{server: {mount}, worker: {mount}}}")
+    return f"docker-compose.yml:{folder}/own-script.yml"
 
-    cluster = compose_up("--scale", "worker=1", COMPOSE_FILE=f"docker-compose.yml:{tmp_path}/own-script.yml")
+
+@pytest.mark.slow
+def test_workers_get_the_key_of_a_parallel_script_from_the_cluster(compose_up, tmp_path):
+    cluster = compose_up(MIN_WORKERS="2", COMPOSE_FILE=own_script(tmp_path, PARALLEL))
+
+    assert cluster.returncode == 0 and "Gradient 6.0" in cluster.stdout, cluster.stdout
+    assert "1 of 1 call spread, and workers computed 67%" in cluster.stdout
+
+
+def test_the_cluster_exits_with_the_status_of_a_server_that_outlasts_its_workers(compose_up, tmp_path):
+    cluster = compose_up("--scale", "worker=1", COMPOSE_FILE=own_script(tmp_path, LATE_FAILURE))
 
     assert "Evaluated version 3" in cluster.stdout, cluster.stdout
     assert cluster.returncode == 7, cluster.stdout
