@@ -6,8 +6,8 @@ Across machines, start the server, then paste the command that it prints on each
 
     paramserver server examples/trainer_lora.py
 
-Every machine needs `pip install transformers accelerate peft`. Only the server needs the model and the data: Debian's package
-wordnet-base, or its data.noun in `--data DIR`. The encoder is sent once, and after that only the adapter travels.
+Every machine needs `pip install transformers accelerate peft`. Only the server needs the model and the data: Debian's
+package wordnet-base, or its data.noun in `--data DIR`. The encoder is sent once, and then only the adapter travels.
 """
 
 import argparse

@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 import torch
@@ -6,7 +7,8 @@ import torch
 from tests.harness import LINUX, ROOT, Lab, Lan
 
 torch.set_num_threads(1)
-
+# A shell starts a background job with Ctrl-C ignored, and some tests send it to themselves.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 PORTABLE = (
     *(f"tests/systems/test_{name}.py" for name in ("answers", "quoting", "runs", "schedulers", "spawning")),

@@ -260,6 +260,7 @@ class _Recorded:
 
 def rebuilt(loader: DataLoader[Any], reader: Dataset[Any], requests: Any, pin: bool, **options: Any) -> DataLoader[Any]:
     """The loader's processes, with a `reader` of ours that holds its dataset as `dataset`."""
+    options.setdefault("num_workers", loader.num_workers)
     return DataLoader(
         reader,
         batch_size=None,
@@ -269,7 +270,7 @@ def rebuilt(loader: DataLoader[Any], reader: Dataset[Any], requests: Any, pin: b
         timeout=loader.timeout,
         worker_init_fn=partial(_start_process, loader.worker_init_fn),
         multiprocessing_context=loader.multiprocessing_context,
-        **{"num_workers": loader.num_workers} | options,
+        **options,
     )
 
 

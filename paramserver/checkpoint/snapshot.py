@@ -175,7 +175,7 @@ def _restore_optimizer(optimizer: Optimizer, groups: list[list[str]], kept: dict
     saved = {
         frozenset(names): (names, group) for names, group in zip(kept["names"], state["param_groups"], strict=True)
     }
-    by_position = {}
+    by_position: dict[int, int] = {}
     for here, group in zip(groups, live["param_groups"], strict=True):
         if frozenset(here) not in saved:
             continue

@@ -1,5 +1,6 @@
 """The words of the core: the work of one loop, its tasks, and the leases on them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, StrEnum, auto
 
@@ -27,7 +28,7 @@ class Work:
     kind: Kind
     size: int = 0
     """How many offsets there are to deal out."""
-    batch_ends: tuple[int, ...] = ()
+    batch_ends: Sequence[int] = ()
     """For BATCHES, the offset after each global batch."""
     limit: int | None = None
     """The most steps to do."""

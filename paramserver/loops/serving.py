@@ -109,7 +109,7 @@ class Serving:
     def error_if_none_returns(self) -> Error | None:
         """For when it is known that the workers that were lost have ended."""
         halt = self.core.verdict_if_none_returns()
-        return halt and self._notices.error_for(halt, self._store.version)
+        return self._notices.error_for(halt, self._store.version) if halt else None
 
     # What workers say
 

@@ -96,11 +96,11 @@ def arguments(start: Start) -> dict[str, str]:
 
 def _tried(starts: Sequence[Start | None]) -> list[dict[str, str] | None]:
     """Each run's arguments and settings. A script may have an option with the name of one of ours."""
-    given = [start and arguments(start) for start in starts]
+    given = [arguments(start) if start else None for start in starts]
     taken = {name for each in given for name in each or ()}
     for start, each in zip(starts, given, strict=True):
         for name, value in start.settings.items() if start else ():
-            if each and name not in _INCIDENTAL and value is not None:
+            if each is not None and name not in _INCIDENTAL and value is not None:
                 each[f"paramserver {flag(name)}" if flag(name) in taken else flag(name)] = str(value)
     return given
 

@@ -167,7 +167,7 @@ class _Leaf:
         wide = torch.promote_types(first.dtype, torch.float32 if first.is_floating_point() else torch.float64)
         # A share in which nothing counts has no value, and gets no gradient.
         terms = [value.to(wide) * weight for value, weight in zip(self.values, form, strict=True) if weight]
-        mean = sum(terms[1:], terms[0])
+        mean: Tensor = sum(terms[1:], terms[0])
         return mean.to(first.dtype) if first.is_floating_point() else mean
 
     def agree(self, rules: Sequence[Rule], forms: Sequence[Any]) -> bool:

@@ -63,13 +63,14 @@ class NetworkCall(RemoteCall):
         self._presumed: dict[int, Tensor] = {}
         """Taken to be unchanged, as a frozen model's are. Reading them through waits until the workers are busy."""
         self._stale = False
+        self._requests: Mapping[WorkerId, Bundle] = {}
         self._busy: dict[WorkerId, float] = {}
 
     # Forward
 
     def forward(self, requests: Mapping[WorkerId, Bundle]) -> None:
         force, replicas, program = self._force, self._force.replicas, self._program
-        self._asked = list(requests)
+        self._asked, self._requests = list(requests), requests
         self._sizes = {worker: self._sizes.get(worker, 1) for worker in requests}
         self._exchange = force.begin(self._sizes, {})
         self._forward = half = self._exchange.half
@@ -108,8 +109,13 @@ class NetworkCall(RemoteCall):
         with self._shared.lock:
             self._confirm()
             exchange = self._wait(lambda cost: cost.forward)
-            if self._stale:
-                return dict.fromkeys(self._asked, Unanswered())
+            while self._stale:
+                self._stale, self._busy = False, {}
+                self.free()
+                self.forward(self._requests)
+                self._confirm()
+                exchange = self._wait(lambda cost: cost.forward, own_share=False)
+            self._requests = {}
             if not self._keeps:
                 self._report(exchange)
             return {worker: exchange.reply(worker) for worker in self._asked}
@@ -198,7 +204,8 @@ class NetworkCall(RemoteCall):
             self._force.on_answer[peer] = partial(_time_if_late, lease, half(self._sharing.costs[peer.id]))
         self._force.listener.send(peer, order, bucket)
 
-    def _wait(self, half: Callable[[Cost], HalfSpeed]) -> Exchange:
+    def _wait(self, half: Callable[[Cost], HalfSpeed], *, own_share: bool = True) -> Exchange:
+        """`own_share` says that the server has computed its share since this half began."""
         exchange, sharing = self._exchange, self._sharing
         assert exchange
         own = time.perf_counter() - self._began
@@ -207,7 +214,8 @@ class NetworkCall(RemoteCall):
         self._force.wait_until(lambda: not exchange.half.awaited)
         self._exchange = None
         if sharing and exchange.half.leases:
-            half(sharing.costs[SERVER]).timed(self._own, own, 0.0, 0.0)
+            if own_share:
+                half(sharing.costs[SERVER]).timed(self._own, own, 0.0, 0.0)
             chained = {member.id for member in exchange.sum.chain.members} if exchange.sum else set()
             # A sum is whole only after its slowest member's answer, and that wait is no cost of the others.
             last = max((exchange.answered_at.get(worker, 0.0) for worker in chained), default=0.0)

@@ -10,6 +10,7 @@ from paramserver.protocol.errors import ProtocolError
 from paramserver.protocol.tensors.bundle import Bundle
 from paramserver.worker.shares import answers, compute
 from paramserver.worker.shares.compute import Computed, Conditions, Piece
+from paramserver.worker.shares.doubt import refuse_past_limits
 
 _ANOTHER_PROCESSOR = 5
 """Its kernels round differently, which two runs on one machine do not."""
@@ -41,6 +42,7 @@ def _on_the_server(held: Held, piece: Piece, conditions: Conditions) -> Computed
         computed = machine.forward(piece._replace(inputs=leaves[len(held.tensors) :]), conditions)
         if conditions.modes.gradients and (seeds := compute.probes(computed.tensors)):
             machine.backward(computed, seeds, conditions)
+    refuse_past_limits("its output", computed.tensors)
     gradients = {index: leaf.grad for index, leaf in enumerate(leaves) if leaf.requires_grad}
     computed.answer.sketches = {index: answers.sketch(each) for index, each in gradients.items() if each is not None}
     return computed

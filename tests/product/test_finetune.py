@@ -42,7 +42,8 @@ def test_a_frozen_backbone_never_travels(lab, lan, pretrained):
     trained_bytes = sum(after[name].nbytes for name in changed)
     # A single copy of the backbone is several times the upper bound.
     for count in network.hosts[1].bytes():
-        assert steps * trained_bytes < count < 1.15 * steps * trained_bytes
+        # Packing makes them smaller, by less than this.
+        assert steps * trained_bytes / 3 < count < 1.15 * steps * trained_bytes
     assert accuracy(server) > 50, "guessing gives 12.5"
 
 

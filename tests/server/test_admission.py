@@ -152,7 +152,7 @@ def test_bad_messages_are_refused_and_training_goes_on(lab, peers):
     push = m.Push(0, 1.0, 1, {}, 0.0, 0.0)
     for header, reason in [
         (wire.encode(push)[:-3], "malformed"),
-        (b"\x91" * 50 + b"\x00", "nested deeper"),
+        (b"\x91" * 100 + b"\x00", "nested deeper"),
         (wire.encode(push), "an answer to no lease"),
         (wire.encode(m.Cancel(1)), "not a worker's to send"),
     ]:

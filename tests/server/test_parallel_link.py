@@ -13,7 +13,7 @@ def close(result, ours, plain):
 
 def test_a_weight_read_outside_its_module_is_waited_for_and_no_change_is_missed(lab, lan):
     server, (worker,) = lab.spread(linked.__file__, 9, workers=1, lan=lan(2, "50mbit"))
-    assert "9 of 10 calls spread" in server.output
+    assert "10 of 10 calls spread" in server.output
     assert "waits for all" not in worker.output
     close(torch.load(lab.folder / "result.pt"), "weights", "plain_weights")
 
@@ -30,7 +30,7 @@ def test_compression_trains_on_few_bytes_and_evaluates_exactly(lab, lan):
     network, steps = lan(2, "200mbit"), 40
     server, _ = lab.spread(linked.__file__, steps, workers=1, lan=network, options=["--compress", "lowrank"])
     result = torch.load(lab.folder / "result.pt")
-    assert f"{steps} of {steps + 1} calls spread" in server.output
+    assert f"{steps + 1} of {steps + 1} calls spread" in server.output
     assert sum(network.hosts[0].bytes()) < 0.12 * 2 * steps * SIZE
     assert result["loss"] < 1.1 * result["plain_loss"] < 1
     close(result, "evaluated", "evaluated_plainly")

@@ -58,20 +58,20 @@ class Uses(TorchFunctionMode):
     def start(self) -> None:
         """Below the script's own modes, since it may call `run.step` inside a `with` that ends before the turn does."""
         self.used, self.written, self.compiled, self._by_memory, self._active = {}, {}, False, None, True
-        modes = _get_current_function_mode_stack()  # type: ignore[no-untyped-call]
+        modes = _get_current_function_mode_stack()
         # Except that of set_default_device, which torch expects at the very bottom.
         bottom = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
-        above = [_pop_mode() for mode in modes if mode is not bottom]  # type: ignore[no-untyped-call]
+        above = [_pop_mode() for mode in modes if mode is not bottom]
         for mode in (self, *reversed(above)):
-            _push_mode(mode)  # type: ignore[no-untyped-call]
+            _push_mode(mode)
 
     def stop(self) -> None:
         if self._active:
             self._active = False
-            modes = [_pop_mode() for _ in _get_current_function_mode_stack()]  # type: ignore[no-untyped-call]
+            modes = [_pop_mode() for _ in _get_current_function_mode_stack()]
             for mode in reversed(modes):
                 if mode is not self:
-                    _push_mode(mode)  # type: ignore[no-untyped-call]
+                    _push_mode(mode)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

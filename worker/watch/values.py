@@ -31,7 +31,7 @@ class Values:
         """Anything else, with a function that shows its changes."""
         self._kept: list[tuple[Any, ...]] = []
         self._measures: list[Any] = []
-        seen, waiting = set(), deque(roots.items())
+        seen, waiting = set[int](), deque(roots.items())
         while waiting and len(seen) < _MOST_HOLDERS:
             name, value = waiting.popleft()
             if type(value) not in PLAIN and id(value) not in seen:
