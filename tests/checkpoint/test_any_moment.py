@@ -87,7 +87,7 @@ def test_a_server_killed_at_random_points_ends_on_the_weights_of_plain_pytorch(l
     options, address, workers = ["--run-dir", "run", "--checkpoint-every", every, "--page", "off"], None, []
     for attempt in range(40):  # noqa: B007
         how = chance.choice(["SIGKILL", "SIGKILL", "SIGKILL", "SIGTERM", "SIGHUP"])
-        server = lab.server(script, kind, chance.randint(6, 24), how, options=options, bind=address)
+        server = lab.server(script, kind, chance.randint(5, 16), how, options=options, bind=address)
         if not address:
             address = server.address
             workers = [lab.worker(address, script, kind, -1, how) for _ in range(2)]

@@ -82,6 +82,7 @@ class WorkerRole(Role):
         with self._script_ends_with_run():
             self.figures = self._session = connect(store.model, store.optimizers, settings, joined)
         self.seed, self.worker_id = self._session.seed, self._session.worker_id
+        self._optimizers = store.optimizers.all
         self._feeds = Feeds(settings.max_share)
         self._progress, self._samples = ProgressBar(), 0
         self._calls = 0
@@ -108,6 +109,8 @@ class WorkerRole(Role):
 
     def epochs(self, loop: int, total: int | None) -> Generator[int, None, None]:
         previous = None
+        groups_before: dict[int, list[int]] = {}
+        """For each epoch that added parameter groups, how many each optimizer had at its start."""
         with self._script_ends_with_run():
             while (position := self._next_open(loop).position)[0] == loop:
                 _, epoch, call = position
@@ -118,7 +121,17 @@ class WorkerRole(Role):
                         "from under `if run.is_server`, and evaluate with a plain loop over the loader."
                     )
                 previous, self._calls = epoch, 0
+                # A restarted server may be in an epoch that this worker has run. torch refuses a group added twice.
+                for repeated in sorted((each for each in groups_before if each >= epoch), reverse=True):
+                    for optimizer, count in zip(self._optimizers, groups_before.pop(repeated), strict=True):
+                        del optimizer.param_groups[count:]
+                before = self._group_counts()
                 yield epoch
+                if before != self._group_counts():
+                    groups_before[epoch] = before
+
+    def _group_counts(self) -> list[int]:
+        return [len(optimizer.param_groups) for optimizer in self._optimizers]
 
     def turns(self, position: Position, loop: Loop, *, stands_alone: bool) -> Generator[Turn, None, None]:
         session = self._session
