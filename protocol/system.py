@@ -6,6 +6,7 @@ import ctypes
 import functools
 import multiprocessing
 import os
+import platform
 import re
 import shlex
 import signal
@@ -20,8 +21,8 @@ from pathlib import Path, PurePath
 from typing import Any
 
 
-def _is(platform: str) -> bool:
-    return sys.platform == platform
+def _is(name: str) -> bool:
+    return sys.platform == name
 
 
 _PLAIN = re.compile(r"(?!-[^-]*[.:])[\w./:=+-]+")
@@ -168,6 +169,17 @@ def performance_cores() -> int | None:
             command = ["/usr/sbin/sysctl", "-n", "hw.perflevel0.physicalcpu"]
             return int(subprocess.run(command, capture_output=True, check=False).stdout)
     return None
+
+
+@functools.cache
+def keep_freed_memory() -> None:
+    """glibc gives a step's gradients back to the kernel, and touching fresh pages takes longer than summing them."""
+    if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
+        trim_threshold, mmap_threshold = -1, -3
+        libc = ctypes.CDLL(None)
+        libc.mallopt(trim_threshold, 256 << 20)
+        # Setting either stops glibc from raising this one by itself, so it is set to where that would end.
+        libc.mallopt(mmap_threshold, 32 << 20)
 
 
 def seconds_to_be_refused() -> float:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from paramserver.protocol import limits, messages
+from paramserver.protocol import limits, messages, system
 from paramserver.protocol.release import RELEASE
 from paramserver.protocol.tensors import buckets
 from paramserver.protocol.tensors.buckets import Item
@@ -28,6 +28,7 @@ class ServerLink:
         self, locate: Callable[[], Address], keys: Keys, *, name: str | None, wait: float, largest: int, **hello: Any
     ) -> None:
         """`hello` holds the fields of Hello that describe the model, or the lack of one."""
+        system.keep_freed_memory()
         self.weights = WeightQueue(self.send)
         self.connection = -1
         """That of the latest Welcome to be received."""

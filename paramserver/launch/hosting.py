@@ -135,6 +135,7 @@ class Host:
 
     def joined(self, peer: Connection, *, server_computes: bool) -> None:
         """`server_computes` says that it does so while its workers do, and so needs cores of its own."""
+        system.keep_freed_memory()
         self.peers[peer.id] = peer
         self.monitor.joined(peer)
         self._count(peer, 1, server_computes)
