@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from paramserver.protocol import messages
-from paramserver.protocol.tensors import buckets
+from paramserver.protocol.tensors import buckets, numerics
 from paramserver.protocol.tensors.buckets import SET, Item
 from paramserver.protocol.transport.memory import Bucket
 from paramserver.worker.link import ServerLink
@@ -65,7 +65,7 @@ class GradientPush:
                 slot.zero_()
             self._send(place)
         # NaN or Inf must reach the server as it is, and must not stay behind in a codec's residual.
-        codec = self._order.codec if self._order.codec and all(map(buckets.finite, self._rest.values())) else None
+        codec = self._order.codec if self._order.codec and all(map(numerics.finite, self._rest.values())) else None
         with torch.no_grad():
             items = self._pusher.items(self._rest, 1.0, codec)
         if items:

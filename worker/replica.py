@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from paramserver.protocol.errors import ProtocolError, UsageError
-from paramserver.protocol.tensors import buckets
+from paramserver.protocol.tensors import buckets, numerics
 from paramserver.protocol.tensors.buckets import MASKED, SET, Item
 from paramserver.protocol.tensors.model import ModelTensors
 from paramserver.protocol.transport.memory import Bucket
@@ -77,10 +77,10 @@ class Replica:
         """Only what changed counts, so that a push cannot undo another's rows of a table, or turn a counter back."""
         items = []
         for index, before, after in self._changed_buffers():
-            if buckets.counts(after):
+            if numerics.counts(after):
                 items.append(Item(index, SET, (after - before,)))
                 continue
-            new, old = buckets.widened(after), buckets.widened(before)
+            new, old = numerics.widened(after), numerics.widened(before)
             changed = (new != old) & ~(new.isnan() & old.isnan())
             items.append(Item(index, SET, (after,)) if changed.all() else Item(index, MASKED, (after, changed)))
         return items
@@ -94,7 +94,7 @@ class Replica:
                     f"The buffer {self.model.manifest[index].name} changed its shape or dtype while training. Run one "
                     "forward pass before join(), or if it is only a cache, register it with persistent=False."
                 )
-            if not buckets.identical(before, after):
+            if not numerics.identical(before, after):
                 changed.append((index, before, after))
         return changed
 
@@ -104,4 +104,4 @@ class Replica:
             after.copy_(before)
 
     def digests(self, indices: Iterable[int]) -> dict[int, bytes]:
-        return {index: buckets.digest(self.model[index]) for index in indices}
+        return {index: numerics.digest(self.model[index]) for index in indices}

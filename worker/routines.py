@@ -6,7 +6,7 @@ from torch import Tensor
 
 from paramserver.core.modes import MODES, Pushes
 from paramserver.protocol.errors import UsageError
-from paramserver.protocol.tensors import buckets
+from paramserver.protocol.tensors import numerics
 from paramserver.protocol.tensors.average import Average
 from paramserver.protocol.tensors.optimizers import Optimizers
 from paramserver.protocol.transport.memory import Bucket
@@ -77,7 +77,7 @@ class OwnSteps(Routine):
         if not self.average.weight:
             return True
         gradients = self.average.take()
-        if not all(map(buckets.finite, gradients.values())):
+        if not all(map(numerics.finite, gradients.values())):
             return False
         self.step(self.optimizers, gradients)
         return True
@@ -114,7 +114,7 @@ class LocalSteps(OwnSteps):
             index: model[index].detach() - start
             for index, start in self._start.items()
             # A hook, or an optimizer of the script's own, can move a parameter that had no gradient.
-            if index in self._sparse or not buckets.identical(start, model[index].detach())
+            if index in self._sparse or not numerics.identical(start, model[index].detach())
         }
         return {index: move.to_sparse(1) if self._sparse.get(index) else move for index, move in moves.items()}
 

@@ -31,9 +31,15 @@ PARALLEL_CHECKS = (
     "paramserver.parallel.trial:run",
     "paramserver.parallel.schedule:Checks.due",
     "paramserver.parallel.held:Held.is_current",
-    "paramserver.parallel.held:Held.glimpses",
+    "paramserver.parallel.held:Held.excerpts",
 )
-JOIN_CHECKS: tuple[str, ...] = ()
+JOIN_CHECKS = (
+    "paramserver.worker.experiment.samples:Sampling.take",
+    *(
+        f"paramserver.worker.watch.turn:TurnWatch.{method}"
+        for method in ("enter_loop", "written", "begin_turn", "before_step", "after_step", "end_turn", "exit_loop")
+    ),
+)
 
 
 def _parallel_loop(job: Job) -> Iterator[object]:

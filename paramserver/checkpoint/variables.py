@@ -22,7 +22,7 @@ from paramserver.checkpoint import frames, order, samplers
 from paramserver.checkpoint.order import Order
 from paramserver.checkpoint.plain import from_plain, restored, to_plain
 from paramserver.protocol.errors import UsageError
-from paramserver.protocol.tensors import buckets
+from paramserver.protocol.tensors import numerics
 from paramserver.worker import randomness
 from paramserver.worker.loading import ProcessStates
 from paramserver.worker.sources import Loop
@@ -177,7 +177,7 @@ def _digest(value: Any) -> bytes | None:
 
 def _stand_in(value: Any) -> Any:
     if isinstance(value, torch.Tensor) and not value.is_sparse:
-        return buckets.digest(value)
+        return numerics.digest(value)
     if isinstance(value, np.ndarray | np.generic):
         return xxhash.xxh3_128_digest(value.tobytes())
     if isinstance(value, int):

@@ -11,7 +11,7 @@ from paramserver.checkpoint import snapshot
 from paramserver.checkpoint.files import CheckpointFiles
 from paramserver.checkpoint.run_directory import remedy
 from paramserver.protocol.errors import Error
-from paramserver.protocol.tensors import buckets
+from paramserver.protocol.tensors import numerics
 from paramserver.server.state import TrainingState
 
 log = logging.getLogger("paramserver")
@@ -74,7 +74,7 @@ class CheckpointWriter:
                 self._write_now(contents)
 
     def _digests(self) -> list[bytes]:
-        return [buckets.digest(self._store.model[index]) for index in range(len(self._store.model))]
+        return [numerics.digest(self._store.model[index]) for index in range(len(self._store.model))]
 
     def wait(self) -> None:
         if self._writer:

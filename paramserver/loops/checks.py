@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from paramserver.protocol.errors import UsageError
-from paramserver.protocol.tensors import buckets
+from paramserver.protocol.tensors import numerics
 from paramserver.protocol.tensors.model import ModelTensors
 from paramserver.protocol.tensors.optimizers import Optimizers
 from paramserver.server.state import TrainingState
@@ -81,7 +81,7 @@ def checked_state(model: Any, optimizer: Any, step_scheduler: Any, clip_norm: An
     return TrainingState(tensors, Optimizers(tensors, optimizers), schedulers, limit, {} if state is None else state)
 
 
-class Strays:
+class OptimizerCheck:
     """Warns of optimizers and schedulers on the model that `join` was not given."""
 
     def __init__(self, store: TrainingState) -> None:
@@ -162,7 +162,7 @@ class Skips:
 
     def skipped(self) -> str | None:
         self.turns += 1
-        if self._warned or not (gradients := _gradients(self._model)) or not all(map(buckets.finite, gradients)):
+        if self._warned or not (gradients := _gradients(self._model)) or not all(map(numerics.finite, gradients)):
             return None
         self._discarded += 1
         if self._discarded < _FEW_SKIPS or 2 * self._discarded < self.turns:

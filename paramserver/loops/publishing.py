@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from torch import Tensor
 
-from paramserver.protocol.tensors import buckets
+from paramserver.protocol.tensors import numerics
 from paramserver.server.publisher import Changes, Publisher, WeightBucket
 from paramserver.server.state import TrainingState
 from paramserver.server.updates import UpdateRule
@@ -40,7 +40,7 @@ class ModelPublisher(Publisher):
         self.resend(())
         for index in self._keys:
             if index not in self._digests:
-                self._digests[index] = buckets.digest(self._store.model[index])
+                self._digests[index] = numerics.digest(self._store.model[index])
 
     def resume(self) -> None:
         """Publish, exactly, whatever the script has edited since `pause`."""

@@ -94,7 +94,7 @@ class Run:
         self._turn: Turn | None = None
         self._answered = self._loop_open = self._epoch_broken = self._closed = False
         self._stepped = False
-        self._strays, self._skips = checks.Strays(store), checks.Skips(store.model)
+        self._optimizer_check, self._skips = checks.OptimizerCheck(store), checks.Skips(store.model)
         with ExitStack() as undo:
             undo.callback(store.optimizers.release)
             self._interrupts = Interrupts(active=self._holds_resources)
@@ -187,7 +187,7 @@ class Run:
         self._check_may_loop()
         position = (self._epoch[0], self._epoch[1], next(self._epoch[2])) if self._epoch else (next(self._loops), 0, 0)
         if self.is_server:
-            self._strays.warn()
+            self._optimizer_check.warn()
         self._loop_open = True
         try:
             with closing(self._role.turns(position, loop, stands_alone=not self._epoch)) as turns:

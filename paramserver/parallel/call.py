@@ -30,7 +30,7 @@ from paramserver.worker.shares.answers import Answer, Seeds
 from paramserver.worker.shares.compute import Computed, Conditions, Piece
 from paramserver.worker.shares.doubt import Doubt
 
-_GLANCE = 64
+_EXCERPT = 64
 """Elements of a large output that a replay is compared with."""
 _SMALL = 4096
 
@@ -46,7 +46,7 @@ class _Part:
     size: int
     worker: WorkerId | None
     """Who holds its activations. With None, backward replays it on the server."""
-    glances: dict[int, Tensor] = field(default_factory=dict)
+    excerpts: dict[int, Tensor] = field(default_factory=dict)
     """By the index of each output that needs a gradient."""
     repeats: bool = True
     """A replay must give the same outputs. Another kind of device draws other random numbers."""
@@ -57,9 +57,9 @@ def _sizes(total: int, most: int | None) -> list[int]:
     return [total // pieces + (number < total % pieces) for number in range(pieces)]
 
 
-def _glance(tensor: Tensor) -> Tensor:
+def _excerpt(tensor: Tensor) -> Tensor:
     small = tensor.numel() <= _SMALL
-    return (tensor if small else tensor.flatten()[:: tensor.numel() // _GLANCE]).detach().clone()
+    return (tensor if small else tensor.flatten()[:: tensor.numel() // _EXCERPT]).detach().clone()
 
 
 class Call:
@@ -137,7 +137,7 @@ class Call:
         gradients = self._conditions.modes.gradients
         if gradients:
             self._moment = machine.moment(held.snapshot)
-            self._versions, self._glimpses = held.versions(), held.glimpses()
+            self._versions, self._excerpts = held.versions(), held.excerpts()
         order = torch._C._autograd._get_sequence_nr()
         own_parts = [part for part in parts if part.worker is None]
         live = len(own_parts) == 1
@@ -214,10 +214,10 @@ class Call:
         self._outputs: list[tuple[_Part, int]] = []
         reached: dict[int, Tensor] = {}
         for part, share in zip(parts, shares, strict=True):
-            part.glances = {
-                index: _glance(share.tensors[index]) for index in replies.differentiable(share.answer.output)
+            part.excerpts = {
+                index: _excerpt(share.tensors[index]) for index in replies.differentiable(share.answer.output)
             }
-            self._outputs += [(part, index) for index in part.glances]
+            self._outputs += [(part, index) for index in part.excerpts]
             leaves = self._leaves(part)
             reached |= {
                 id(leaves[index]): leaves[index] for index in share.answer.reached if leaves[index].requires_grad
@@ -268,8 +268,8 @@ class Call:
     def _warn_of_changed_weights(self) -> None:
         """Torch raises for a change that it can see. After any other, it mixes old activations with new weights."""
         held = self._held
-        if (glimpses := held.glimpses()) != self._glimpses:
-            states = zip(held.parameters, glimpses, self._glimpses, held.versions(), self._versions, strict=True)
+        if (excerpts := held.excerpts()) != self._excerpts:
+            states = zip(held.parameters, excerpts, self._excerpts, held.versions(), self._versions, strict=True)
             for parameter, now, then, version, old in states:
                 if now != then and version == old:
                     self._report.changed_before_backward(held.state.names[id(parameter)])
@@ -348,10 +348,10 @@ class Call:
 
     def _refuse_another_result(self, part: _Part, computed: Computed) -> None:
         differentiable = replies.differentiable(computed.answer.output)
-        same = self._held.versions() == self._versions and differentiable == list(part.glances)
+        same = self._held.versions() == self._versions and differentiable == list(part.excerpts)
         if same and part.repeats:
             slack = 10 * self._tolerance.values
-            pairs = ((_glance(computed.tensors[index]), glance) for index, glance in part.glances.items())
+            pairs = ((_excerpt(computed.tensors[index]), excerpt) for index, excerpt in part.excerpts.items())
             same = all(close(now, then, slack, slack) for now, then in pairs if is_finite(then))
         if not same:
             raise Error(

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from paramserver.protocol.tensors import buckets
+from paramserver.protocol.tensors import numerics
 
 _ALWAYS_CHANGES = 8
 """After this many changes in a row, a few bytes that differ are proof enough, and the rest go unread."""
@@ -14,12 +14,12 @@ _ALWAYS_CHANGES = 8
 _AT_REST = 3
 """After this many looks without a change, a tensor may be read in full after the call has started, not before."""
 
-_GLIMPSE = 64
+_EXCERPT = 64
 
 
 @dataclass
 class _Seen:
-    glimpse: bytes
+    excerpt: bytes
     digest: bytes | None
     changes_in_a_row: int = 0
     rests: float = 0
@@ -33,28 +33,28 @@ class Changes:
         """It may name a tensor that has not changed. It misses none that has, but those it puts in `presumed`."""
         changed = []
         for key, tensor in tensors.items():
-            glimpse, seen = _glimpse(tensor), self._seen.get(key)
+            excerpt, seen = _excerpt(tensor), self._seen.get(key)
             if seen is None:
-                self._seen[key] = _Seen(glimpse, buckets.digest(tensor))
+                self._seen[key] = _Seen(excerpt, numerics.digest(tensor))
                 changed.append(key)
                 continue
-            differs = glimpse != seen.glimpse
+            differs = excerpt != seen.excerpt
             if presumed is not None and not differs and seen.rests >= _AT_REST:
                 presumed[key] = tensor
                 continue
-            digest = None if differs and seen.changes_in_a_row >= _ALWAYS_CHANGES else buckets.digest(tensor)
+            digest = None if differs and seen.changes_in_a_row >= _ALWAYS_CHANGES else numerics.digest(tensor)
             if differs or digest != seen.digest:
                 changed.append(key)
                 seen.rests = min(seen.rests, 0)
             else:
                 seen.rests += 1
-            seen.glimpse, seen.digest, seen.changes_in_a_row = glimpse, digest, differs * (seen.changes_in_a_row + 1)
+            seen.excerpt, seen.digest, seen.changes_in_a_row = excerpt, digest, differs * (seen.changes_in_a_row + 1)
         return changed
 
     def confirm(self, presumed: Mapping[int, Tensor]) -> bool:
         """Whether they are indeed as they were. One that is not will be named next time, and never presumed again."""
         wrong = [
-            self._seen[key] for key, tensor in presumed.items() if buckets.digest(tensor) != self._seen[key].digest
+            self._seen[key] for key, tensor in presumed.items() if numerics.digest(tensor) != self._seen[key].digest
         ]
         for seen in wrong:
             seen.digest, seen.rests = None, float("-inf")
@@ -65,8 +65,8 @@ class Changes:
             self._seen.pop(key, None)
 
 
-def _glimpse(tensor: Tensor) -> bytes:
+def _excerpt(tensor: Tensor) -> bytes:
     if tensor.is_cpu and tensor.is_contiguous() and tensor.nbytes:
-        size = min(_GLIMPSE, tensor.nbytes)
+        size = min(_EXCERPT, tensor.nbytes)
         return ctypes.string_at(tensor.data_ptr() + (tensor.nbytes - size) // 2, size)
-    return buckets.digest(tensor.detach()[(slice(0, 2),) * tensor.dim()])
+    return numerics.digest(tensor.detach()[(slice(0, 2),) * tensor.dim()])

@@ -24,7 +24,7 @@ from paramserver.worker.shares.state import State
 from paramserver.worker.shares.watch import BACKWARD_HOOKS
 
 _TRAITS: tuple[Any, ...] = (Tensor.data_ptr, Tensor.stride, *map(attrgetter, ("shape", "dtype", "requires_grad")))
-_GLIMPSE = 16
+_EXCERPT = 16
 _GLOBAL_HOOKS = [
     getattr(torch_modules, f"_global_{way}{when}_hooks") for way in ("forward", "backward") for when in ("", "_pre")
 ]
@@ -69,11 +69,11 @@ class Held:
     def versions(self) -> list[int]:
         return compute.versions(self.parameters)
 
-    def glimpses(self) -> list[bytes]:
+    def excerpts(self) -> list[bytes]:
         """The first bytes of each parameter. Reading those on another device would mean waiting for it."""
         if list(map(Tensor.data_ptr, self.parameters)) != self._addresses:
             self._addresses = list(map(Tensor.data_ptr, self.parameters))
-            sizes = [min(p.nbytes, _GLIMPSE) if p.is_cpu and p.is_contiguous() else 0 for p in self.parameters]
+            sizes = [min(p.nbytes, _EXCERPT) if p.is_cpu and p.is_contiguous() else 0 for p in self.parameters]
             self._starts = [(ctypes.c_char * n).from_address(at) for n, at in zip(sizes, self._addresses, strict=True)]
         return list(map(bytes, self._starts))
 

@@ -208,7 +208,7 @@ class ParallelServer:
         atexit.unregister(self._close_at_exit)
         self._stop_awaiting_log()
         self._interrupts.release()
-        self.engine.tally.close()
+        self.engine.accounting.close()
         with ExitStack() as steps:
             if self._directory:
                 steps.callback(self._directory.close)

@@ -15,10 +15,10 @@ from paramserver.core.splitting import SERVER, even_split
 from paramserver.launch.hosting import Host
 from paramserver.monitor import unused
 from paramserver.monitor.formatting import duration
+from paramserver.parallel.accounting import Accounting
 from paramserver.parallel.engine import Engine, Plan, Program, RemoteCall, WorkerId
-from paramserver.parallel.remote import NetworkCall, Shared
+from paramserver.parallel.remote import EngineState, NetworkCall
 from paramserver.parallel.replicas import Replica, Standing
-from paramserver.parallel.tally import Tally
 from paramserver.parallel.workforce import Workforce
 from paramserver.protocol import messages
 from paramserver.protocol.codecs import coding
@@ -42,10 +42,10 @@ KINDS = 64
 class NetworkEngine(Engine):
     def __init__(self, host: Host, *, even: bool, before_first_call: Callable[[Workforce], None]) -> None:
         self.even, self.closed = even, False
-        self.tally = Tally(host)
+        self.accounting = Accounting(host)
         self._host = host
-        self._force = Workforce(host, even=even)
-        self._shared = Shared(self._force)
+        self._workforce = Workforce(host, even=even)
+        self._state = EngineState(self._workforce)
         self._before_first_call: Callable[[Workforce], None] | None = before_first_call
         self._sharings: defaultdict[int, dict[Hashable, Sharing]] = defaultdict(dict)
         self._sharing = Sharing()
@@ -57,30 +57,32 @@ class NetworkEngine(Engine):
     def has_workers(self) -> bool:
         if self.closed:
             return False
-        with self._shared.lock:
+        with self._state.lock:
             if first := self._before_first_call:
                 self._before_first_call = None
-                first(self._force)
-            self.tally.calling()
-            self._force.catch_up()
+                first(self._workforce)
+            self.accounting.calling()
+            self._workforce.catch_up()
             return bool(self._host.peers)
 
     def _with(self, program: Program, standing: Standing) -> list[Connection]:
         """In an order that does not depend on who joined first."""
-        replicas = self._force.replicas.of[program.target]
-        peers = [peer for peer, replica in replicas.items() if replica.standing is standing and self._force.idle(peer)]
+        replicas = self._workforce.replicas.of[program.target]
+        peers = [
+            peer for peer, replica in replicas.items() if replica.standing is standing and self._workforce.idle(peer)
+        ]
         return sorted(peers, key=lambda peer: (peer.name, peer.id))
 
     def untried(self, program: Program) -> list[WorkerId]:
-        with self._shared.lock:
-            force, replicas = self._force, self._force.replicas.of[program.target]
-            force.catch_up()
+        with self._state.lock:
+            workforce, replicas = self._workforce, self._workforce.replicas.of[program.target]
+            workforce.catch_up()
             if self.even:
-                force.wait_until(lambda: not self._finishing_unwanted_work(), EVEN_SLACK)
-            if new := [peer for peer in self._host.peers.values() if peer not in replicas and force.idle(peer)]:
+                workforce.wait_until(lambda: not self._finishing_unwanted_work(), EVEN_SLACK)
+            if new := [peer for peer in self._host.peers.values() if peer not in replicas and workforce.idle(peer)]:
                 self._load(program, new)
             if self.even and new:
-                force.wait_until(
+                workforce.wait_until(
                     lambda: all(each.standing is not Standing.LOADING for each in replicas.values()), LOADING
                 )
             return [peer.id for peer in self._with(program, Standing.UNTRIED) if self._link_allows(peer, program)]
@@ -88,40 +90,42 @@ class NetworkEngine(Engine):
     def _finishing_unwanted_work(self) -> bool:
         """After an exception between the two ends of a call."""
         now = time.perf_counter()
-        leases = [member.lease for member in self._force.calls.roster if member.lease and not member.silent]
+        leases = [member.lease for member in self._workforce.calls.roster if member.lease and not member.silent]
         return any(lease.due is None and now < lease.granted_at + EVEN_SLACK for lease in leases)
 
     def _load(self, program: Program, peers: list[Connection]) -> None:
         """In the background: imports and a first copy of the weights may take many steps' time."""
-        force, scheme = self._force, self._host.compression.scheme
-        keys = force.replicas.publish(program, scheme.down if scheme else None)
+        workforce, scheme = self._workforce, self._host.compression.scheme
+        keys = workforce.replicas.publish(program, scheme.down if scheme else None)
         for peer in peers:
-            lease = force.calls.lease(force.calls.roster.members[peer.id], 0, time.perf_counter())
-            weights = force.replicas.weights_for(peer, keys)
-            force.replicas.send_code(peer, program, lease.id, weights)
-            force.on_answer[peer] = partial(self._loaded, peer, program, force.replicas.of[program.target][peer])
-            force.listener.publish(peer, lease.id, weights)
+            lease = workforce.calls.lease(workforce.calls.roster.members[peer.id], 0, time.perf_counter())
+            weights = workforce.replicas.weights_for(peer, keys)
+            workforce.replicas.send_code(peer, program, lease.id, weights)
+            workforce.on_answer[peer] = partial(
+                self._loaded, peer, program, workforce.replicas.of[program.target][peer]
+            )
+            workforce.listener.publish(peer, lease.id, weights)
 
     def _loaded(self, peer: Connection, program: Program, replica: Replica, answer: messages.Answer, _: float) -> None:
         if answer.error is None:
             replica.standing = Standing.UNTRIED
         else:
-            self._force.set_aside(peer, program.target, program.name, answer.error)
+            self._workforce.set_aside(peer, program.target, program.name, answer.error)
 
     def approve(self, worker: WorkerId, program: Program) -> None:
-        with self._shared.lock:
-            peer, replicas = self._host.peers.get(worker), self._force.replicas.of[program.target]
+        with self._state.lock:
+            peer, replicas = self._host.peers.get(worker), self._workforce.replicas.of[program.target]
             if peer in replicas and replicas[peer].standing is Standing.UNTRIED:
                 replicas[peer].standing = Standing.APPROVED
 
     def set_aside(self, worker: WorkerId, program: Program, reason: str) -> None:
-        with self._shared.lock:
+        with self._state.lock:
             if peer := self._host.peers.get(worker):
-                self._force.set_aside(peer, program.target, program.name, reason)
+                self._workforce.set_aside(peer, program.target, program.name, reason)
 
     def plan(self, program: Program, kind: Hashable, samples: int, least: int) -> Plan:
-        with self._shared.lock:
-            self._force.catch_up()
+        with self._state.lock:
+            self._workforce.catch_up()
             now, kinds = time.perf_counter() - self.untimed_seconds, self._sharings[program.target]
             sharing = self._sharing = kinds[kind] = kinds.pop(kind) if kind in kinds else Sharing()
             if len(kinds) > KINDS:
@@ -139,11 +143,11 @@ class NetworkEngine(Engine):
             for peer in usable:
                 self._explain_share(peer, sharing)
             self._host.share_cores(with_workers=bool(split.workers))
-            self.tally.planned(sharing)
+            self.accounting.planned(sharing)
             return Plan(split.own, split.workers, None if split.workers else self._why_alone(program, samples, least))
 
     def _why_alone(self, program: Program, samples: int, least: int) -> str:
-        standings = {replica.standing for replica in self._force.replicas.of[program.target].values()}
+        standings = {replica.standing for replica in self._workforce.replicas.of[program.target].values()}
         if samples < 2 * least:
             return "the batch is too small to share"
         if standings == {Standing.SET_ASIDE}:
@@ -211,25 +215,25 @@ class NetworkEngine(Engine):
             compression.choose(self.conditions(_shapes(program), own / (1 + len(self._host.peers))))
 
     def conditions(self, shapes: Shapes, compute: float) -> Conditions | None:
-        return self._force.routes.conditions(self._host.peers.values(), shapes, compute)
+        return self._workforce.routes.conditions(self._host.peers.values(), shapes, compute)
 
     def start(
         self, program: Program, requests: Mapping[WorkerId, Bundle], *, backward: bool, trial: bool = False
     ) -> RemoteCall:
-        with self._shared.lock:
-            call = NetworkCall(self._shared, program, None if trial else self._sharing, backward=backward)
+        with self._state.lock:
+            call = NetworkCall(self._state, program, None if trial else self._sharing, backward=backward)
             call.forward(requests)
             return call
 
     def record(self, name: str, samples: int, *, seconds: float, training: bool, whole_because: str | None) -> None:
         if not self.closed:
-            self.tally.called(name, samples, training=training, whole_because=whole_because)
+            self.accounting.called(name, samples, training=training, whole_because=whole_because)
 
     def forget(self, target: int) -> None:
-        self._force.later.append(partial(self._forget, target))
+        self._workforce.later.append(partial(self._forget, target))
 
     def _forget(self, target: int) -> None:
-        self._force.replicas.forget(target)
+        self._workforce.replicas.forget(target)
         self._sharings.pop(target, None)
         self._calls_at.pop(target, None)
 

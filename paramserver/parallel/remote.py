@@ -36,7 +36,7 @@ NOT_FINITE_IN_A_ROW = 40
 """More than a GradScaler needs to find its scale."""
 
 
-class Shared:
+class EngineState:
     """What outlives a call."""
 
     def __init__(self, workforce: Workforce) -> None:
@@ -47,9 +47,9 @@ class Shared:
 
 
 class NetworkCall(RemoteCall):
-    def __init__(self, shared: Shared, program: Program, sharing: Sharing | None, *, backward: bool) -> None:
+    def __init__(self, state: EngineState, program: Program, sharing: Sharing | None, *, backward: bool) -> None:
         """A trial has no `sharing`."""
-        self._shared, self._force, self._host = shared, shared.workforce, shared.workforce.host
+        self._state, self._workforce, self._host = state, state.workforce, state.workforce.host
         self._program, self._sharing, self._keeps = program, sharing, backward
         self._own = sharing.split.own if sharing else 0
         self._sizes = dict(sharing.split.workers) if sharing else {}
@@ -69,10 +69,10 @@ class NetworkCall(RemoteCall):
     # Forward
 
     def forward(self, requests: Mapping[WorkerId, Bundle]) -> None:
-        force, replicas, program = self._force, self._force.replicas, self._program
+        workforce, replicas, program = self._workforce, self._workforce.replicas, self._program
         self._asked, self._requests = list(requests), requests
         self._sizes = {worker: self._sizes.get(worker, 1) for worker in requests}
-        self._exchange = force.begin(self._sizes, {})
+        self._exchange = workforce.begin(self._sizes, {})
         self._forward = half = self._exchange.half
         self._peers = {worker: self._host.peers[worker] for worker in half.leases}
         if not half.leases:
@@ -87,7 +87,7 @@ class NetworkCall(RemoteCall):
             self._confirm()
         needed = {peer: replicas.weights_for(peer, keys) for peer in self._peers.values()}
         size = max(link.link_bytes(peer, weights) for peer, weights in needed.items())
-        delivery = force.routes.weights(self._chain(size), needed)
+        delivery = workforce.routes.weights(self._chain(size), needed)
         for worker, peer in self._peers.items():
             replicas.send_code(peer, program)
             overlaps = link.OVERLAP and peer.remote and len(needed[peer]) > 1 and self._sharing and not self._scheme
@@ -106,7 +106,7 @@ class NetworkCall(RemoteCall):
         self._packed = min(peer.link_bytes(0, size)[1] for peer in self._peers.values())
 
     def outputs(self) -> dict[WorkerId, Bundle | Unanswered]:
-        with self._shared.lock:
+        with self._state.lock:
             self._confirm()
             exchange = self._wait(lambda cost: cost.forward)
             while self._stale:
@@ -122,31 +122,31 @@ class NetworkCall(RemoteCall):
 
     def _confirm(self) -> None:
         presumed, self._presumed = self._presumed, {}
-        self._stale |= not self._force.replicas.changes.confirm(presumed)
+        self._stale |= not self._workforce.replicas.changes.confirm(presumed)
 
     # Backward
 
     def overwritten(self) -> set[int]:
-        replicas = self._force.replicas
+        replicas = self._workforce.replicas
         keys = self._program.tensors if replicas.publications > self._publication else ()
         return {key for key in keys if replicas.changed_in.get(key, 0) > self._publication}
 
     def backward(self, seeds: Mapping[WorkerId, Bundle]) -> None:
-        with self._shared.lock:
-            force, program = self._force, self._program
-            force.catch_up()
+        with self._state.lock:
+            workforce, program = self._workforce, self._program
+            workforce.catch_up()
             expected = {key: Expected(program.name, like) for key, like in program.differentiable.items()}
             self._asked = list(seeds)
             sizes = {worker: size for worker, size in self._sizes.items() if worker in seeds}
-            exchange = self._exchange = force.begin(sizes, expected, after=self._forward)
-            order = force.replicas.gradient_order
+            exchange = self._exchange = workforce.begin(sizes, expected, after=self._forward)
+            order = workforce.replicas.gradient_order
             dense = {} if self._scheme else {key: expected[key].like for key in order if key in expected}
             self._sent = sum(like.nbytes for like in (dense or program.differentiable).values())
             self._packed = min((peer.link_bytes(self._sent, 0)[0] for peer in self._peers.values()), default=0.0)
             layout = layout_for(dense, bucket_bytes(self._sent))
             if layout and (chain := self._chain(self._sent)):
                 leases = [exchange.half.leases[member.id].id for member in chain.members]
-                exchange.sum = ChainSum(force.listener, exchange.aggregator, chain, layout, leases)
+                exchange.sum = ChainSum(workforce.listener, exchange.aggregator, chain, layout, leases)
             for worker, lease in exchange.half.leases.items():
                 peer, member = self._peers[worker], exchange.half.members[worker]
                 message = messages.Backward(lease.id, self._forward.leases[worker].id, overlap=link.OVERLAP)
@@ -159,9 +159,9 @@ class NetworkCall(RemoteCall):
             self._began = time.perf_counter()
 
     def gradients(self) -> Pushes:
-        with self._shared.lock:
+        with self._state.lock:
             exchange, like = self._wait(lambda cost: cost.backward), self._program.differentiable
-            self._force.replicas.gradient_order |= exchange.dense
+            self._workforce.replicas.gradient_order |= exchange.dense
             for lease in exchange.half.applied:
                 exchange.half.members[lease.worker].counted = True
             self._note_not_finite(exchange)
@@ -172,18 +172,18 @@ class NetworkCall(RemoteCall):
             return Pushes(sums, replies, {worker: exchange.counted[worker] for worker in unanswered})
 
     def _note_not_finite(self, exchange: Exchange) -> None:
-        counts, program = self._shared.not_finite, self._program
+        counts, program = self._state.not_finite, self._program
         for worker in exchange.half.leases:
             counts[worker] = counts.get(worker, 0) + 1 if worker in exchange.not_finite else 0
             if counts[worker] >= NOT_FINITE_IN_A_ROW:
                 reason = f"its last {NOT_FINITE_IN_A_ROW} gradients held NaN or Inf."
-                self._force.set_aside(self._peers[worker], program.target, program.name, reason)
+                self._workforce.set_aside(self._peers[worker], program.target, program.name, reason)
 
     def free(self) -> None:
         leases, self._forward = self._forward.leases, Half()
         if self._keeps:
             for worker, lease in leases.items():
-                self._force.listener.send(self._peers[worker], messages.Free([lease.id]))
+                self._workforce.listener.send(self._peers[worker], messages.Free([lease.id]))
 
     # Both halves
 
@@ -192,17 +192,17 @@ class NetworkCall(RemoteCall):
         if not self._sharing or self._scheme:
             return None
         peers = [self._peers[worker] for worker in self._exchange.half.leases]
-        chain = self._force.routes.chain_for(peers, int(size))
+        chain = self._workforce.routes.chain_for(peers, int(size))
         # The server sums from the last share to the first, and only a chain of the last shares gives the same bits.
-        return None if chain and self._force.even and list(chain.members) != peers[-len(chain.members) :] else chain
+        return None if chain and self._workforce.even and list(chain.members) != peers[-len(chain.members) :] else chain
 
     def _send(
         self, peer: Connection, lease: Lease, order: messages.Message, sent: Bundle, half: Callable[[Cost], Speed]
     ) -> None:
-        bucket: Bucket = buckets.pack(bundle.to_items(sent), None if peer.remote else self._shared.pool)
+        bucket: Bucket = buckets.pack(bundle.to_items(sent), None if peer.remote else self._state.pool)
         if self._sharing:
-            self._force.on_answer[peer] = partial(_time_if_late, lease, half(self._sharing.costs[peer.id]))
-        self._force.listener.send(peer, order, bucket)
+            self._workforce.on_answer[peer] = partial(_time_if_late, lease, half(self._sharing.costs[peer.id]))
+        self._workforce.listener.send(peer, order, bucket)
 
     def _wait(self, half: Callable[[Cost], HalfSpeed], *, own_share: bool = True) -> Exchange:
         """`own_share` says that the server has computed its share since this half began."""
@@ -211,7 +211,7 @@ class NetworkCall(RemoteCall):
         own = time.perf_counter() - self._began
         for lease in exchange.half.awaited:
             lease.due = self._began + self._allowance(lease, half, own)
-        self._force.wait_until(lambda: not exchange.half.awaited)
+        self._workforce.wait_until(lambda: not exchange.half.awaited)
         self._exchange = None
         if sharing and exchange.half.leases:
             if own_share:
@@ -231,14 +231,14 @@ class NetworkCall(RemoteCall):
 
     def _allowance(self, lease: Lease, half: Callable[[Cost], Speed], own: float) -> float:
         remote = [peer for peer in self._peers.values() if peer.remote and peer.rate]
-        transfers = exchange_seconds(self._sent, 0, self._force.routes.links(remote)) if remote else 0.0
+        transfers = exchange_seconds(self._sent, 0, self._workforce.routes.links(remote)) if remote else 0.0
         theirs = self._sharing and half(self._sharing.costs[lease.worker])
         if not self._sharing or not theirs or not theirs.measurements:
             return 4 * own * lease.task.size / max(1, self._own) + 2 * transfers + FIRST_SHARE
         # A batch that took the server longer than usual, as one of long sequences does, takes the workers longer too.
         harder = max(1.0, own / max(1e-9, half(self._sharing.costs[SERVER]).seconds(self._own)))
         expected = harder * theirs.per_sample * lease.task.size + max(theirs.worst_delay, transfers)
-        return max(own, 2 * expected) + (EVEN_SLACK if self._force.even else LATENESS_SLACK)
+        return max(own, 2 * expected) + (EVEN_SLACK if self._workforce.even else LATENESS_SLACK)
 
     def _report(self, exchange: Exchange) -> None:
         busy, self._busy = self._busy, {}

@@ -11,7 +11,7 @@ from torch import Tensor
 from paramserver.parallel.changes import Changes
 from paramserver.parallel.engine import Program
 from paramserver.protocol import messages
-from paramserver.protocol.tensors import buckets, bundle
+from paramserver.protocol.tensors import buckets, bundle, numerics
 from paramserver.protocol.tensors.bundle import Bundle
 from paramserver.server import link
 from paramserver.server.connection import Connection
@@ -74,7 +74,7 @@ class Replicas:
         mirrored = publisher.mirror.tensors if publisher.mirror else {}
         # Only what training moves is compressed, since later steps make up what a codec leaves out of that.
         lossy = {key for key in changed if codec and not exact and key in self.gradient_order}
-        lossy = {key for key in lossy if key in program.differentiable and buckets.finite(program.tensors[key])}
+        lossy = {key for key in lossy if key in program.differentiable and numerics.finite(program.tensors[key])}
         continued = lossy & mirrored.keys()
         frozen = [key for key in program.tensors if key in mirrored and (exact or key not in self.gradient_order)]
         if changed or frozen:

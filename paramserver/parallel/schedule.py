@@ -15,13 +15,13 @@ _LATER_GAPS = (256, 768)
 _LONGEST_PAUSE = 256
 _SIGNATURES = 16
 """A target that takes more forms than this is checked only by the schedule, or every call of it would be."""
-_GLANCE = 4096
+_EXCERPT = 4096
 
 
 def _is_zero(tensor: Tensor) -> bool:
     """By its first elements. Taking too many tensors for zero costs at most one more check."""
-    while tensor.numel() > _GLANCE:
-        tensor = tensor.detach()[0] if tensor.ndim > 1 else tensor.detach()[:_GLANCE]
+    while tensor.numel() > _EXCERPT:
+        tensor = tensor.detach()[0] if tensor.ndim > 1 else tensor.detach()[:_EXCERPT]
     return not tensor.detach().any()
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from paramserver.protocol.codecs import coding
 from paramserver.protocol.errors import ProtocolError
-from paramserver.protocol.tensors import buckets
+from paramserver.protocol.tensors import buckets, numerics
 from paramserver.protocol.tensors.average import Average, Product, Sum
 from paramserver.protocol.tensors.buckets import MASKED, ROWS, SET, Item
 from paramserver.protocol.transport.memory import Bucket
@@ -72,7 +72,7 @@ class Aggregator:
             else:
                 raise ProtocolError(f"a gradient for {name}, which is not trained")
             # The codec bounds finite factors so that their product is finite too.
-            if not all(map(buckets.finite, value[:2] if isinstance(value, Product) else [value])):
+            if not all(map(numerics.finite, value[:2] if isinstance(value, Product) else [value])):
                 raise NotFinite(f"NaN or Inf in {'the buffer' if buffer else 'the gradient of'} {name}")
         self._staged[push] = staged
         return dense

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from paramserver.protocol.tensors import buckets
+from paramserver.protocol.tensors import buckets, numerics
 from paramserver.protocol.tensors.buckets import SET, Item
 from paramserver.protocol.tensors.model import ModelTensors
 
@@ -20,10 +20,10 @@ class BufferChange(NamedTuple):
 
 def read_change(item: Item, like: Tensor) -> BufferChange:
     if item.form == SET:
-        value = buckets.widened(buckets.whole(item, like).to(like.device, copy=True))
+        value = numerics.widened(buckets.whole(item, like).to(like.device, copy=True))
         return BufferChange(value, value.new_ones((), dtype=torch.bool))
     value, changed = (part.to(like.device) for part in buckets.masked(item, like))
-    return BufferChange(buckets.widened(value).where(changed, 0), changed)
+    return BufferChange(numerics.widened(value).where(changed, 0), changed)
 
 
 class BufferMerge:
@@ -48,10 +48,10 @@ class BufferMerge:
         buffers, self._buffers = self._buffers, {}
         for index, (value, weights) in buffers.items():
             buffer = model[index].detach()
-            if buckets.counts(buffer):
+            if numerics.counts(buffer):
                 buffer.add_(value)
             else:
-                buffer.copy_(value.where(weights > 0, buckets.widened(buffer)))
+                buffer.copy_(value.where(weights > 0, numerics.widened(buffer)))
         return list(buffers)
 
 

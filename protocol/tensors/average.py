@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from paramserver.protocol.tensors.buckets import widened
+from paramserver.protocol.tensors.numerics import widened
 
 LOSS = "loss"
 

@@ -12,8 +12,8 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 
 from paramserver.protocol.errors import UsageError
 from paramserver.protocol.messages import Hyperparameters
-from paramserver.protocol.tensors.buckets import widened
 from paramserver.protocol.tensors.model import ModelTensors
+from paramserver.protocol.tensors.numerics import widened
 
 _MACHINE_CHOICES = {"params", "param_names", "fused", "foreach", "capturable", "differentiable"}
 """How to compute a step, which each machine decides for itself."""

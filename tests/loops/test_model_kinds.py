@@ -243,7 +243,7 @@ def test_it_matches_plain_pytorch_with_no_false_alarm(lab, case, workers):
     train(lab, case, workers)
     assert_matches_reference(lab, case)
     if workers:
-        assert not [remark for remark in REMARKS if remark in lab.processes[0].output]
+        assert not [warning for warning in REMARKS if warning in lab.processes[0].output]
 
 
 class ClippedTables(Tables):

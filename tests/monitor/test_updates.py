@@ -12,7 +12,7 @@ from paramserver.core.modes import MODES
 from paramserver.monitor import pace, progress, record, states
 from paramserver.monitor.reporter import Reporter
 from paramserver.monitor.status import Monitor
-from paramserver.parallel import tally as tallies
+from paramserver.parallel import accounting
 from paramserver.protocol.tensors.average import Totals
 from paramserver.server.compression import Compression
 from paramserver.settings import Settings
@@ -26,17 +26,17 @@ class Script:
         monkeypatch.setattr(time, "perf_counter", lambda: self.now)
         self.monitor = Monitor(SimpleNamespace(totals=Totals()), MODES["sync"], Compression("none", local=False), 1)
         self.reporter = Reporter(self.monitor, folder, 0, Settings(page=False))
-        self.tally = tallies.Tally(self)
+        self.accounting = accounting.Accounting(self)
         self.reporter.start()
 
     def call(self, samples=8, seconds=1, training=True, why="there was no worker"):
-        self.tally.calling()
+        self.accounting.calling()
         self.now += seconds
-        self.tally.called("Net", samples, training=training, whole_because=why)
+        self.accounting.called("Net", samples, training=training, whole_because=why)
 
     def end(self):
-        if tally := vars(self).pop("tally", None):
-            tally.close()
+        if open_one := vars(self).pop("accounting", None):
+            open_one.close()
             self.reporter.close(None)
 
     def lines(self, key):
@@ -99,8 +99,8 @@ def test_a_step_inside_a_step_or_around_a_closure_counts_once(script):
 
 def test_with_no_optimizer_each_call_with_gradients_is_an_update(script, monkeypatch):
     held = optimizer()
-    assert tallies._any_optimizer(), held
-    monkeypatch.setattr(tallies.gc, "get_objects", list)
+    assert accounting._any_optimizer(), held
+    monkeypatch.setattr(accounting.gc, "get_objects", list)
     for samples in (1, 2, 3, 4):
         script.call(samples)
         paramserver.log(loss=samples)
@@ -137,7 +137,7 @@ def test_a_script_that_does_other_things_is_not_stalled_and_a_call_that_hangs_is
     assert state().name == "script" and script.reporter.status()["samples_per_second"] is None
     with script.monitor.awaiting_workers():
         assert state().name == "stalled"
-    script.tally.calling()
+    script.accounting.calling()
     assert state().name == "training"
     script.now += 100
     assert state().name == "stalled"

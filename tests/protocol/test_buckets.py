@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from paramserver.protocol import messages as m
 from paramserver.protocol.errors import ProtocolError
-from paramserver.protocol.tensors import buckets
+from paramserver.protocol.tensors import buckets, numerics
 from paramserver.protocol.tensors.buckets import SET, Item
 from paramserver.protocol.transport.memory import Bucket, allocate
 from tests.protocol.properties import seeded
@@ -43,7 +43,7 @@ def test_every_dtype_and_shape_arrives_bit_for_bit(name, shape):
     sent = bits.view(dtype)[: torch.Size(shape).numel()].view(shape[::-1]).t()
     (item,) = buckets.unpack(buckets.pack([Item(0, SET, (sent,))]))
     assert (item.parts[0].shape, item.parts[0].dtype) == (sent.shape, dtype)
-    assert buckets.digest(item.parts[0]) == buckets.digest(sent)
+    assert numerics.digest(item.parts[0]) == numerics.digest(sent)
 
 
 @pytest.mark.parametrize("indices", [[[4]], [[-1]], [[0], [3]], [[0], [0], [0]]])

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from paramserver.protocol.errors import ProtocolError
 from paramserver.protocol.messages import Elements
-from paramserver.protocol.tensors import buckets, packing
+from paramserver.protocol.tensors import buckets, numerics, packing
 from paramserver.protocol.tensors.buckets import SET, Item
 from paramserver.server.publisher import Publisher
 from paramserver.worker.weights import WeightLoader
@@ -63,7 +63,7 @@ def test_a_difference_leads_from_any_bits_to_any_others(versions):
             publisher.publish({0: None})
             (item,) = buckets.unpack(publisher.buckets_for(0, [0], packs=True)[0].bucket)
             loader.load(item, held)
-            assert buckets.digest(held) == buckets.digest(served[0])
+            assert numerics.digest(held) == numerics.digest(served[0])
         assert item.form == buckets.DIFFERENCE
 
 

@@ -11,7 +11,7 @@ from torch import nn
 from paramserver.checkpoint import snapshot
 from paramserver.loops.checks import checked_state
 from paramserver.loops.publishing import ModelPublisher
-from paramserver.protocol.tensors import buckets
+from paramserver.protocol.tensors import buckets, numerics
 from paramserver.protocol.tensors.model import ModelTensors
 from paramserver.server.publisher import LONGEST_HISTORY, Publisher
 from paramserver.server.updates import LookAheadRule, OuterRule, PublishedRule
@@ -64,7 +64,7 @@ class Worker:
         self.got = [each.bucket for each in server.publisher.weights_for(self.id, packs=packs)]
         self.replica.load(self.got)
         for index in range(len(self.replica.model)):
-            assert buckets.digest(self.replica.model[index]) == buckets.digest(server.publisher.held(index))
+            assert numerics.digest(self.replica.model[index]) == numerics.digest(server.publisher.held(index))
         return sum(len(bucket.data) for bucket in self.got)
 
 

@@ -96,11 +96,11 @@ def doubtful_habits(hook):
     return run.version
 
 
-@pytest.mark.parametrize(("hook", "remark"), [(False, "The loop changes the gradient"), (True, "A hook sees")])
-def test_clipping_a_share_and_averaging_outside_the_model_are_flagged_at_the_server_and_at_its_end(lab, hook, remark):
+@pytest.mark.parametrize(("hook", "warning"), [(False, "The loop changes the gradient"), (True, "A hook sees")])
+def test_clipping_a_share_and_averaging_outside_the_model_are_flagged_at_the_server_and_at_its_end(lab, hook, warning):
     assert play(lab, doubtful_habits, hook) == 5
     output = lab.processes[0].output
-    assert output.count(remark) == output.count("that is not in the model") == 2
+    assert output.count(warning) == output.count("that is not in the model") == 2
     assert "clip_norm=" in output
 
 

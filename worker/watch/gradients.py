@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from paramserver.protocol.errors import UsageError
-from paramserver.protocol.tensors import buckets
+from paramserver.protocol.tensors import numerics
 from paramserver.protocol.tensors.model import ModelTensors
 from paramserver.worker.watch.weights import thorough
 
@@ -43,12 +43,12 @@ class GradientWatch:
         self._turns = 0
         self._hooks: list[RemovableHandle] = []
         self._after_backward: dict[int, tuple[int, bytes]] = {}
-        self._remarked = False
+        self._warned = False
 
     def begin_turn(self) -> None:
         self.unhook()
         self._turns += 1
-        if thorough(self._turns) and not self._remarked:
+        if thorough(self._turns) and not self._warned:
             self._hooks = [
                 self._model[index].register_post_accumulate_grad_hook(partial(self._note, index))
                 for index in self._model.parameters
@@ -62,7 +62,7 @@ class GradientWatch:
     @staticmethod
     def _mark(gradient: Tensor) -> tuple[int, bytes]:
         # Clipping writes even when it changes nothing, so the version shows it before the values do.
-        return gradient._version, buckets.digest(gradient._values() if gradient.is_sparse else gradient)
+        return gradient._version, numerics.digest(gradient._values() if gradient.is_sparse else gradient)
 
     def unhook(self) -> dict[int, tuple[int, bytes]]:
         while self._hooks:
@@ -75,7 +75,7 @@ class GradientWatch:
             parameter = self._model[index]
             hooked = parameter._backward_hooks or parameter._post_accumulate_grad_hooks
             if hooked or (parameter.grad is not None and self._mark(parameter.grad) != mark):
-                self._remarked = True
+                self._warned = True
                 return (
                     f"{'A hook sees' if hooked else 'The loop changes'} the gradient of "
                     f"{self._model.manifest[index].name} for each share, before shares are averaged. Masking or "

@@ -113,8 +113,8 @@ class TurnWatch:
         self._refuse(self._weights.look(whole=True), {})
         if self._constants and (difference := self._constants.check()):
             self._say("constants", difference)
-        if remark := self._gradients.end_turn():
-            self._say("gradients", f"{current_line()}: {remark}")
+        if warning := self._gradients.end_turn():
+            self._say("gradients", f"{current_line()}: {warning}")
         if self._recurrence.end_turn():
             self._say(
                 "recurrence",

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from paramserver.protocol.tensors import buckets
+from paramserver.protocol.tensors import numerics
 from paramserver.protocol.tensors.model import ModelTensors
 
 _ELEMENTS = 32
@@ -104,7 +104,7 @@ class WeightWatch:
 
     def _digest(self, index: int) -> None:
         if index not in self._digests:
-            self._digests[index] = buckets.digest(self._model[index])
+            self._digests[index] = numerics.digest(self._model[index])
 
     def about_to_use(self, index: int) -> None:
         """The next look will see any edit of this tensor, however small."""
@@ -124,7 +124,7 @@ class WeightWatch:
         used, self._used = self._used, set()
         for index, old, new in zip(self._held, self._stamps, stamps, strict=True):
             read = index in self._digests and (old != new or whole or index in used)
-            if buckets.digest(self._model[index]) != self._digests[index] if read else old != new:
+            if numerics.digest(self._model[index]) != self._digests[index] if read else old != new:
                 return Edit(index, False)
             if old != new and index not in used:
                 self._restored.add(index)
@@ -136,5 +136,5 @@ class WeightWatch:
         """At a loop's end. What the run has not written since it was last read whole, such as a frozen tensor."""
         digests, held = self._digests, self._held
         self._digests, self._held, self._excerpt, self._stamps = {}, [], Excerpt([]), []
-        edited = (index for index in held if index in digests and buckets.digest(self._model[index]) != digests[index])
+        edited = (index for index in held if index in digests and numerics.digest(self._model[index]) != digests[index])
         return next((Edit(index, False) for index in edited), None)

@@ -18,7 +18,7 @@ from paramserver.loops.roles.base import Role
 from paramserver.monitor.recorder import Recorder
 from paramserver.protocol.errors import Error, UsageError
 from paramserver.protocol.messages import Position
-from paramserver.protocol.tensors import buckets
+from paramserver.protocol.tensors import numerics
 from paramserver.protocol.tensors.average import LOSS, Average, Totals
 from paramserver.server.state import TrainingState
 from paramserver.server.updates import UpdateRule
@@ -109,8 +109,8 @@ class Alone(Role):
             self._tracker.between_updates()
 
     def answer(self, report: Report) -> None:
-        if remark := self._gradients.end_turn():
-            log.warning("%s", remark)
+        if warning := self._gradients.end_turn():
+            log.warning("%s", warning)
         # Here the loop itself may freeze, unfreeze and add parameters, as in plain PyTorch.
         if self._groups != (groups := len(self._store.optimizers.param_groups)):
             self._groups = groups
@@ -126,7 +126,7 @@ class Alone(Role):
         store, weight = self._store, self._average.weight
         means, totals, self._totals = self._average.take(), self._totals, Totals()
         # Bad gradients show in the next loss, so only a checkpoint is worth a pass over them.
-        sound = math.isfinite(totals.loss) and (not self._checkpoints or all(map(buckets.finite, means.values())))
+        sound = math.isfinite(totals.loss) and (not self._checkpoints or all(map(numerics.finite, means.values())))
         if weight and not sound:
             where = (
                 f" on the sample indices {open_loop.order.at(task.turns[0])}" if open_loop.order.work.portable else ""

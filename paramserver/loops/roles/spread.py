@@ -21,21 +21,21 @@ class Spread(Alone):
         super().__init__(store, settings, interrupts, owns_directory=False)
         self._path = server.directory()
         server.record(store.version)
-        self._tally = server.engine.tally
-        self._tally.in_join, self._tally.monitor.figures = True, store
+        self._accounting = server.engine.accounting
+        self._accounting.in_join, self._accounting.monitor.figures = True, store
 
     def epochs(self, loop: int, total: int | None) -> Generator[int, None, None]:
-        return self._tally.monitor.timed(super().epochs(loop, total), total)
+        return self._accounting.monitor.timed(super().epochs(loop, total), total)
 
     def _turns(self, open_loop: OpenLoop, feed: Feed) -> Generator[Turn, None, None]:
-        self._tally.monitor.opened(open_loop.position[1], open_loop.ledger)
+        self._accounting.monitor.opened(open_loop.position[1], open_loop.ledger)
         return super()._turns(open_loop, feed)
 
     def _record(self, epoch: int, values: dict[str, float]) -> None:
-        self._tally.updated(self._store.version, epoch, self._samples, values)
+        self._accounting.updated(self._store.version, epoch, self._samples, values)
 
     def close(self, error: BaseException | None) -> None:
-        self._tally.in_join = False
+        self._accounting.in_join = False
         super().close(error)
         if error and self._store.version:
             say_how_to_resume(self._tracker, self._path, by_command=context.current is not None)

@@ -29,7 +29,7 @@ class _Call(NamedTuple):
     spread: int
 
 
-class Tally:
+class Accounting:
     """The script's loop is its own, so updates are inferred from its optimizers' steps.
 
     Optimizers that step one after another, with no call between, make one update. In a script that has no optimizer,
