@@ -3,6 +3,7 @@
 import inspect
 import operator
 import pkgutil
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -160,7 +161,7 @@ def _watch_seconds(job: Job) -> float:
     """What the watch adds to one forward of the server's share."""
     model, _ = job.build()
     inputs, _ = next(iter(job.loader(job.even_shares(0))))
-    held = Held({"model": model}, inputs.device)
+    held = Held({"model": model}, inputs.device, threading.RLock())
     piece = Batch([inputs], {}, 0, model).piece(range(len(inputs)), held.state.names)
     seeds = randomness.seeds(held.machine.generators, held.unnamed_generators)
     conditions = Conditions(Modes.now(held.device), seeds, None, scalars=False)

@@ -63,7 +63,9 @@ def _warn_of_misplaced_options(script: Path, arguments: list[str]) -> None:
     for option in (argument.partition("=")[0] for argument in arguments):
         # A script that mentions the option has one of its own by that name.
         if option in ours and option.encode() not in script.read_bytes():
-            console.log.warning("%s follows %s, so it goes to the script. Put our options before it.", option, script)
+            console.log.warning(
+                "%s follows %s, so it goes to the script. If it is for paramserver, put it first.", option, script
+            )
 
 
 def _asked_for_help(argv: list[str]) -> bool:

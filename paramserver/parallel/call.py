@@ -14,7 +14,7 @@ import msgspec
 import torch
 from torch import Tensor
 
-from paramserver.parallel import counting, joining, merging, pickling, replies
+from paramserver.parallel import counting, intermediates, joining, merging, pickling, replies
 from paramserver.parallel.batch import Batch
 from paramserver.parallel.check import Verdict
 from paramserver.parallel.engine import Engine, Plan, Program, RemoteCall, Unanswered, WorkerId
@@ -164,7 +164,7 @@ class Call:
         output = joining.join(own.output, shares, self._verdict.outputs, self._tolerance, finite=finite)
         merging.commit(machine, own, merged)
         randomness.advance(machine.generators, {index for share in shares for index in share.answer.drawn})
-        return output
+        return intermediates.guarded(output, self._verdict.sources)
 
     def _on_the_server(self, part: _Part) -> Computed:
         """Without keeping its activations."""
@@ -331,7 +331,8 @@ class Call:
         again = torch.is_grad_enabled()
         if part.worker is not None:
             self._report.replayed[self._why_replayed] += 1
-        with self._moment.revisited(), held.isolated(piece.arguments, piece.inputs, connected=again) as leaves:
+        isolated = held.isolated(piece.arguments, piece.inputs, connected=again)
+        with held.lock, self._moment.revisited(), isolated as leaves:
             computed = machine.forward(piece._replace(inputs=leaves[len(held.tensors) :]), self._conditions)
             self._refuse_another_result(part, computed)
             pairs = [(real, leaf) for real, leaf in zip(self._leaves(part), leaves, strict=True) if leaf is not real]

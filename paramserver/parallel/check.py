@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paramserver.parallel import counting, joining, merging
+from paramserver.parallel import counting, intermediates, joining, merging
 from paramserver.parallel.batch import Batch
 from paramserver.parallel.held import Held
 from paramserver.parallel.joining import MIXES, Mismatch, Share
@@ -20,6 +20,8 @@ from paramserver.worker.shares import answers, compute, graphs, randomness
 from paramserver.worker.shares.compute import Computed, Conditions, Piece
 from paramserver.worker.shares.doubt import Doubt, side_effect
 from paramserver.worker.shares.state import State
+
+FEW = 5
 
 
 @dataclass
@@ -33,6 +35,7 @@ class Verdict:
     reentrant: bool = False
     made_differentiable: list[int] = field(default_factory=list)
     drawn: set[int] = field(default_factory=set)
+    sources: intermediates.Sources = field(default_factory=list)
 
     @functools.cached_property
     def scalars(self) -> bool:
@@ -60,9 +63,9 @@ def _common(old: dict[Any, list[Any]], new: dict[Any, list[Any]], name_of: Any) 
 
 
 def few_samples(size: int, most: int | None, chance: random.Random) -> list[list[int]]:
-    """Two uneven shares. A share of one is avoided where possible, since `squeeze` drops its dimension."""
+    """Two shares, uneven if they can be. None of one sample where possible, since `squeeze` drops its dimension."""
     limit = min(size, max(most or size, 2))
-    sizes = (2, 3) if limit >= 5 else (1, 2) if limit >= 3 else (1, 1)
+    sizes = (min(limit, FEW) // 2, (min(limit, FEW) + 1) // 2)
     chosen = sorted(chance.sample(range(size), sum(sizes)))
     return [chosen[: sizes[0]], chosen[sizes[0] :]]
 
@@ -99,6 +102,7 @@ class _Comparison:
         machine = self._machine
         _, whole, whole_share = self._forward(list(itertools.chain(*groups)))
         reach = graphs.reach(whole.tensors, self._leaves)
+        sources = intermediates.sources(whole.output)
         self._others = [(leaf, leaf.grad) for leaf in reach.others]
         for leaf in reach.others:
             leaf.grad = None
@@ -138,7 +142,7 @@ class _Comparison:
             raise Mismatch(f"the gradient of {name} from shares is not the whole batch's", MIXES)
         harmless, differentiated = set(whole.answer.changes), whole.answer.made_differentiable
         drawn = {index for each in (whole, *computed) for index in each.answer.drawn}
-        return Verdict(rules, buffers, harmless, dtypes, reach.reentrant, differentiated, drawn)
+        return Verdict(rules, buffers, harmless, dtypes, reach.reentrant, differentiated, drawn, sources)
 
     def _backward(self, computed: Computed, seeds: dict[int, Tensor], *, with_stored: bool) -> None:
         """The script may go on to differentiate what forward stored, and would then use the server's share's."""

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import threading
 from collections.abc import Iterator, Sequence
 from operator import attrgetter
 from typing import Any
@@ -35,8 +36,9 @@ class Unready(Doubt):
 
 
 class Held:
-    def __init__(self, roots: dict[str, Any], device: torch.device) -> None:
-        """`device` is the arguments', for a target that holds no tensor."""
+    def __init__(self, roots: dict[str, Any], device: torch.device, lock: threading.RLock) -> None:
+        """`device` is the arguments', for a target that holds no tensor. Every call of the target takes `lock`."""
+        self.lock = lock
         self.state = state = State(roots)
         if any(map(is_lazy, state.tensors)):
             raise Unready("a lazy module had yet to make its parameters")

@@ -19,7 +19,10 @@ from paramserver.worker.shares.doubt import Doubt
 
 Path = tuple[Any, ...]
 MIXES = "Keep whatever mixes the batch's samples outside the target, and check `dim`."
-_COUNT = "If it is a mean over something else, give its denominator with `count`. Or return a value for each sample."
+_COUNT = (
+    "If it is a mean over something else, give its denominator with `count`. Or return each term of a sum apart, or a "
+    "value for each sample."
+)
 
 
 class Undecided(Doubt):
@@ -256,6 +259,11 @@ def _fitting(path: Path, leaf: _Leaf, node: Node, whole: Share, tolerance: Toler
         for rule in _candidates(leaf, node, expected)
         if (form := leaf.form(rule)) is not None and close(leaf.joined(rule, form), expected, tolerance.values, slack)
     ]
+    if len(fitting) > 1 and not leaf.is_scalar and expected.is_floating_point():
+        # Entries that are all much alike, as an untrained model's logits are, fit in any order. One fits far better.
+        gaps = [norm(leaf.joined(rule, leaf.form(rule)) - expected) for rule in fitting]
+        rounding = 10 * min(gaps) + tolerance.values / 100 * norm(expected)
+        return [rule for rule, gap in zip(fitting, gaps, strict=True) if gap <= rounding]
     if fitting:
         return fitting
     if not leaf.is_scalar or expected.numel() > 1:
@@ -276,7 +284,8 @@ def join(template: Any, shares: Sequence[Share], rules: Rules, tolerance: Tolera
 
     With `finite`, a result that is not finite raises NotFinite.
     """
-    return _Joining(shares, rules, tolerance, finite).visit((), (), template, [share.answer.output for share in shares])
+    joining = _Joining(shares, rules, tolerance, finite, {})
+    return joining.visit((), (), template, [share.answer.output for share in shares])
 
 
 class _Joining(NamedTuple):
@@ -286,9 +295,11 @@ class _Joining(NamedTuple):
     rules: Rules
     tolerance: Tolerance
     finite: bool
+    joined: dict[int, Tensor]
+    """By the id of the first share's tensor. One that is returned twice stays one, with one gradient."""
 
     def visit(self, path: Path, names: Sequence[Any], template: Any, nodes: Sequence[Node]) -> Any:
-        shares, rules, tolerance, finite = self
+        shares, rules, tolerance, finite, earlier = self
         first = nodes[0]
         if rules.get(path) == [Rule("items")]:
             if any(len(node.children) != share.size for node, share in zip(nodes, shares, strict=True)):
@@ -310,6 +321,8 @@ class _Joining(NamedTuple):
                 and (leaf.is_scalar or joined.isnan().any() or is_finite(leaf.values[0]))
             ):
                 raise NotFinite(f"{name_of(path)} was not finite")
+            if joined.requires_grad and (twin := earlier.setdefault(id(template), joined)) is not joined:
+                return twin if torch.equal(twin, joined) else joined
             return _as(first, joined)
         if not first.children:
             return template
@@ -332,7 +345,7 @@ def _join_leaf(path: Path, leaf: _Leaf, rules: Sequence[Rule]) -> Tensor:
         raise Undecided(f"the check cannot tell whether {name_of(path)} is a sum or a mean", _COUNT)
     if len(rules) == 1 and rules[0].name == "along":
         raise Doubt(f"{name_of(path)} has another shape in each share", "Pad it to a size that is the same for all.")
-    raise Undecided(f"the check cannot tell where the samples are in {name_of(path)}", "Give it a dimension for them.")
+    raise Undecided(f"the check cannot tell where the samples are in {name_of(path)}", "Return it unflattened.")
 
 
 def _as(node: Node, tensor: Tensor) -> Any:

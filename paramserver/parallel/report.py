@@ -25,7 +25,7 @@ class Report:
         self.whole: collections.Counter[str] = collections.Counter()
         self.replayed: collections.Counter[str] = collections.Counter()
         """Workers' shares that the server computed again for backward, by the reason."""
-        self.nested = False
+        self.called = self.nested = False
         self._said: set[str] = set()
 
     def once(self, topic: str) -> bool:
@@ -102,7 +102,7 @@ class Report:
         if not calls:
             if self.nested:
                 log.info("%s ran only inside other parallel calls, or in backward.", self.name)
-            else:
+            elif not self.called:
                 log.warning(
                     "%s was never called, so none of it was spread. Call what parallel returned, as in model(x): "
                     "model.forward(x) and other methods go around it, and model.compile() must come before it.",

@@ -12,6 +12,8 @@ from paramserver.worker.shares.doubt import Doubt
 
 _DOUBLING_ENDS = 256
 _LATER_GAPS = (256, 768)
+_LARGE_EVERY = 4
+"""Checks. So calls 1, 16 and 256 are compared at the batch's own size."""
 _LONGEST_PAUSE = 256
 _SIGNATURES = 16
 """A target that takes more forms than this is checked only by the schedule, or every call of it would be."""
@@ -36,6 +38,7 @@ class Checks:
     tried_code: bytes = b""
     chance: random.Random = field(default_factory=lambda: random.Random(0))
     _next: int = 1
+    _passes: int = 0
     _zeros: list[int] = field(default_factory=list)
 
     def due(self, tensors: Sequence[Tensor]) -> bool:
@@ -46,8 +49,11 @@ class Checks:
             self.calls, self._next = min(self.calls, 2), 1
         return self.calls >= self._next
 
+    def large_one_due(self) -> bool:
+        return self._passes % _LARGE_EVERY == 0
+
     def passed(self, verdict: Verdict, tensors: Sequence[Tensor]) -> None:
-        self.verdict, self.spread_since_pass = verdict, 0
+        self.verdict, self.spread_since_pass, self._passes = verdict, 0, self._passes + 1
         self._zeros = [index for index, each in enumerate(tensors) if each.is_floating_point() and _is_zero(each)]
         if self.calls >= self._next:
             doubled = 1 << self.calls.bit_length()

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import operator
+import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -35,7 +36,10 @@ _numbers = itertools.count()
 
 
 class Spreader:
-    def __init__(self, target: Callable[..., Any], options: Options, engine: Engine | None, report: Report) -> None:
+    def __init__(
+        self, target: Callable[..., Any], options: Options, engine: Engine | None, report: Report, lock: threading.RLock
+    ) -> None:
+        self._lock = lock
         self._target, self._options, self._engine, self._report = target, options, engine, report
         self._number = next(_numbers)
         self._forms: list[Held] = []
@@ -84,14 +88,16 @@ class Spreader:
         raise doubt
 
     def _current(self, roots: dict[str, Any], batch: Batch) -> Held:
-        held = next((each for each in self._forms if each.is_current(roots)), None) or Held(roots, batch.device)
+        held = next((each for each in self._forms if each.is_current(roots)), None) or Held(
+            roots, batch.device, self._lock
+        )
         others = [each for each in self._forms if each is not held and each.has_the_tensors_of(held)]
         self._forms = [held, *others[: _FORMS - 1]]
         return held
 
     def _kind(self, batch: Batch, held: Held) -> Kind:
         training = bytes(map(_is_training, held.state.modules))
-        modes = (Modes.now(held.device), training, min(batch.size, 3))
+        modes = (Modes.now(held.device), training, min(batch.size, 4))
         key = (batch.kind(values=True), *modes)
         if key not in self._kinds and len(self._kinds) >= _KINDS:
             key = (batch.kind(values=False), *modes)
@@ -104,6 +110,8 @@ class Spreader:
         keep = options.keep if modes.gradients else None
         conditions = Conditions(modes, (), keep, scalars=True)
         if checked := checks.due(held.tensors):
+            if checks.large_one_due():
+                self._check_many(held, batch, conditions)
             self._check_a_few(held, batch, checks, conditions)
         assert checks.verdict is not None
         if checks.verdict.made_differentiable:
@@ -140,8 +148,10 @@ class Spreader:
             self._check_all(held, batch, call.sizes, checks, conditions, over)
         except Exception:
             # `squeeze` drops the batch's dimension from a share of one sample.
-            kind.least = 2 if 1 in call.sizes else kind.least
-            raise
+            if 1 not in call.sizes or kind.least == 2:
+                raise
+            kind.least = 2
+            return self._attempt(held, batch, kind, checks, with_workers)
         if workers:
             plan = workers.engine.plan(workers.program, kind.number, batch.size, least)
         return self._forward(Call(held, batch, conditions, checks.verdict, plan, options, self._report), workers, over)
@@ -167,6 +177,26 @@ class Spreader:
                 if not attempts_left and checks.verdict is None:
                     raise
 
+    def _check_many(self, held: Held, batch: Batch, conditions: Conditions) -> None:
+        """A few samples never fill a limit, such as an expert's capacity. Without gradients it takes little memory."""
+        size = min(batch.size, self._options.max_share or batch.size)
+        if size <= check.FEW:
+            return
+        groups = [list(range(size // 3)), list(range(size // 3, size))]
+        conditions = conditions._replace(modes=conditions.modes._replace(gradients=False))
+        try:
+            with self._untimed():
+                check.check(held, batch, groups, conditions, self._options)
+        except Mismatch:
+            raise
+        except Exception as error:
+            # It may need gradients, as a target that takes a derivative does. The usual check finds any other fault.
+            if not (isinstance(error, Doubt) or _in_the_target(error)):
+                raise
+
+    def _untimed(self) -> contextlib.AbstractContextManager[None]:
+        return self._engine.untimed() if self._engine else contextlib.nullcontext()
+
     def _check_all(
         self, held: Held, batch: Batch, sizes: Sequence[int], checks: Checks, conditions: Conditions, over: bool
     ) -> None:
@@ -177,7 +207,7 @@ class Spreader:
         self._check(held, batch, groups, checks, conditions)
 
     def _check(self, held: Held, batch: Batch, groups: list[list[int]], checks: Checks, conditions: Conditions) -> None:
-        with self._engine.untimed() if self._engine else contextlib.nullcontext():
+        with self._untimed():
             verdict = check.check(held, batch, groups, conditions, self._options)
         verdict.buffers = merging.statistics(held.machine) | verdict.buffers
         checks.passed(checks.verdict.narrowed(verdict) if checks.verdict else verdict, held.tensors)

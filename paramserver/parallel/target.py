@@ -3,6 +3,7 @@
 import collections
 import functools
 import sys
+import threading
 import time
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from paramserver.parallel import threads
 from paramserver.parallel.batch import Batch
 from paramserver.parallel.engine import Engine
 from paramserver.parallel.held import Unready
@@ -33,7 +35,9 @@ class Target:
         self._signature_of = target.forward if isinstance(target, nn.Module) else target
         self.compiled = isinstance(target, nn.Module) and inner != target._call_impl
         self.report = Report(_name(target))
-        self._spreader = Spreader(target, options, engine, self.report)
+        self._lock = threading.RLock()
+        """Keeps other threads out while the target is changed for a check, a share or a replay."""
+        self._spreader = Spreader(target, options, engine, self.report, self._lock)
         self._untraced: Callable[..., Any] | None = None
         self._plain = engine is None and options.max_share is None and options.keep is None
 
@@ -58,9 +62,14 @@ class Target:
         if torch._C._current_graph_task_id() != -1:
             self.report.nested = True
             return self._whole(args, kwargs)
-        options, engine, began = self._options, self._engine, time.perf_counter()
-        if engine is None and options.max_share is None:
+        if self._engine is None and self._options.max_share is None:
             return self._whole(args, kwargs)
+        self.report.called = True
+        with self._lock:
+            return self._spread_or_not(args, kwargs)
+
+    def _spread_or_not(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        options, engine, began = self._options, self._engine, time.perf_counter()
         with_workers = engine is not None and engine.has_workers()
         size, doubt = 0, None
         try:
@@ -68,6 +77,7 @@ class Target:
             size = batch.size
             if not with_workers and size <= (options.max_share or size):
                 raise Unready(_NO_WORKER)
+            threads.refuse_another()
             output, by_workers = self._spreader.spread(batch, with_workers=with_workers)
         except Doubt as found:
             # Without its traceback, which holds the shares' activations.

@@ -479,6 +479,59 @@ def samples_that_are_mixed(parallel):
     return train(parallel(Around(lambda self, x: self.net(x - x.mean(0)))))
 
 
+@case(stays="depends on the other samples")
+def a_capacity_that_a_few_samples_never_fill(parallel):
+    return train(parallel(Around(lambda self, x: self.net(x) * (torch.ones(len(x), 1).cumsum(0) <= 9))))
+
+
+@case(stays="neither a sum nor a mean")
+def a_bound_on_a_mean_that_the_check_does_not_reach(parallel):
+    model = parallel(Around(lambda self, x, y: F.cross_entropy(self.net(x), y).clamp(min=0.01)))
+    return train(model, model)
+
+
+@case(stays="scale_grad_by_freq")
+def an_embedding_that_counts_its_indices(parallel):
+    model = parallel(nn.Embedding(500, 3, scale_grad_by_freq=True))
+    return train(model, data=[(torch.arange(12) % 11, y) for _, y in batches()])
+
+
+@case
+def a_layer_that_is_moved_to_where_it_is(parallel):
+    return train(parallel(Around(lambda self, x: self.net.to(x.device, x.dtype)(x))))
+
+
+@case
+def a_squeezed_output_of_four_samples(parallel):
+    model = parallel(Around(lambda self, x: self.net(x)[:, :1].squeeze()))
+    return train(model, lambda x, y: F.mse_loss(model(x), x[:, 0]), batches(4, 4)[:1] + batches())
+
+
+@case
+def flattened_logits_that_are_nearly_alike(parallel):
+    model = parallel(Around(lambda self, x: 1 + 1e-10 * self.net(x).flatten(0, 1)), dim=1)
+    return [1e3 * model(torch.randn(3, 12, 6)).detach() for _ in range(3)]
+
+
+def with_hidden(self, x):
+    hidden = self.net[0](x)
+    return self.net[1:](hidden), hidden, hidden
+
+
+@case
+def an_intermediate_that_is_returned_too(parallel):
+    model = parallel(Around(with_hidden))
+
+    def loss(x, y):
+        logits, hidden, again = model(x)
+        assert hidden is again
+        logits.register_hook(lambda gradient: 2 * gradient)
+        return F.cross_entropy(logits.mul_(2), y) + hidden.square().mean()
+
+    hidden = model(toy(12)[0])[1]
+    return torch.autograd.grad(hidden.square().sum(), hidden), train(model, loss)
+
+
 @case(stays="depends on which samples are together")
 def a_contrastive_loss_inside(parallel):
     model = parallel(Around(lambda self, x, _: F.cross_entropy(self.net(x) @ self.net(x + 1).T, torch.arange(len(x)))))

@@ -73,13 +73,19 @@ def test_batch_norm_keeps_the_whole_batchs_mean_and_says_once_what_it_does(engin
 
 def test_checks_come_at_doubling_gaps_and_then_rarely(engine, monkeypatch):
     del engine.workers[1]
-    checked, real = [], check.check
-    monkeypatch.setattr(check, "check", lambda *given: checked.append(len(engine.records) + 1) or real(*given))
+    checked, whole, real = [], [], check.check
+
+    def counted(held, batch, groups, *rest):
+        (whole if sum(map(len, groups)) == batch.size else checked).append(len(engine.records) + 1)
+        return real(held, batch, groups, *rest)
+
+    monkeypatch.setattr(check, "check", counted)
     model, x = engine.parallel(torch.sin), torch.ones(6)
     for _ in range(1030):
         model(x)
     assert checked[:9] == [1, 2, 4, 8, 16, 32, 64, 128, 256]
     assert 10 <= len(checked) <= 12
+    assert whole == [1, 16, 256]
 
 
 def test_a_late_failure_says_how_many_calls_were_spread(engine, said):

@@ -4,6 +4,7 @@ import copy
 import inspect
 import io
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torch import nn
 
 import paramserver
 from tests.parallel.comparing import batches, mlp, plain, seeded, toy, train
-from tests.parallel.targets import Around
+from tests.parallel.targets import Around, with_hidden
 
 
 def mixing():
@@ -37,6 +38,50 @@ def test_a_function_keeps_its_name_and_signature():
 
     assert (double.__name__, double.__doc__, str(inspect.signature(double))) == ("double", "Twice.", "(x, by=2)")
     assert double(torch.ones(1), by=3) == 3
+
+
+@pytest.mark.parametrize("how", ["hook", "retain_grad", "autograd.grad"])
+def test_the_gradient_of_a_returned_intermediate_is_refused_and_the_remedy_gives_it(engine, how):
+    model, (x, _) = engine.parallel(Around(with_hidden)), toy(12)
+
+    def gradient(forward):
+        (logits, hidden, _), seen = forward(x), []
+        loss = logits.sum() + hidden.sum()
+        if how == "autograd.grad":
+            return torch.autograd.grad(loss, hidden)[0]
+        hidden.retain_grad() if how == "retain_grad" else hidden.register_hook(seen.append)
+        hidden = None if how == "hook" else hidden
+        loss.backward()
+        return seen[0] if seen else hidden.grad
+
+    with pytest.raises(paramserver.Error, match=r"use model\.forward\(x\)"):
+        gradient(model)
+    assert torch.equal(gradient(model.forward), gradient(copy.deepcopy(model)))
+
+
+def test_other_threads_evaluate_while_the_main_one_trains(engine, said):
+    def run(parallel):
+        model, (x, _), done = parallel(mlp()), toy(12), threading.Event()
+
+        def evaluate():
+            while not done.wait(0.001):
+                with torch.no_grad():
+                    model(x)
+
+        data = batches(20)
+        model(x)
+        with ThreadPoolExecutor() as pool:
+            evaluating = [pool.submit(evaluate) for _ in range(2)]
+            try:
+                return train(model, data=data)
+            finally:
+                done.set()
+                for each in evaluating:
+                    each.result(60)
+
+    torch.testing.assert_close(seeded(run, engine.parallel), seeded(run, plain), rtol=0, atol=1e-9)
+    assert engine.records.count(None) == 21
+    assert sum("second thread" in line for line in said) == 1
 
 
 def test_max_share_works_alone(engine):
@@ -103,7 +148,7 @@ def test_a_bad_argument_is_refused_at_once(target, options, message):
         ({"keep": "los"}, "keep='los' names no output. The outputs are 'loss', 'x'"),
         ({"dim": (0, 0)}, "2 entries, and the call has 1 positional"),
         ({"dim": {"y": 0}}, "names none of this call's arguments"),
-        ({"count": lambda x: x}, r"a tensor of shape \(\d, 6\)"),
+        ({"count": lambda x: x}, r"a tensor of shape \(\d+, 6\)"),
         ({"count": lambda: 1}, "called with the target's arguments"),
         ({"count": {"los": len}}, "no output of that key"),
     ],

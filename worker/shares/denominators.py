@@ -4,6 +4,7 @@ One batch does not show a denominator: without padding, a mean over tokens is al
 every call. `torch.compile` traces this code, which is why it uses no `id` and no `item`.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +20,8 @@ _TO_NUMBERS = frozenset({"item", "__float__", "tolist", "numpy"})
 _GATHERINGS = frozenset({"stack", "unsqueeze", "view", "reshape"})
 _PRODUCTS = frozenset({"mul", "mul_", "__mul__", "__rmul__", "__imul__"})
 _DIVISIONS = frozenset({"div", "div_", "divide", "true_divide", "__truediv__", "__itruediv__"})
+_BOUNDS = frozenset({"clamp", "clamp_", "clamp_min", "clamp_max", "clip", "relu", "abs", "maximum", "minimum", "where"})
+"""Linear on each side of a bound, so a check on one side says nothing of shares that fall on both."""
 
 
 class Origin(NamedTuple):
@@ -72,6 +75,8 @@ class Denominators:
         origins = [self.origin(each) if isinstance(each, Tensor) else None for each in operands]
         first = origins[0] if origins else None
         inherited = tuple(each for origin in origins if origin is not None for each in origin.denominators)
+        if inherited and (name in _BOUNDS or (name in ("max", "min") and len(args) > 1)):
+            return Origin((math.nan,), False)
         if first is not None:
             scaled = (name in _PRODUCTS or name in _DIVISIONS) and len(args) == 2 and isinstance(args[1], int | float)
             if name in _CONVERSIONS or name in _RESHAPES or scaled:

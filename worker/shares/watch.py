@@ -4,6 +4,8 @@ Version counters would not do: `.data` and BatchNorm write without raising them,
 """
 
 import functools
+import sys
+import traceback
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -64,6 +66,11 @@ def extent(tensor: Tensor) -> tuple[int, int]:
     return start, start + (last + 1) * tensor.element_size() if tensor.numel() else start
 
 
+def _in_module_to() -> bool:
+    """`Module.to` looks at each `.grad` only to convert it. If it converts anything, its write is seen before that."""
+    return any(frame.f_code is torch.nn.Module._apply.__code__ for frame, _ in traceback.walk_stack(sys._getframe()))
+
+
 @functools.lru_cache(maxsize=4096)
 def _classify(function: Any) -> tuple[str, bool]:
     """Its name, and whether it needs a closer look."""
@@ -115,8 +122,10 @@ class Watch(TorchFunctionMode):
             self.stop(Doubt("it calls backward", "Return the loss, and call backward outside the target."))
         elif name in ("register_hook", "retain_grad", "register_post_accumulate_grad_hook"):
             self.stop(Doubt(f"it sets a backward hook, with {name}", BACKWARD_HOOKS))
+        elif name == "set data" and first.dtype == args[1].dtype and first.is_set_to(args[1]):
+            pass
         elif name == "get grad":
-            for _, held in self._overlapping(first):
+            for _, held in () if _in_module_to() else self._overlapping(first):
                 self.stop(Doubt(f"it reads {held}.grad, which only the server has", "Pass it as an argument."))
         elif name in ("requires_grad_", "set requires_grad"):
             self._set_requires_grad(first, args[1] if len(args) > 1 else kwargs.get("requires_grad", True))
@@ -130,6 +139,8 @@ class Watch(TorchFunctionMode):
         elif name in ("embedding", "embedding_bag"):
             if kwargs.get("max_norm") is not None:
                 self._write(args[1])
+            if kwargs.get("scale_grad_by_freq") and torch.is_grad_enabled() and args[1].requires_grad:
+                self.stop(Doubt("an embedding has scale_grad_by_freq, which counts over the whole batch", "Drop it."))
         elif name == "_nested_tensor_from_mask_left_aligned":
             # That fast path gives padded places other values than the usual one, and any torch mode turns it off.
             if not torch.is_grad_enabled():
