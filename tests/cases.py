@@ -1,5 +1,6 @@
 """Training jobs, each of which can run under paramserver (see train_case.py) or in plain PyTorch, in float64."""
 
+from functools import partial
 from pathlib import Path
 from types import MappingProxyType
 
@@ -114,5 +115,6 @@ class Large(AdamW):
     """Its tensors take several chunks, or shared memory."""
 
     def make_model(self):
-        layers = [nn.Linear(6, 256), nn.Tanh(), nn.Linear(256, 256), nn.Tanh(), nn.Linear(256, 3)]
-        return nn.Sequential(*layers).double()
+        # Drawn in float32, the first weights would round differently on Windows.
+        linear = partial(nn.Linear, dtype=torch.float64)
+        return nn.Sequential(linear(6, 256), nn.Tanh(), linear(256, 256), nn.Tanh(), linear(256, 3))

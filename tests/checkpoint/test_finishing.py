@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import os
 import re
 import signal
 import sys
@@ -16,6 +15,7 @@ from tqdm import tqdm
 import paramserver
 from paramserver.launch import interrupts
 from tests.checkpoint.runs import Stop
+from tests.harness import until
 
 ROWS = torch.arange(12.0).double().view(6, 2)
 
@@ -69,7 +69,7 @@ def breaks_at_ctrl_c(run, model, wrap):
     for _ in wrap(run.epochs(4)):
         try:
             one_pass(run, model)
-            os.kill(os.getpid(), signal.SIGINT)
+            signal.raise_signal(signal.SIGINT)
         except KeyboardInterrupt:
             break
 
@@ -172,7 +172,7 @@ def test_a_signal_waits_for_the_rest_of_a_turn_but_not_for_ever(tmp_path, monkey
         one_pass(run, model)
         for _ in run.steps(2):
             run.step(0.0)
-            os.kill(os.getpid(), signal.SIGINT)
-            signal.pause()
+            signal.raise_signal(signal.SIGINT)
+            until(lambda: False, "the interrupt")
     # The turn is half done, so the checkpoint before it stays.
     assert torch.load(tmp_path / "checkpoint.pt")["version"] == 3
