@@ -118,6 +118,17 @@ class Constants(Struct, frozen=True):
     """Since `join`."""
 
 
+PlainValues = dict[str, bool | int | float | str]
+
+
+class ScriptState(Struct, frozen=True):
+    """Of the `state` that was given to `join`."""
+
+    at_epoch_start: PlainValues = {}
+    now: PlainValues = {}
+    tensors: Summaries = {}
+
+
 class Script(Struct, frozen=True):
     arguments: Annotated[list[str], Meta(max_length=limits.ARGUMENTS)]
     modules: Annotated[dict[str, bytes], Meta(max_length=limits.MODULES)]
@@ -272,6 +283,7 @@ class LoopOpened(Message):
     samples: list[Any] = []
     """The indices of those to summarize in Ready."""
     constants: Constants = Constants()
+    state: ScriptState = ScriptState()
 
 
 class LoopClosed(Message):

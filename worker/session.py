@@ -19,6 +19,7 @@ from paramserver.protocol.transport.addresses import Address
 from paramserver.protocol.transport.keys import Keys
 from paramserver.protocol.transport.memory import Bucket
 from paramserver.worker.experiment import samples
+from paramserver.worker.experiment.state import StateFollower
 from paramserver.worker.job import Job
 from paramserver.worker.link import ServerLink
 from paramserver.worker.loading import Feed, Turn
@@ -57,6 +58,7 @@ class Session:
         self._replica, self._optimizers = Replica(model), optimizers
         self._routine = Routine(self._replica, optimizers, None)
         self.watch = TurnWatch(model, optimizers, joined, self.warn)
+        self.script_state = StateFollower(joined.state if joined else {})
         self.warnings: list[str] = []
         self._script, self._sampling = script, samples.Sampling()
         self._first_item: bytes | None = None
@@ -231,6 +233,8 @@ class Session:
         opened = self.state.entered
         assert opened
         self._metric_names.clear()
+        self.watch.before_loop()
+        self.script_state.follow(opened.state.now)
         self._replica.model.check_unchanged()
         self._replica.follow(opened.groups, opened.frozen)
         self._routine.enter_loop(opened.groups)
@@ -250,6 +254,7 @@ class Session:
         self._routine.exit_loop()
         if self._ready_on == self._link.connection:
             self._held = self._replica.digests(self._routine.held_for_server())
+        self.watch.between_loops()
 
     def _load(self, job: Job) -> None:
         self._pusher.judged(job.lease.counted)

@@ -12,11 +12,11 @@ from paramserver.protocol import limits, messages
 from paramserver.protocol.errors import WorkersMisuse
 from paramserver.protocol.manifest import source_difference
 from paramserver.protocol.messages import Summaries
-from paramserver.protocol.tensors.model import ModelTensors
 from paramserver.protocol.text import printable
 from paramserver.server.connection import Connection
 from paramserver.server.listener import Listener
-from paramserver.worker.experiment import samples, summaries
+from paramserver.server.state import TrainingState
+from paramserver.worker.experiment import samples, state, summaries
 from paramserver.worker.experiment.constants import ModelConstants
 from paramserver.worker.experiment.script import ScriptFiles
 from paramserver.worker.sources import Loop
@@ -31,7 +31,8 @@ _MOST_WARNINGS = 32
 _USUAL_CAUSES = (
     "The usual causes are other files, classes numbered from a set() or os.listdir() without sorted(), data that is "
     "split or generated without a fixed seed, and shuffling after join(), which seeds each worker differently. "
-    "Shuffle with DataLoader(shuffle=True)"
+    "Shuffle with DataLoader(shuffle=True). To choose samples with the model, give the loader a sampler: the server's "
+    "is the one that is used"
 )
 
 
@@ -84,15 +85,20 @@ class SampleCheck:
         return self._reloaded[at, reseeded]
 
     @property
+    def random_parts(self) -> set[str]:
+        return self._random
+
+    @property
     def unreadable(self) -> bool:
         return bool(self._ours) and not any(self._ours)
 
 
 class Experiment:
-    def __init__(self, model: ModelTensors, listener: Listener, argv: Sequence[str] | None) -> None:
+    def __init__(self, store: TrainingState, listener: Listener, argv: Sequence[str] | None) -> None:
         """`argv` is None for a program that was not started as the script of a run."""
         self._listener = listener
-        self._constants = ModelConstants(model)
+        self._constants = ModelConstants(store.model)
+        self._state, self._at_epoch_start = store.state, state.plain(store.state)
         self._files = ScriptFiles(argv) if argv else None
         self._random_parts: defaultdict[tuple[int, int], set[str]] = defaultdict(set)
         self._first_items: dict[bytes, int] = {}
@@ -104,15 +110,21 @@ class Experiment:
         self._said: set[str] = set()
         self._told_unreadable = False
 
-    def open(self, open_loop: OpenLoop, loop: Loop, version: int) -> tuple[list[Any], messages.Constants]:
-        """The indices of the samples for workers to show, and the tensors for them to compare."""
+    def begin_epoch(self) -> None:
+        self._at_epoch_start = state.plain(self._state)
+
+    def open(
+        self, open_loop: OpenLoop, loop: Loop, version: int
+    ) -> tuple[list[Any], messages.Constants, messages.ScriptState]:
+        """The indices of the samples for workers to show, the tensors for them to compare, and the script's state."""
         order, position, keys = open_loop.order, open_loop.position, []
         if loop.compare and order.work.portable and loop.data is not None and (size := order.work.size):
             places = {(size * step // limits.SAMPLES + version) % size for step in range(limits.SAMPLES)}
             keys = [order.at(range(place, place + 1))[0] for place in sorted(places)]
         self._source, self._first_items = open_loop.source, {}
         self._samples = SampleCheck(loop.data, keys, self._random_parts[position[0], position[2]])
-        return keys, self._constants.describe()
+        values = messages.ScriptState(self._at_epoch_start, state.plain(self._state), state.tensors(self._state))
+        return keys, self._constants.describe(), values
 
     def compare_scripts(self, peer: Connection, script: messages.Script | None) -> None:
         if script and self._files and (difference := self._files.difference(script)):
@@ -131,6 +143,12 @@ class Experiment:
         if self._samples.unreadable and not self._told_unreadable:
             self._told_unreadable = True
             log.info("The server cannot read the samples, so it does not check that workers have the same ones.")
+        if (random := self._samples.random_parts) and "random" not in self._said:
+            self._said.add("random")
+            log.info(
+                "Samples are random whatever the seed, so the workers' are not compared with the server's in: %s.",
+                ", ".join(sorted(part or "the whole sample" for part in random)),
+            )
         if found and found[1]:
             return f"{printable(found[0])}. {_USUAL_CAUSES}."
         if found:
@@ -142,8 +160,8 @@ class Experiment:
             self._warn_both(
                 peer,
                 "With own_data=True, two workers began with the same batch, so each sample probably counts twice. "
-                "Give each worker its own part, such as rows[run.worker_id :: workers], or use a map-style dataset, "
-                "which the server deals out.",
+                "Use a map-style dataset, which the server deals out. Or give each worker its own part, such as "
+                "rows[run.worker_id :: 2] if there are always two.",
             )
 
     def _warn_both(self, peer: Connection, text: str, topic: str | None = None) -> None:

@@ -4,6 +4,7 @@ import copy
 import math
 import os
 import random
+import re
 
 import pytest
 import torch
@@ -159,7 +160,45 @@ def test_parallel_is_the_remedy_where_a_share_will_not_do(lab):
     assert_same(cases.result(lab), needs_whole_batches(False))
 
 
+def distilling(how):
+    """Each epoch copies a teacher and picks the hardest samples, and the server's validation lowers a loss weight."""
+    torch.manual_seed(0)
+    net, x = nn.Linear(3, 2).double(), torch.randn(16, 3, dtype=torch.float64)
+    model = nn.ModuleDict({"net": net, "teacher": copy.deepcopy(net).requires_grad_(False)})
+    optimizer, teacher = torch.optim.SGD(net.parameters(), 0.1), model.teacher
+    state = {"weight": 1.0, "decay": 1.0, "scale": torch.ones(())}
+    run = None if how == "plain" else paramserver.join(model, optimizer, state=state)
+    for _ in run.epochs(3) if run else range(3):
+        state["decay"] *= 0.5
+        factor = state["decay"] * state["weight"]
+        if how == "copies":
+            teacher = copy.deepcopy(net)
+        elif not run or run.is_server:
+            teacher.load_state_dict(net.state_dict())
+        hardest = DataLoader(x, 4, sampler=(net(x) - 1).square().sum(1).topk(8).indices.tolist())
+        for batch in run.batches(hardest) if run else hardest:
+            loss = factor * (net(batch) - 1).square().mean() + state["weight"] * F.mse_loss(net(batch), teacher(batch))
+            (loss * state["scale"]).backward()
+            run.step(loss) if run else (optimizer.step(), optimizer.zero_grad())
+        validation = net(x).mean()
+        if not run or run.is_server:
+            state["weight"] *= validation.sigmoid().item()
+            state["scale"] = state["scale"] / (2 if how == "tensor" else 1)
+    return net.state_dict()
+
+
+def test_what_the_server_changes_between_loops_reaches_the_turns(lab):
+    assert_same(play(lab, distilling, "in place"), distilling("plain"))
+    assert AGAIN not in lab.processes[0].output
+
+
 # Named
+
+
+@pytest.mark.parametrize(("how", "said"), [("copies", r"a tensor that test_habits.py, line \d+"), ("tensor", "state")])
+def test_a_turn_that_uses_what_only_the_server_has_right(lab, how, said):
+    play(lab, distilling, how, workers=1)
+    assert re.search(f"The turn uses {said}.* is not the server's", lab.processes[0].output.partition(AGAIN)[2])
 
 
 class Rows(IterableDataset):

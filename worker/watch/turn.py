@@ -17,15 +17,17 @@ from paramserver.protocol.errors import UsageError
 from paramserver.protocol.messages import Hyperparameters, LoopOpened
 from paramserver.protocol.tensors.model import ModelTensors
 from paramserver.protocol.tensors.optimizers import Optimizers
+from paramserver.worker.experiment import state, summaries
 from paramserver.worker.experiment.constants import ModelConstants
 from paramserver.worker.experiment.script import current_line
 from paramserver.worker.shares.watch import is_dense
 from paramserver.worker.sources import Loop
 from paramserver.worker.watch.gradients import GradientWatch, living, refuse_scaled
+from paramserver.worker.watch.outdated import Outdated
 from paramserver.worker.watch.recurrence import Recurrence
 from paramserver.worker.watch.uses import Uses
 from paramserver.worker.watch.values import ExtraState, Values
-from paramserver.worker.watch.weights import Edit, Excerpt, WeightWatch
+from paramserver.worker.watch.weights import Edit, Excerpt, WeightWatch, thorough
 
 OR_PARALLEL = "Or keep the plain loop, with paramserver.parallel(model) in place of join()."
 STOPPING = (
@@ -52,6 +54,7 @@ class TurnWatch:
         self._weights, self._gradients = WeightWatch(model), GradientWatch(model)
         self._uses, self._recurrence = Uses(model, self._weights.about_to_use), Recurrence(model.model)
         self._constants = ModelConstants(model) if joined else None
+        self._outdated, self._turns = Outdated(model), 0
         self._values: list[Values | ExtraState] = []
         self._outsiders: list[weakref.ref[nn.Parameter]] | None = None
         """Parameters that are not the model's. Finding them takes a look through all objects, so it is done once."""
@@ -65,10 +68,17 @@ class TurnWatch:
             self._said.add(topic)
             self._warn(text)
 
+    def before_loop(self) -> None:
+        self._outdated.stop()
+        self._turns = 0
+
     def enter_loop(self, loop: Loop | None, opened: LoopOpened, *, own_steps: bool) -> None:
         self._own_steps, self._dealt = own_steps, loop is not None and loop.source.kind in ("batches", "items")
         self._find_outsiders()
         if loop and self._joined and self._constants:
+            for key, summary in state.tensors(self._joined.state).items():
+                if not summaries.same(summary, opened.state.tensors.get(key, summary)):
+                    self._outdated.mark(self._joined.state[key], f"state[{key!r}]")
             self._constants.enter_loop(opened.constants)
             loader = loop.data if self._dealt and isinstance(loop.data, torch.utils.data.DataLoader) else None
             self._values = [Values({"state": self._joined.state, "loader": loader}), ExtraState(self._model.model)]
@@ -82,6 +92,10 @@ class TurnWatch:
         if self._constants:
             self._constants.note_writes()
         self._refuse(self._weights.finish(), {})
+
+    def between_loops(self) -> None:
+        if self._joined and not self._shared:
+            self._outdated.between_loops()
 
     def written(self, held: list[int], changed: Iterable[int]) -> None:
         """The run itself has just set the `changed` tensors. With none `held`, the weights are the server's own."""
@@ -98,12 +112,23 @@ class TurnWatch:
             self._recurrence.begin_turn()
         if not whole_gradient:
             self._gradients.begin_turn()
+        self._turns += 1
+        if thorough(self._turns):
+            self._outdated.begin_turn()
 
     def _read_settings(self) -> tuple[Hyperparameters, list[object]]:
         places = [getattr(each, "last_epoch", None) for each in self._joined.schedulers] if self._joined else []
         return self._optimizers.hyperparameters() if self._optimizers else [], places
 
     def before_step(self) -> None:
+        self._outdated.stop()
+        if self._outdated.used:
+            self._say(
+                "outdated",
+                f"{current_line()}: The turn uses {self._outdated.used}, and this worker's is not the server's. Put it "
+                "in the model, as a buffer or in one nn.ModuleDict, and change it in place under `if run.is_server`: "
+                f"that reaches the workers. {OR_PARALLEL}",
+            )
         if self._outsiders is None:
             refuse_scaled(found := living(torch.amp.GradScaler, nn.Parameter))
             ours = self._model.index_of
@@ -133,6 +158,7 @@ class TurnWatch:
         self._in_turn = False
         uses = self._uses
         uses.stop()
+        self._outdated.stop()
         self._refuse(self._weights.look(whole=not self._joined), uses.used | uses.written)
         # In hogwild an edit in place reaches the server's weights.
         if (uses.used or uses.compiled) and not (self._shared and uses.written):
@@ -216,5 +242,6 @@ class TurnWatch:
     def close(self) -> None:
         self._in_turn = False
         self._uses.stop()
+        self._outdated.stop()
         self._gradients.unhook()
         self._recurrence.end_turn()

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, _pop_mode, _push_mode
 
 from paramserver.protocol.tensors.model import ModelTensors
 from paramserver.worker.experiment.script import current_line
+from paramserver.worker.watch.mode import BackgroundMode
 
 _NO_VALUES = frozenset(
     [
@@ -42,12 +42,28 @@ _VALUE_ATTRIBUTES = ("data", "T", "mT", "H", "mH", "real", "imag")
 _OPERATORS_THAT_WRITE = ("__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__")
 
 
-class Uses(TorchFunctionMode):
+def reads_values(func: Any) -> bool:
+    name = getattr(func, "__name__", "")
+    if name in ("__get__", "__set__"):
+        return getattr(func.__self__, "__name__", "") in _VALUE_ATTRIBUTES
+    return name not in _NO_VALUES
+
+
+def value_arguments(func: Any, args: Any, kwargs: Any) -> Any:
+    """`to` and `type_as` take only a dtype and a device from their other arguments."""
+    return args[:1] if getattr(func, "__name__", "") in ("to", "type_as") else (*args, *kwargs.values())
+
+
+def writes(func: Any) -> bool:
+    name = getattr(func, "__name__", "")
+    return name in _OPERATORS_THAT_WRITE or (name.endswith("_") and not name.endswith("__"))
+
+
+class Uses(BackgroundMode):
     def __init__(self, model: ModelTensors, before_use: Callable[[int], None]) -> None:
         super().__init__()
         self._model, self._before_use = model, before_use
         self._by_memory: dict[int, list[int]] | None = None
-        self._active = False
         self.used: dict[int, str] = {}
         """By tensor, the script's line that first used it."""
         self.written: dict[int, str] = {}
@@ -56,22 +72,8 @@ class Uses(TorchFunctionMode):
         """Whether compiled code, which hides its calls, used a parameter."""
 
     def start(self) -> None:
-        """Below the script's own modes, since it may call `run.step` inside a `with` that ends before the turn does."""
-        self.used, self.written, self.compiled, self._by_memory, self._active = {}, {}, False, None, True
-        modes = _get_current_function_mode_stack()
-        # Except that of set_default_device, which torch expects at the very bottom.
-        bottom = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
-        above = [_pop_mode() for mode in modes if mode is not bottom]
-        for mode in (self, *reversed(above)):
-            _push_mode(mode)
-
-    def stop(self) -> None:
-        if self._active:
-            self._active = False
-            modes = [_pop_mode() for _ in _get_current_function_mode_stack()]
-            for mode in reversed(modes):
-                if mode is not self:
-                    _push_mode(mode)
+        self.used, self.written, self.compiled, self._by_memory = {}, {}, False, None
+        super().start()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -79,22 +81,16 @@ class Uses(TorchFunctionMode):
             for argument in args:
                 if isinstance(argument, nn.Parameter):
                     self.compiled = True
-        elif self._active:
+        elif self.active and reads_values(func):
             self._see(func, args, kwargs)
         return func(*args, **kwargs)
 
     def _see(self, func: Any, args: Any, kwargs: Any) -> None:
-        name = getattr(func, "__name__", "")
-        if name in ("__get__", "__set__") and getattr(func.__self__, "__name__", "") not in _VALUE_ATTRIBUTES:
-            return
-        if name in _NO_VALUES:
-            return
-        # These take only a dtype and a device from their other arguments.
-        for index in self._reached(args[:1] if name in ("to", "type_as") else (*args, *kwargs.values())):
+        for index in self._reached(value_arguments(func, args, kwargs)):
             if index not in self.used:
                 self._before_use(index)
                 self.used[index] = current_line()
-        if self.used and (name in _OPERATORS_THAT_WRITE or (name.endswith("_") and not name.endswith("__"))):
+        if self.used and writes(func):
             for index in self._reached(args[:1]):
                 if index not in self.written:
                     self.written[index] = current_line()

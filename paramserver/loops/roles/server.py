@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Generator
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
@@ -71,7 +71,7 @@ class ServerRole(Role):
             undo.push(lambda kind, error, traceback: host.close(error))
             self._monitor, self.address = host.monitor, host.address
             self._reporter = host.record(self._directory.path, store.version, settings)
-            self._experiment = Experiment(store.model, host.listener, launch.argv if launch else None)
+            self._experiment = Experiment(store, host.listener, launch.argv if launch else None)
             host.listener.schedule.model_bytes = store.model.nbytes
             host.monitor.shapes = [(tuple(store.model[i].shape), store.model[i].dtype) for i in store.trained()]
             token = [f"--token={self.token}"] if self.token.startswith("-") else ["--token", self.token]
@@ -86,7 +86,10 @@ class ServerRole(Role):
         self._serving = Serving(store, host, self._rule, rules, self._experiment)
 
     def epochs(self, loop: int, total: int | None) -> Generator[int, None, None]:
-        return self._monitor.timed(self._tracker.epochs(loop, total), total)
+        with closing(self._monitor.timed(self._tracker.epochs(loop, total), total)) as epochs:
+            for epoch in epochs:
+                self._experiment.begin_epoch()
+                yield epoch
 
     def turns(self, position: Position, loop: Loop, *, stands_alone: bool) -> Generator[Turn, None, None]:
         open_loop = self._tracker.begin(position, loop)

@@ -112,8 +112,9 @@ class WorkerRole(Role):
         groups_before: dict[int, list[int]] = {}
         """For each epoch that added parameter groups, how many each optimizer had at its start."""
         with self._script_ends_with_run():
-            while (position := self._next_open(loop).position)[0] == loop:
-                _, epoch, call = position
+            while (opened := self._next_open(loop)).position[0] == loop:
+                _, epoch, call = opened.position
+                self._session.script_state.follow(opened.state.at_epoch_start)
                 if epoch == previous and call >= self._calls:
                     raise UsageError(
                         f"In epoch {epoch} the server's script makes {call + 1} calls of batches() or steps(), and "
