@@ -174,7 +174,9 @@ class State:
         if packages.is_importable(function):
             return
         for variable, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-            self._hold(Attributes(cell, ["cell_contents"]), variable, "{0}")
+            # From Python 3.14 a class's annotations are a function that holds its namespace, which is watched anyway.
+            if variable != "__classdict__":
+                self._hold(Attributes(cell, ["cell_contents"]), variable, "{0}")
         if function.__defaults__ or function.__kwdefaults__:
             self._hold(Attributes(function, ["__defaults__", "__kwdefaults__"]), function.__name__)
         self._hold(vars(function), function.__name__)
