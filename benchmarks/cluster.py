@@ -8,7 +8,7 @@ import sys
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from multiprocessing.process import BaseProcess
@@ -43,7 +43,7 @@ class Script:
     even_split: bool = False  # Each worker reads an equal part of every batch, whatever its speed.
 
 
-def _memory(pid: int | str = "self") -> dict[str, int]:
+def memory_of(pid: int | str = "self") -> dict[str, int]:
     """The kernel's figures, in bytes, less mapped code and data."""
     lines = [line.split() for line in Path(f"/proc/{pid}/status").read_text().splitlines() if line.endswith(" kB")]
     sizes = {name.rstrip(":"): 1024 * int(size) for name, size, _ in lines}
@@ -126,7 +126,7 @@ class Cluster(ABC):
         status = self.status()
         self.inspected = {"codec": status["compress"]}
         if workers := status["workers"]:
-            peaks = [_memory(member.pid)["peak"] for worker in self.workers.values() for member in family(worker)]
+            peaks = [memory_of(member.pid)["peak"] for worker in self.workers.values() for member in family(worker)]
             self.inspected |= {"worker_bytes": max(peaks, default=0), "shares": [each["share"] for each in workers]}
         if self.settings.get("mode") == "async":
             self.inspected["staleness"] = mean(each["staleness_mean"] for each in workers)
@@ -163,13 +163,13 @@ class Parallel(Cluster):
         return recorded
 
     def loop(self) -> dict[str, Any]:
-        baseline = _memory()["now"]
+        baseline = memory_of()["now"]
         model, optimizer = self.job.build()
         recorder = Recorder(self.job, model, self.launch)
         with self.script.probe() as probed:
             for step in self.job.loop(paramserver.parallel(model), optimizer, self.job.batches()):
                 recorder.mark(step)
-        peak = _memory()["peak"] - baseline
+        peak = memory_of()["peak"] - baseline
         self.hold()
         return recorder.finish(server_bytes=peak, **probed)
 
@@ -194,7 +194,7 @@ class Join(Cluster):
 
     def _serve(self) -> dict[str, Any]:
         loaders = self._loaders(0)
-        baseline = _memory()["now"]
+        baseline = memory_of()["now"]
         model, optimizer = self.job.build()
         recorder = Recorder(self.job, model, self.launch)
         schedule = self.job.schedule(optimizer, lambda steps: recorder.mark(steps, run.version), recorder.rewind)
@@ -205,7 +205,7 @@ class Join(Cluster):
                     pass
                 if epoch == len(loaders) - 1:
                     self.hold()
-        return recorder.finish(server_bytes=_memory()["peak"] - baseline)
+        return recorder.finish(server_bytes=memory_of()["peak"] - baseline)
 
     def _work(self, machine: int) -> Figures:
         loaders = self._loaders(machine)
@@ -214,6 +214,8 @@ class Join(Cluster):
         schedule = self.job.schedule(optimizer)
         with (
             self.script.probe() as probed,
+            # That is how a worker's script ends with its run.
+            suppress(SystemExit),
             paramserver.join(model, optimizer, step_scheduler=schedule, **settings) as run,
         ):
             for epoch in run.epochs(len(loaders)):

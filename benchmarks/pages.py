@@ -27,7 +27,7 @@ PAGES: dict[str, dict[str, list[Section]]] = {
     "docs/monitoring.md": {"show": [sections.show], "cost": [sections.watching]},
     "docs/scaling.md": {
         "time": [scaling.server, scaling.prediction],
-        "memory": [scaling.memory],
+        "memory": [scaling.memory, scaling.many_samples],
         "rest": [scaling.sparse, scaling.core, scaling.soak],
     },
 }

@@ -109,6 +109,16 @@ def memory(read: Reader) -> str:
     return table(["With Adam", "The model", "The server's peak", "In model copies", "A worker's peak"], rows)
 
 
+def many_samples(read: Reader) -> str:
+    if not (run := read("many-samples", "join")):
+        return ""
+    return (
+        f"With `join` and a shuffled epoch of {run['samples']:,} samples, the server's whole process peaks at "
+        f"{size(run['server_bytes'])}. Their order takes {size(run['order_bytes'])} on disk, once, and each checkpoint "
+        f"of a tiny model {size(run['checkpoint_bytes'])}."
+    )
+
+
 def sparse(read: Reader) -> str:
     rows = [
         [f"{count:,}", time(run), size(run["received"] / 2), size(run["sent"] / 2)]

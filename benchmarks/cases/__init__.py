@@ -52,5 +52,6 @@ FURTHER = {
     "show": Case(show.long_runs, 90),
     "watching": Case(watching.watching, 70),
     "gigabyte": Case(server.gigabyte, 120),
+    "many-samples": Case(server.many_samples, 30),
     "soak": Case(soak.churn, 2400),
 }

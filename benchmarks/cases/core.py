@@ -36,6 +36,8 @@ def seconds_a_step(policy: type[Policy], workers: int) -> float:
                 lease = instruction.lease
                 events += [ev.Delivered(lease.worker, lease.id), ev.Started(lease.worker, lease.id)]
                 pushes.append(ev.Pushed(lease.worker, lease.id, 1.0, speeds[lease.worker] * lease.task.size))
+            elif isinstance(instruction, ev.AwaitLink):
+                events.append(ev.LinkFree(instruction.worker))
             elif isinstance(instruction, ev.Update):
                 events.append(ev.Tick())
     assert core.policy is None, "the loop did not finish"

@@ -1,15 +1,22 @@
 """What the server spends as machines are added: bytes, processor time and memory."""
 
+import signal
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import psutil
+import torch
+from torch.utils.data import DataLoader
 
+import paramserver
 from benchmarks import models
 from benchmarks.bench import Bench, Failed
 from benchmarks.cases.exact import paced_job
-from benchmarks.cluster import Script, train
+from benchmarks.cluster import Script, free_port, memory_of, train
 from benchmarks.job import UNLIMITED, Job
+from benchmarks.launch import launch
 from benchmarks.results import Figures
 from benchmarks.workloads import SHORT_REFERENCE, adam, short_loss
 from paramserver.protocol.transport.transfers import CHUNK
@@ -49,6 +56,35 @@ def memory(bench: Bench) -> None:
         workload = replace(SHORT_REFERENCE, model=partial(models.mlp, bench.size(3940, 256)), batch_size=4 * machines)
         job = Job(workload, 7, 4, machines, 1000, burst=LARGE_BURST)
         bench.measure({f"parallel-{machines}": partial(_with_size, job, Script(off=("TRUE_COST",)))})
+
+
+def _many_samples(samples: int) -> Figures:
+    address = f"127.0.0.1:{free_port()}"
+
+    def script(**settings: object) -> None:
+        model = torch.nn.Linear(1, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        optimizer.register_step_post_hook(lambda *_: run.version < 20 or signal.raise_signal(signal.SIGINT))
+        with paramserver.join(model, optimizer, token="benchmark", **settings) as run:
+            for indices in run.batches(DataLoader(range(samples), 256, shuffle=True)):
+                (loss := model(indices[:, None] / samples).square().mean()).backward()
+                run.step(loss)
+
+    def serve() -> Figures:
+        with suppress(KeyboardInterrupt):
+            script(role="server", bind=address, page="off", run_dir="run")
+        (order,) = Path("run").glob("order-*")
+        sizes = {"order_bytes": order.stat().st_size, "checkpoint_bytes": Path("run/checkpoint.pt").stat().st_size}
+        return {"samples": samples, "server_bytes": memory_of()["peak"], **sizes}
+
+    with launch() as started:
+        started.start("worker", 0, partial(script, role="worker", server=address))
+        return started.result(started.start("server", 0, serve))
+
+
+def many_samples(bench: Bench) -> None:
+    """A shuffled epoch, which is stopped after a few updates so that it writes a checkpoint."""
+    bench.measure({"join": partial(_many_samples, bench.size(100_000_000, 2_000_000))})
 
 
 def gigabyte(bench: Bench) -> None:
