@@ -15,6 +15,9 @@ PATIENCE_SECONDS = 1200
 _FOR_TORCH = ("sympy", "networkx", "jinja2", "fsspec", "typing_extensions", "setuptools")
 """Named here, since pip on Linux would take torch's own list to include CUDA."""
 
+_RUNTIMES = "ucrtbase,msvcp140,vcruntime140,vcruntime140_1"
+"""Microsoft's. With Wine's own NumPy aborts, and torch crashes on any exception in backward."""
+
 
 def _program(name: str) -> str:
     # Debian keeps these off the PATH.
@@ -39,8 +42,8 @@ class Wine:
             "WINEPREFIX": str(home / "prefix"),
             "WINEDEBUG": "-all",
             "WINEPATH": ";".join(_windows_path(home / "python" / part) for part in ("", "Library/bin")),
-            # NumPy aborts with Wine's own C runtime, and OpenMP when it asks Wine about the processors.
-            "WINEDLLOVERRIDES": "mscoree,mshtml=;ucrtbase=n,b;winedbg.exe,winemenubuilder.exe=d",
+            "WINEDLLOVERRIDES": f"mscoree,mshtml=;{_RUNTIMES}=n,b;winedbg.exe,winemenubuilder.exe=d",
+            # OpenMP aborts when it asks Wine about the processors.
             "KMP_AFFINITY": "disabled",
             "OMP_NUM_THREADS": "1",
             "PYTHONUNBUFFERED": "1",

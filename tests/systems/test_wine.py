@@ -40,7 +40,9 @@ def test_the_demo_command(wine):
 
 
 def test_the_test_command(wine):
-    print(output_of(wine.script("test.cmd", "-q", "--tb=short")))
+    print(output := output_of(wine.script("test.cmd", "-q", "--tb=short")))
+    # Wine can give status 0 for a process that was killed.
+    assert re.search(r"(?m)^\d+ passed", output)
 
 
 @servers
