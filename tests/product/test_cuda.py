@@ -18,6 +18,7 @@ from paramserver.server.compression import Compression, Conditions
 from paramserver.settings import Settings
 from tests import cases
 from tests.cases import Case, Large, assert_matches_reference
+from tests.systems import jobs
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
@@ -113,6 +114,18 @@ MIXES = [
 def test_gpus_and_cpus_in_one_run_match_plain_pytorch(lab, case, devices):
     train(lab, case, devices)
     assert_matches_reference(lab, case)
+
+
+@pytest.mark.parametrize(
+    "device", [pytest.param("cuda", marks=needs_gpu), pytest.param("cpu", marks=pytest.mark.slow, id="no-gpu")]
+)
+def test_a_bare_worker_computes_on_its_own_device(lab, device):
+    *options, script = jobs.parallel_script(lab)
+    server = lab.parallel_server(script, options=["--min-workers", 2, *options])
+    workers = [lab.bare_worker(server, ["--device", each]) for each in (device, "cpu")]
+    for process in (server, *workers):
+        process.finish()
+    jobs.assert_spread_and_exact(lab, workers=2)
 
 
 @pytest.mark.parametrize("devices", MIXES)
