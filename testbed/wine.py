@@ -59,6 +59,9 @@ class Wine:
         self._quietly(self._server, "--persistent")
         self._quietly(self._wine, "wineboot")
         self._quietly(self._wine, "winecfg", "-v", "win10")
+        # Wine's does nothing, and a test would take it for the real one.
+        for stub in (home / "prefix").glob("drive_c/windows/*/WindowsPowerShell/*/powershell.exe"):
+            stub.unlink()
 
     def _download(self, python: str, torch: str) -> None:
         for_windows = ["--only-binary", ":all:", "--platform", "win_amd64", "--python-version", python]

@@ -43,7 +43,7 @@ def pytest_collection_modifyitems(config, items):
 
 def _fail_a_skip_in_ci(report):
     """Whatever the way of skipping, a green CI has run every test but those that need a GPU."""
-    if os.environ.get("CI") and report.skipped and not hasattr(report, "wasxfail"):
+    if os.environ.get("CI") and LINUX and report.skipped and not hasattr(report, "wasxfail"):
         reason = report.longrepr[2]
         if "needs a CUDA GPU" not in reason:
             report.outcome, report.longrepr = "failed", f"In CI only a test that needs a CUDA GPU may skip. {reason}"

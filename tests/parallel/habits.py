@@ -4,6 +4,7 @@ import contextlib
 import copy
 import ctypes
 import math
+import os
 import random
 
 import torch
@@ -140,7 +141,8 @@ def an_extension_that_holds_the_interpreter(parallel):
     for number, (x, y) in enumerate(batches()):
         loss = F.cross_entropy(model(x), y)
         # Longer than a peer may be silent.
-        ctypes.PyDLL(None).usleep(800_000 * (number == 1))
+        if number == 1:
+            ctypes.PyDLL("kernel32").Sleep(800) if os.name == "nt" else ctypes.PyDLL(None).usleep(800_000)
         step(optimizer, loss)
     return model.state_dict()
 

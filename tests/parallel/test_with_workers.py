@@ -1,13 +1,14 @@
 """The cases with real worker processes. Many go through one run, since starting processes is most of the cost."""
 
 import json
+import os
 
 import pytest
 
 from tests.harness import ROOT
 
 SCRIPT = ROOT / "tests/parallel/run_cases.py"
-ENVIRONMENT = {"PYTHONPATH": ROOT}
+ENVIRONMENT = {"PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))}
 PATIENCE = 600
 pytestmark = pytest.mark.timeout(PATIENCE + 60)
 

@@ -1,6 +1,7 @@
 """A transfer delivers only the bytes that were sent, within its credit."""
 
 import contextlib
+import sys
 from collections import deque
 
 import pytest
@@ -87,6 +88,7 @@ def test_a_bucket_goes_as_far_as_it_is_filled_and_may_be_aborted(large):
     assert torch.equal(content(arrived), sent) and not link.server.incoming
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux shares memory")
 def test_shared_memory_is_not_written_again_while_any_tensor_of_it_lives():
     link, pool = Wire(), Pool()
     link.worker.shares_memory = link.server.shares_memory = True
