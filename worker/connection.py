@@ -44,7 +44,7 @@ class Mailboxes:
     """All that passes between the script's thread and the I/O thread."""
 
     def __init__(self) -> None:
-        self.inbox: queue.SimpleQueue[Received | BaseException] = queue.SimpleQueue()
+        self.inbox: queue.Queue[Received | BaseException] = queue.Queue()
         self.outbox: Mailbox[Order | None] = Mailbox()
         self.goodbye = Goodbye()
         self.leave_at = float("inf")

@@ -127,7 +127,7 @@ class Finder:
         """What is wrong with each address that was announced. It ends at the first with nothing wrong."""
         troubles: dict[Address, str | None] = {}
         trials: dict[Address, threading.Thread] = {}
-        names: queue.SimpleQueue[str] = queue.SimpleQueue()
+        names: queue.Queue[str] = queue.Queue()
 
         def heard(name: str, state_change: zeroconf.ServiceStateChange, **_: object) -> None:
             if state_change is not zeroconf.ServiceStateChange.Removed:

@@ -70,7 +70,8 @@ class Listener:
         self.schedule = LinkSchedule(self._tell)
         self.chains = Chains(self.schedule, self._tell)
         self.inquiries = Inquiries()
-        self._inbox: queue.SimpleQueue[tuple[Received, Incoming | None] | BaseException] = queue.SimpleQueue()
+        self._inbox: queue.Queue[tuple[Received, Incoming | None] | BaseException] = queue.Queue()
+        """No SimpleQueue, whose timeout becomes endless if a signal's handler runs past it."""
         self._keys, self._admission, self._largest = keys, admission, largest_bucket
         self._peers: dict[bytes, Connection] = {}
         self._silences: dict[bytes, Silences] = {}

@@ -10,6 +10,21 @@ from tests.harness import until
 from tests.relay import Relay
 from tests.server.scenes import Gated, Scene, SmallGated
 
+SLOW_HANDLER = """
+    import signal, time, torch, paramserver
+
+    model = torch.nn.Linear(1, 1)
+    run = paramserver.join(model, torch.optim.SGD(model.parameters(), 1))
+    signal.signal(signal.SIGALRM, lambda *_: time.sleep(0.5))
+    signal.setitimer(signal.ITIMER_REAL, 0.1)
+    assert run._role._host.listener.receive(0.3) is None
+"""
+
+
+def test_a_wait_ends_though_a_signals_handler_outlasts_it(lab):
+    lab.server(lab.script(SLOW_HANDLER)).finish()
+
+
 SCRIPT = """
     import ctypes, os, time, torch, paramserver
     from paramserver.protocol.transport import sockets
