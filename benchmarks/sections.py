@@ -55,6 +55,7 @@ def _exact_rows(read: Reader, comparisons: list[Comparison]) -> list[list[str]]:
         if read(*places[0]):
             ours, ddp, alone = all_three = [read(*place) for place in places]
             losses = " / ".join(f"{each['score']:.4f}" if each else "-" for each in all_three)
+            label += "" if any(ours.get("shares", [1])) else "; the worker is left idle"
             rows.append([label, time(ours), time(ddp), ratio(ours, ddp), time(alone), losses])
     return rows
 
@@ -63,7 +64,8 @@ def exact(read: Reader) -> str:
     rows = _exact_rows(read, list(EXACT.values()))
     note = (
         "The last column is the test loss of the three after the same steps. It differs by rounding alone, except in "
-        "ResNet-18, whose BatchNorm sees each share."
+        "ResNet-18, whose BatchNorm sees each share. Where a worker is left idle, the link is too slow for it to help: "
+        "paramserver then runs at one machine's speed, and DDP below it."
     )
     return section("## Exact training", table([*_EXACT_HEADINGS, "Loss"], rows), note, needs=rows)
 
@@ -242,12 +244,12 @@ def accuracy(read: Reader) -> str:
 
 def headline(read: Reader) -> str:
     """The README's. It repeats rows of the benchmarks' page, from the same results."""
-    chosen = [EXACT[name] for name in ("paced-4", "paced-8", "uneven", "resnet", "finetune", "100mbit")]
+    chosen = [EXACT[name] for name in ("paced-4", "paced-8", "short", "uneven", "resnet", "finetune", "100mbit")]
     text = [table(_EXACT_HEADINGS, [row[:-1] for row in _exact_rows(read, chosen)])]
     if text[0]:
         text.append(
             "That is exact training, on the same machines for both. All are simulated on one computer, and in the "
-            "paced rows a sleep of 1 s stands in for each machine's computing, on 200 Mbit."
+            "paced rows a sleep of C = 1 s stands in for each machine's computing, on 200 Mbit."
         )
     if best := fastest_hook(read):
         ours, hook = read("compressed", "parallel"), read("compressed", best)
