@@ -15,6 +15,12 @@ class _Residual(NamedTuple):
 
     mean: Tensor
     weight: float
+    usual: float
+    """The weight of the pushes that it built up in."""
+
+
+_MOST_AMPLIFIED = 2
+"""A push of little weight may be a whole update, as at an epoch's end. It carries only a part of the residual."""
 
 
 class Residuals:
@@ -44,14 +50,18 @@ class Residuals:
             if weight == 0:  # The server will give this push no say, so it must not carry the residual away.
                 encoded[index] = encode(self.spec, tensor, {})
                 continue
+            part = 1.0
             if (kept := self._kept.get(index)) is not None:
-                tensor.add_(kept.mean, alpha=kept.weight / weight)
+                part = min(1.0, _MOST_AMPLIFIED * weight / kept.usual)
+                tensor.add_(kept.mean, alpha=part * kept.weight / weight)
             encoded[index] = encode(self.spec, tensor, self._memories[index])
             if encoded[index].form == WHOLE:
-                pending[index] = None
-            else:
-                pending[index] = _Residual(tensor, weight)
-                unsettled.append((tensor, encoded[index]))
+                pending[index] = kept._replace(weight=(1 - part) * kept.weight) if kept and part < 1 else None
+                continue
+            if kept and part < 1:
+                tensor = tensor.add(kept.mean, alpha=(1 - part) * kept.weight / weight)
+            pending[index] = _Residual(tensor, weight, kept.usual if kept and part < 1 else weight)
+            unsettled.append((tensor, encoded[index]))
         self._pending, self._unsettled = pending, unsettled
         return encoded
 

@@ -5,6 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from paramserver.protocol.codecs import coding
 from paramserver.protocol.codecs.coding import add_to, decode
 from paramserver.protocol.codecs.feedback import Mirror, Residuals
 from tests.protocol.test_codecs import FLOATS, SPECS, bits, every_spec, noise, relative_error
@@ -22,9 +23,10 @@ def drain(residuals, dtype):
     residuals.spec = "int8"
     owed = [torch.zeros(shape, dtype=torch.float64) for shape in SHAPES]
     for _ in range(4):
-        encoded = residuals.encode({index: torch.zeros(shape, dtype=dtype) for index, shape in enumerate(SHAPES)}, 1)
+        # With about the weight of the heaviest push, since a much lighter one carries only a part.
+        encoded = residuals.encode({index: torch.zeros(shape, dtype=dtype) for index, shape in enumerate(SHAPES)}, 32)
         for index, total in enumerate(owed):
-            total += received(encoded, index, dtype)
+            total += 32 * received(encoded, index, dtype)
         residuals.accept()
     return owed
 
@@ -121,3 +123,19 @@ def test_the_mirror_catches_up_with_weights_that_stand_still(spec):
     mirror.settle()
     assert relative_error(mirror.tensors[0], weights.detach()) < 0.02
     assert not start.any()
+
+
+def test_small_pushes_do_not_amplify_the_residual_and_none_of_it_is_lost():
+    torch.manual_seed(0)
+    residuals, first = Residuals("int4"), torch.randn(64, 64)
+
+    def push(tensor, weight):
+        (encoded,) = residuals.encode({0: tensor.clone()}, weight).values()
+        residuals.accept()
+        return coding.decode(encoded, first.shape, first.dtype)
+
+    owed = first - push(first, 6400)
+    small = [push(torch.zeros_like(first), 128) for _ in range(2)]
+    assert all(each.norm() < 2.2 * owed.norm() for each in small)
+    later = [push(torch.zeros_like(first), 6400) for _ in range(3)]
+    assert (sum(small) / 50 + sum(later) - owed).norm() < 0.01 * owed.norm()
