@@ -40,7 +40,7 @@ class SampleCheck:
     """One loop's samples on the server. They are loaded once a worker has sent its own."""
 
     def __init__(self, data: Any, keys: list[Any], random_parts: set[str]) -> None:
-        self._data, self._requests, self._random = data, samples.requests_for(keys), random_parts
+        self._data, self._requests, self.random_parts = data, samples.requests_for(keys), random_parts
         self._ours: list[Summaries] = []
         self._reloaded: dict[tuple[int, bool], set[str]] = {}
 
@@ -55,9 +55,9 @@ class SampleCheck:
                     differing[part].append(at)
         doubtful = None
         for part, (at, *more) in differing.items():
-            if part not in self._random:
-                self._random |= self._varying(at, reseeded=False)
-            if part in self._random:
+            if part not in self.random_parts:
+                self.random_parts |= self._varying(at, reseeded=False)
+            if part in self.random_parts:
                 continue
             ours_part = self._ours[at][part]
             text = (
@@ -83,10 +83,6 @@ class SampleCheck:
                 part for part in first for each in again if not summaries.same(first[part], each.get(part))
             }
         return self._reloaded[at, reseeded]
-
-    @property
-    def random_parts(self) -> set[str]:
-        return self._random
 
     @property
     def unreadable(self) -> bool:

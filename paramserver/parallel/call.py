@@ -22,8 +22,9 @@ from paramserver.parallel.held import Held
 from paramserver.parallel.joining import Share
 from paramserver.parallel.options import Options
 from paramserver.parallel.report import Report
-from paramserver.parallel.tolerance import Tolerance, close, is_finite
+from paramserver.parallel.tolerance import Tolerance, close
 from paramserver.protocol.errors import Error, ProtocolError
+from paramserver.protocol.tensors import numerics
 from paramserver.protocol.tensors.bundle import Bundle
 from paramserver.worker.shares import graphs, randomness
 from paramserver.worker.shares.answers import Answer, Seeds
@@ -157,7 +158,11 @@ class Call:
             buffers = machine.buffers()
             merged = merging.merge(buffers, shares, self._verdict.buffers, self._tolerance)
             self._restored = held.keys_of([buffers[name] for name in merged])
-        if finite and not all(map(is_finite, merged.values())) and all(map(is_finite, machine.buffers().values())):
+        if (
+            finite
+            and not all(map(numerics.finite, merged.values()))
+            and all(map(numerics.finite, machine.buffers().values()))
+        ):
             raise joining.NotFinite("a buffer was not finite")
         if not (gradients and self._connect(parts[live:], shares[live:], order)):
             self.free()
@@ -311,7 +316,7 @@ class Call:
                 ]
             except ProtocolError as error:
                 faults[worker], sound = str(error), False
-        if sound and all(is_finite(gradient) for _, gradient in found):
+        if sound and all(numerics.finite(gradient) for _, gradient in found):
             total.add_all([*((by_key[key], gradient) for key, gradient in pushes.sums.items()), *found])
         else:
             missing = {worker: set() for worker in self._asked}
@@ -353,7 +358,7 @@ class Call:
         if same and part.repeats:
             slack = 10 * self._tolerance.values
             pairs = ((_excerpt(computed.tensors[index]), excerpt) for index, excerpt in part.excerpts.items())
-            same = all(close(now, then, slack, slack) for now, then in pairs if is_finite(then))
+            same = all(close(now, then, slack, slack) for now, then in pairs if numerics.finite(then))
         if not same:
             raise Error(
                 "Backward had to compute a share of a parallel call again, and a tensor that the call used has been "

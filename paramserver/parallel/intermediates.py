@@ -5,7 +5,8 @@ way, but the hidden state's own would lack whatever flows through the logits. So
 """
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from graphlib import TopologicalSorter
 from typing import Any
 
 import torch
@@ -24,13 +25,6 @@ def _differentiable(output: Any) -> list[Tensor]:
     return [each for part in (trees.children(output, fields=True) or {}).values() for each in _differentiable(part)]
 
 
-def _replaced(output: Any, replace: Callable[[], Tensor]) -> Any:
-    if isinstance(output, Tensor):
-        return replace() if output.requires_grad else output
-    parts = trees.children(output, fields=True)
-    return trees.rebuilt(output, [_replaced(part, replace) for part in parts.values()]) if parts else output
-
-
 def sources(output: Any) -> Sources:
     """Of a whole batch's output. Empty if no output leads to another."""
     tensors, found = _differentiable(output), []
@@ -46,14 +40,12 @@ def guarded(output: Any, learned: Sources) -> Any:
     if not learned or len(tensors := _differentiable(output)) != len(learned):
         return output
     made: dict[int, Tensor] = {}
-    waiting = list(range(len(tensors)))
-    while waiting:
-        for at in [at for at in waiting if all(source in made for source in learned[at])]:
-            waiting.remove(at)
-            if id(tensor := tensors[at]) not in (same := {id(tensors[each]): made[each] for each in made}):
-                same[id(tensor)] = _Guard.apply(tensor, *map(made.get, learned[at])) if learned[at] else tensor
-            made[at] = same[id(tensor)]
-    return _replaced(output, (made[at] for at in range(len(tensors))).__next__)
+    """By the id of the joined tensor, so that one which is returned twice stays one."""
+    for at in TopologicalSorter(dict(enumerate(learned))).static_order():
+        if id(tensor := tensors[at]) not in made:
+            before = [made[id(tensors[source])] for source in learned[at]]
+            made[id(tensor)] = _Guard.apply(tensor, *before) if before else tensor
+    return trees.mapped(output, lambda leaf: made.get(id(leaf), leaf))
 
 
 def _hooks(tensor: Tensor) -> Any:

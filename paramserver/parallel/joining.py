@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paramserver.parallel.tolerance import Tolerance, close, is_finite, norm
+from paramserver.parallel.tolerance import Tolerance, close, norm
+from paramserver.protocol.tensors import numerics
 from paramserver.worker.shares import keeping, trees
 from paramserver.worker.shares.answers import Answer, Node
 from paramserver.worker.shares.doubt import Doubt
@@ -250,7 +251,7 @@ def learn(template: Any, whole: Share, shares: Sequence[Share], tolerance: Toler
 
 def _fitting(path: Path, leaf: _Leaf, node: Node, whole: Share, tolerance: Tolerance) -> list[Rule]:
     expected = _tensor(node, whole.tensors)
-    if expected.isnan().any() or (leaf.is_scalar and not is_finite(expected)):
+    if expected.isnan().any() or (leaf.is_scalar and not numerics.finite(expected)):
         raise NotFinite(f"{name_of(path)} was not finite")
     # A mean near zero is a difference of larger numbers, and has their rounding errors.
     slack = tolerance.values * max(map(norm, leaf.values)) if leaf.is_scalar else 0.0
@@ -317,8 +318,8 @@ class _Joining(NamedTuple):
             # An infinity in the server's own entries is the target's doing, as in masked logits.
             if (
                 finite
-                and not is_finite(joined)
-                and (leaf.is_scalar or joined.isnan().any() or is_finite(leaf.values[0]))
+                and not numerics.finite(joined)
+                and (leaf.is_scalar or joined.isnan().any() or numerics.finite(leaf.values[0]))
             ):
                 raise NotFinite(f"{name_of(path)} was not finite")
             if joined.requires_grad and (twin := earlier.setdefault(id(template), joined)) is not joined:
@@ -380,6 +381,4 @@ def _item(like: Any, node: Node, tensors: Sequence[Tensor]) -> Any:
 
 def detached(output: Any) -> Any:
     """The same containers, without the graph."""
-    if isinstance(output, Tensor):
-        return output.detach()
-    return trees.rebuilt(output, [detached(part) for part in parts]) if (parts := _parts(output)) else output
+    return trees.mapped(output, lambda leaf: leaf.detach() if isinstance(leaf, Tensor) else leaf)

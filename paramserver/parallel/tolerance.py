@@ -61,11 +61,3 @@ def close(found: Tensor, expected: Tensor, relative: float, absolute: float = 0.
 def sketches_agree(found: Sequence[float], expected: Sequence[float], relative: float, absolute: float = 0.0) -> bool:
     wide = [torch.tensor(each, dtype=torch.float64, device="cpu") for each in (found, expected)]
     return close(wide[0], wide[1], relative, absolute)
-
-
-def is_finite(tensor: Tensor) -> bool:
-    if not (tensor.is_floating_point() or tensor.is_complex()):
-        return True
-    values = tensor.detach() if tensor.layout == torch.strided else tensor._values()
-    # The sum is the quick test. It can overflow where no element does.
-    return bool(values.sum().isfinite()) or bool(values.isfinite().all())

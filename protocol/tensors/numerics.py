@@ -14,8 +14,7 @@ def digest(tensor: Tensor) -> bytes:
 
 
 def finite(tensor: Tensor) -> bool:
-    if tensor.is_sparse:
-        tensor = tensor._values()
+    tensor = tensor._values() if tensor.is_sparse else tensor.detach()
     if not (tensor.is_floating_point() or tensor.is_complex()):
         return True
     if tensor.itemsize == 1:

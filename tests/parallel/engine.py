@@ -7,7 +7,7 @@ import torch
 from paramserver.parallel import target as targets
 from paramserver.parallel.engine import Engine, Plan, Pushes, RemoteCall, Unanswered
 from paramserver.parallel.options import Options
-from paramserver.parallel.tolerance import is_finite
+from paramserver.protocol.tensors import numerics
 from paramserver.protocol.tensors.bundle import Bundle
 from paramserver.worker.executor import Executor
 
@@ -91,7 +91,7 @@ class Call(RemoteCall):
             reply = sent(as_a_worker(self.activations[number].backward, sent(bundle), emit))
             self.pushes.replies[number] = worker.tamper_gradients(reply, pushed)
             worker.backwards += 1
-            if not all(map(is_finite, pushed.values())):
+            if not all(map(numerics.finite, pushed.values())):
                 pushed, self.pushes.replies[number] = {}, Unanswered()
             if worker.fault == "backward":
                 pushed = dict(list(pushed.items())[: len(pushed) // 2])

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 
@@ -15,6 +15,12 @@ def children(value: Any, *, fields: bool = False) -> dict[Any, Any] | None:
     if fields and dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     return None
+
+
+def mapped(value: Any, function: Callable[[Any], Any]) -> Any:
+    """The same containers and dataclasses, around what `function` gives for each leaf."""
+    parts = children(value, fields=True)
+    return rebuilt(value, [mapped(part, function) for part in parts.values()]) if parts else function(value)
 
 
 def rebuilt(like: Any, values: Sequence[Any]) -> Any:
