@@ -84,10 +84,10 @@ def _answer(address: Address, timeout: float) -> PortState:
         return PortState.NO_ROUTE
     reply = b""
     with connection:
-        # Dialling an unused port of this machine can connect the socket to itself.
-        if connection.getsockname() == connection.getpeername():
-            return PortState.REFUSED
         try:
+            # Dialling an unused port of this machine can connect the socket to itself.
+            if connection.getsockname() == connection.getpeername():
+                return PortState.REFUSED
             connection.settimeout(timeout)
             connection.sendall(_GREETING)
             while len(reply) < 17 and (more := connection.recv(64)):
