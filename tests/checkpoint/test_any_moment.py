@@ -73,7 +73,7 @@ CHAOS = """
     def join(*arguments, **settings):
         run = paramserver.join(*arguments, **settings)
         # So that the workers, which may be a loop ahead, hear of whichever loop opens first.
-        while run.is_server and run._role._host.listener.connected() < 2:
+        while run.is_server and run._role._host.listener.connected() < 2 and not os.path.exists("workers-ended"):
             time.sleep(0.01)
         return run
 
@@ -93,6 +93,9 @@ def test_a_server_killed_at_random_points_ends_on_the_weights_of_plain_pytorch(l
             workers = [lab.worker(address, script, kind, -1, how) for _ in range(2)]
         until(lambda: not server.running or not all(each.running for each in workers), "an end")  # noqa: B023
         assert all(each.running or each.wait() == 0 for each in workers), [each.output for each in workers]
+        if not all(each.running for each in workers):
+            # A server that was stopped after its goodbye leaves the next one nobody to wait for.
+            (lab.folder / "workers-ended").touch()
         if server.wait() == 0:
             break
         assert server.wait() in (-signal.SIGKILL, 128 + getattr(signal, how)), server.output
