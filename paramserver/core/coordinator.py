@@ -14,6 +14,7 @@ from paramserver.core import events as ev
 from paramserver.core.deadlines import Deadlines, Stalls
 from paramserver.core.failures import FailureTracker
 from paramserver.core.policies.base import Policy
+from paramserver.core.resting import NOISE
 from paramserver.core.roster import Member, Roster
 from paramserver.core.speed import Speed
 from paramserver.core.work import Failure, Kind, Lease, Rules
@@ -146,6 +147,9 @@ class Coordinator:
         speed, latest = member.speed, self._deadlines.latest
         overhead = max(0.0, now - lease.granted_at - busy)
         delay = 0.0 if lease.delivered_at is None else max(0.0, now - lease.delivered_at - busy)
+        # `transfer` is estimated from downloads. An uplink may be slower than sharing the server's link explains.
+        if member.remote and lease.uploading and now - lease.since > len(self.roster) * transfer + NOISE:
+            transfer = transfer / 2 + now - lease.since
         # A first download also brings what never changes, or all that was missed.
         slowed = lease.slowed and speed.measurements and not member.on_trial
         if samples:

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Callable
 
 from paramserver.checkpoint.order import Order
 from paramserver.core import events as ev
@@ -13,6 +14,7 @@ from paramserver.monitor import unused
 from paramserver.monitor.formatting import duration
 from paramserver.protocol.errors import Error, WorkersMisuse
 from paramserver.protocol.text import printable
+from paramserver.server.connection import Connection
 
 log = logging.getLogger("paramserver")
 
@@ -22,8 +24,11 @@ _MOST_NAMED = 8
 class Notices:
     """For one loop."""
 
-    def __init__(self, host: Host, roster: Roster, order: Order, timeout: float) -> None:
+    def __init__(
+        self, host: Host, roster: Roster, order: Order, timeout: float, step_bytes: Callable[[Connection], float]
+    ) -> None:
         self._host, self._roster, self._order, self._timeout = host, roster, order, timeout
+        self._step_bytes = step_bytes
 
     def give(self, notice: ev.Notice) -> None:
         host = self._host
@@ -31,7 +36,9 @@ class Notices:
             case ev.LeftOut(worker, per_sample, transfer, without):
                 peer = host.peers[worker]
                 if peer.rate and transfer > without:
-                    reason = unused.slow_link(transfer, peer.rate, without, host.compression)
+                    # The link's rate is that of its best recent download, which a slow upload does not show in.
+                    rate = min(peer.rate, self._step_bytes(peer) / transfer)
+                    reason = unused.slow_link(transfer, rate, without, host.compression)
                 else:
                     reason = unused.slow_machine(per_sample, transfer)
                 host.monitor.workers[worker].unused = reason

@@ -76,7 +76,7 @@ class Serving:
     def open(self, open_loop: OpenLoop, loop: Loop) -> None:
         store, position, source = self._store, open_loop.position, open_loop.source
         self._position, self._order, self.ledger = position, open_loop.order, open_loop.ledger
-        self._notices = Notices(self._host, self.core.roster, self._order, self._rules.timeout)
+        self._notices = Notices(self._host, self.core.roster, self._order, self._rules.timeout, self._step_bytes)
         self._metric_names = set(store.totals.sums)
         movable = self._rule.movable()
         self._dense &= movable
@@ -185,6 +185,9 @@ class Serving:
         if member.on_trial or not member.speed.measurements:
             down = min(down, up)
         return exchange_seconds(*peer.link_bytes(up, down), Links(1, peer.rate, peer.rate))
+
+    def _step_bytes(self, peer: Connection) -> float:
+        return sum(peer.link_bytes(self._push_bytes, peer.download_bytes))
 
     def _stage_part(self, peer: Connection, part: messages.Gradients, bucket: Bucket | None) -> None:
         try:

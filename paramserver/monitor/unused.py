@@ -1,5 +1,6 @@
 """Why a worker gets no share, and what would make it useful, under `join` and `parallel` alike."""
 
+from paramserver.monitor import formatting
 from paramserver.monitor.formatting import duration
 from paramserver.server.compression import Compression
 
@@ -9,8 +10,9 @@ NO_SHARE = "%s would not shorten the step, and gets no share: %s"
 def slow_link(seconds: float, rate: float, step: float, compression: Compression) -> str:
     remedy = "a faster link" if compression.scheme or compression.automatic else "--compress auto, a faster link"
     return (
-        f"weights and gradients take {duration(seconds)} on its {rate * 8e-6:.0f} Mbit/s link, and a whole step takes "
-        f"{duration(step)}. It would help with {remedy} or a batch {2 * seconds / step:.0f} times as large."
+        f"weights and gradients take {duration(seconds)} on its {formatting.rate(rate * 8e-6)} Mbit/s link, and a "
+        f"whole step takes {duration(step)}. It would help with {remedy} or a batch {2 * seconds / step:.0f} times as "
+        "large."
     )
 
 

@@ -182,6 +182,20 @@ def test_a_link_too_slow_to_help_costs_under_a_twentieth_of_one_machines_time(tr
     assert notice.worker == 1 and notice.transfer == 2 * transfer and notice.without == pytest.approx(0.1)
 
 
+@pytest.mark.parametrize("up", [0.12, 0.25, 2.5])
+def test_an_uplink_that_is_slow_from_the_first_step_is_noticed_though_downloads_are_quick(up):
+    network = Network(0.01, up)
+    assert sum(network.train(1000)) < 1.05 * 1000 * 0.1
+    (notice,) = network.given(ev.LeftOut)
+    assert notice.worker == 1 and notice.transfer == pytest.approx(0.01 + up)
+
+
+def test_an_upload_that_only_waited_for_the_other_workers_is_not_held_against_its_link():
+    network = Network(0.1, 0.3, per_sample=0.1)
+    network.train(10)
+    assert network.core.roster.members[1].speed.transfer == pytest.approx(0.2)
+
+
 @pytest.mark.parametrize("policy", [SyncPolicy, LocalPolicy])
 @pytest.mark.parametrize(("down", "up"), [(0.5, 0.5), (2.5, 2.5), (0.01, 2.5), (2.5, 0.01)])
 def test_a_link_that_turns_slow_costs_one_slow_step_and_is_used_again_when_it_recovers(policy, down, up):

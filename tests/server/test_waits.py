@@ -1,12 +1,14 @@
 """Every wait has an end or a voice, with real processes. The core's tests have each mode and kind of loop."""
 
+import time
 from contextlib import closing
+from pathlib import Path
 
 import torch
 
 from paramserver.server.silences import Silences
+from testbed.lan import FULL
 from tests.cases import assert_matches_reference
-from tests.harness import until
 from tests.relay import Relay
 from tests.server.scenes import Gated, Scene, SmallGated
 
@@ -135,26 +137,33 @@ def test_a_relay_that_drops_while_two_workers_hold_one_share_is_not_blamed_on_th
     assert_matches_reference(lab, OneShare)
 
 
-class Lingers(Gated):
-    def after_epoch(self, epoch):
-        """The run would be over before the slow link had delivered anything."""
-        if self.run:
-            peers = self.run._role._host.peers.values()
-            until(lambda: not any(peer.channel.outgoing for peer in peers), "the downloads")
+class Paced(Gated):
+    """Until the test has seen enough, steps are so long that a quick link helps and a slow upload ends in time."""
+
+    epochs, samples = 1, 1440
+
+    def backward(self, batch):
+        if self.run and not Path("seen").exists():
+            time.sleep(0.015 * len(batch[0]))
+        return super().backward(batch)
 
 
 def test_a_worker_whose_link_turns_slow_is_left_out_with_the_reason(lab, lan):
     hosts = lan(2).hosts
-    scene = Scene(lab, case=Lingers, hosts=hosts, first_gate=0)
+    scene = Scene(lab, case=Paced, hosts=hosts, first_gate=0)
     server = scene.start_server("--min-workers", 2)
     far = scene.worker(1, name="far")
-    near = lab.worker(scene.address, *Lingers.argv(), host=hosts[0])
+    near = lab.worker(scene.address, *Paced.argv(), host=hosts[0])
     scene.held(far)
     hosts[1].rate("2mbit")
     scene.open_gate()
-    server.wait_for(r'"far"\) would not shorten the step.* Mbit/s link.* --compress auto')
+    reason = server.wait_for(r'"far"\) would not shorten the step.* its ([\d.,]+) Mbit/s link.* --compress auto')
+    # Its first weights came before the change, so the mean over both ways is up to twice the new rate.
+    assert float(reason[1].replace(",", "")) < 6
+    hosts[1].rate(FULL)
+    (lab.folder / "seen").touch()
     scene.finish(near, far)
-    assert_matches_reference(lab, Lingers)
+    assert_matches_reference(lab, Paced)
 
 
 LARGE = """
