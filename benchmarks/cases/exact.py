@@ -76,8 +76,8 @@ def slow_links(bench: Bench) -> None:
 
 
 def _real(bench: Bench, workload: Workload) -> None:
-    """Two machines on 1 Gbit, so that each has a core."""
-    job = Job(workload, *bench.size((14, 8), (4, 2)), mbit=1000)
+    """Two machines on 1 Gbit, so that each has a core. The timed steps come after the server has timed itself alone."""
+    job = Job(workload, *bench.size((30, 18), (4, 2)), mbit=1000)
     bench.measure(
         {
             "parallel": partial(train, job),

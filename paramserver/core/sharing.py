@@ -26,6 +26,12 @@ SHORTEST_REST = 5.0
 FREE_TRIAL = 0.3
 """Seconds that timing the server alone may lose at any point."""
 
+DOUBTFUL = 1.5
+"""A predicted speedup below this is timed at once, which loses at most four steps.
+
+Transfers slow the server's own computing, so its share's speed makes one machine look slower than it is.
+"""
+
 TIMED_CALLS = 6
 WORTH_SPREADING = 1.02
 
@@ -117,8 +123,10 @@ class Sharing:
         if not (spread or self.alone_is_quicker):
             return True
         spread = spread or min(self._periods[True])
-        loss = abs((alone or self._alone_by_model(spread)) - spread) * samples * (TIMED_CALLS + 1)
-        if (not alone and loss <= FREE_TRIAL) or now - self._switched_at >= max(SHORTEST_REST, RETRY_AFTER * loss):
+        expected = alone or self._alone_by_model(spread)
+        loss = abs(expected - spread) * samples * (TIMED_CALLS + 1)
+        at_once = not alone and (loss <= FREE_TRIAL or expected < DOUBTFUL * spread)
+        if at_once or now - self._switched_at >= max(SHORTEST_REST, RETRY_AFTER * loss):
             self._periods[self.alone_is_quicker].clear()
             self._trial = TIMED_CALLS + 2
             return self.alone_is_quicker

@@ -10,10 +10,13 @@ from paramserver.core.splitting import SERVER, Cost, Split, even_split
 
 
 class Machines:
-    def __init__(self, workers, server=0.01, samples=100, fixed=0.0, unseen=0.0):
-        """`workers` gives each one's seconds a sample and for transfers. `unseen` is added to a step that spreads."""
+    def __init__(self, workers, server=0.01, samples=100, fixed=0.0, unseen=0.0, slowdown=1.0):
+        """`workers` gives each one's seconds a sample and for transfers.
+
+        `unseen` is added to a step that spreads, and `slowdown` multiplies the computing in it.
+        """
         self.costs, self.samples = {SERVER: (server, 0.0), **dict(enumerate(workers))}, samples
-        self.fixed, self.unseen = fixed, unseen
+        self.fixed, self.unseen, self.slowdown = fixed, unseen, slowdown
         self.sharing, self.now = Sharing(), 0.0
 
     def train(self, steps, *, ready=True):
@@ -24,6 +27,7 @@ class Machines:
             times = []
             for machine, size in {SERVER: split.own, **split.workers}.items():
                 busy, transfer = self.fixed + self.costs[machine][0] * size, self.costs[machine][1]
+                busy *= self.slowdown if split.workers else 1
                 times.append(busy + transfer)
                 if split.workers:
                     self.sharing.costs[machine].forward.timed(size, busy, transfer, 0.0)
@@ -67,6 +71,14 @@ def test_where_spreading_only_looks_quicker_the_server_ends_up_alone(cost):
     machines.train(30)
     assert machines.sharing.alone_is_quicker
     assert machines.train(30_000) < 1.05 * alone
+
+
+@pytest.mark.parametrize(("slowdown", "spreads"), [(1.0, True), (1.5, False)])
+def test_a_modest_gain_is_timed_within_twenty_steps_however_long_they_are(slowdown, spreads):
+    machines = Machines([(0.1, 5.0 * slowdown)], server=0.1, slowdown=slowdown)
+    machines.train(20)
+    assert machines.train(50) == pytest.approx(7.5 if spreads else 10)
+    assert bool(machines.sharing.split.workers) == spreads
 
 
 def test_a_long_step_is_seldom_spent_on_timing_the_server_alone():
