@@ -41,6 +41,8 @@ class Replica:
     program: Program | None = None
     """As last sent."""
     standing: Standing = Standing.LOADING
+    reload_at: float | None = None
+    """Set while its link is too slow. Only a download shows whether that is still so."""
 
 
 class Replicas:

@@ -2,6 +2,7 @@
 
 import torch
 
+from testbed.lan import FULL
 from tests.server import linked
 
 SIZE = sum(weight.nbytes for weight in linked.Tied().double().parameters())
@@ -24,6 +25,42 @@ def test_a_worker_whose_link_is_too_slow_gets_no_share_and_the_log_says_why(lab,
     lab.bare_worker(server, host=hosts[1])
     server.wait_for(r"gets no share: weights and gradients take .* Mbit/s link.* would help with --compress auto")
     assert hosts[0].bytes()[0] + hosts[0].bytes()[1] < 4 * SIZE
+
+
+RECOVERS = """
+    import os, time, torch, paramserver
+    from pathlib import Path
+    from paramserver.parallel import network
+
+    network.RETRY_AFTER = network.SHORTEST_REST = 1
+    recovered, shared = Path("recovered").absolute(), Path("shared").absolute()
+    weight = torch.rand(80_000, dtype=torch.float64, requires_grad=True)
+
+    @paramserver.parallel
+    def scaled(x):
+        time.sleep(0.002 * len(x))
+        if os.environ.get("FAR") and len(x) > 5 and recovered.exists():
+            shared.touch()
+        return x * weight.square().sum()
+
+    while not shared.exists():
+        weight.grad = None
+        scaled(torch.ones(64)).sum().backward()
+        with torch.no_grad():
+            torch.testing.assert_close(weight.grad, 128 * weight, rtol=0, atol=1e-9)
+            weight -= 1e-5 * weight.grad
+"""
+
+
+def test_a_link_that_was_too_slow_is_used_once_it_recovers(lab, lan):
+    hosts = lan(2, "4mbit").hosts
+    server = lab.parallel_server(lab.script(RECOVERS), options=["--min-workers", 1], host=hosts[0])
+    lab.bare_worker(server, host=hosts[1], env={"FAR": 1})
+    server.wait_for(r"gets no share: weights and gradients take .* Mbit/s link")
+    for host in hosts:
+        host.rate(FULL)
+    (lab.folder / "recovered").touch()
+    server.finish()
 
 
 def test_compression_trains_on_few_bytes_and_evaluates_exactly(lab, lan):
