@@ -1,9 +1,11 @@
 """Lets a signal stop a script only where the training state is whole, and sees that it does stop it."""
 
+import contextlib
 import os
 import signal
 import sys
 import threading
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
@@ -12,12 +14,51 @@ from paramserver.protocol import system
 PATIENCE = 5.0
 """Seconds for which a signal waits for the script's own code."""
 
+POSTPONEMENT = 1.0
+"""Seconds for which Ctrl-C waits for the end of a parallel call."""
+
 _AGAIN = 0.02
 
 
 class Terminated(SystemExit):
     def __init__(self, number: int = signal.SIGTERM) -> None:
         super().__init__(128 + number)
+
+
+def _signal_after(number: signal.Signals, seconds: float) -> threading.Timer:
+    timer = threading.Timer(seconds, system.signal_main_thread, [number])
+    timer.daemon = True
+    timer.start()
+    return timer
+
+
+@contextlib.contextmanager
+def ctrl_c_postponed() -> Iterator[None]:
+    """Until the end, or for POSTPONEMENT. A notebook sets its own handler for each cell, so this one cannot stay."""
+    handler = signal.getsignal(signal.SIGINT)
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    held: list[threading.Timer] = []
+
+    def release(frame: FrameType | None) -> None:
+        if signal.getsignal(signal.SIGINT) is hold:
+            signal.signal(signal.SIGINT, handler)
+        if held:
+            held.pop().cancel()
+            handler(signal.SIGINT, frame)
+
+    def hold(_: int, frame: FrameType | None) -> None:
+        if held:
+            release(frame)
+        else:
+            held.append(_signal_after(signal.SIGINT, POSTPONEMENT))
+
+    try:
+        signal.signal(signal.SIGINT, hold)
+        yield
+    finally:
+        release(None)
 
 
 class Interrupts:
@@ -86,9 +127,7 @@ class Interrupts:
 
     def _send_later(self, number: signal.Signals, seconds: float) -> None:
         self._cancel()
-        self._timer = threading.Timer(seconds, system.signal_main_thread, [number])
-        self._timer.daemon = True
-        self._timer.start()
+        self._timer = _signal_after(number, seconds)
 
     def _cancel(self) -> None:
         if self._timer:

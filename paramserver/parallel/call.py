@@ -14,6 +14,7 @@ import msgspec
 import torch
 from torch import Tensor
 
+from paramserver.launch.interrupts import ctrl_c_postponed
 from paramserver.parallel import counting, intermediates, joining, merging, pickling, replies
 from paramserver.parallel.batch import Batch
 from paramserver.parallel.check import Verdict
@@ -107,8 +108,8 @@ class Call:
 
     def free(self) -> None:
         if self._remote is not None:
-            self._remote.free()
             self._remote = None
+            self._free()
 
     def forward(self, workers: Workers | None, *, finite: bool) -> Any:
         """If it raises a Doubt, nothing has changed."""
@@ -130,8 +131,9 @@ class Call:
             for worker, parts in self._shares.items()
         }
         self._workers = workers
-        self._remote = workers.engine.start(workers.program, requests, backward=conditions.modes.gradients)
-        weakref.finalize(self, self._remote.free).atexit = False
+        remote = workers.engine.start(workers.program, requests, backward=conditions.modes.gradients)
+        self._remote, self._free = remote, weakref.finalize(self, remote.free)
+        self._free.atexit = False
 
     def _finish(self, finite: bool) -> Any:
         held, machine, parts = self._held, self._held.machine, self._parts
@@ -396,7 +398,8 @@ class _Receive(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *_: Any) -> tuple[Tensor | None, ...]:
-        return None, None, *ctx.call.receive()
+        with ctrl_c_postponed():
+            return None, None, *ctx.call.receive()
 
 
 class _Send(torch.autograd.Function):
@@ -408,5 +411,6 @@ class _Send(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
-        ctx.call.send(seeds)
+        with ctrl_c_postponed():
+            ctx.call.send(seeds)
         return None, torch.empty(0, device=ctx.device), None

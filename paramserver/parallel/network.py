@@ -57,7 +57,7 @@ class NetworkEngine(Engine):
     def has_workers(self) -> bool:
         if self.closed:
             return False
-        with self._state.lock:
+        with self._state.changing():
             if first := self._before_first_call:
                 self._before_first_call = None
                 first(self._workforce)
@@ -74,7 +74,7 @@ class NetworkEngine(Engine):
         return sorted(peers, key=lambda peer: (peer.name, peer.id))
 
     def untried(self, program: Program) -> list[WorkerId]:
-        with self._state.lock:
+        with self._state.changing():
             workforce, replicas = self._workforce, self._workforce.replicas.of[program.target]
             workforce.catch_up()
             if self.even:
@@ -117,18 +117,18 @@ class NetworkEngine(Engine):
             self._workforce.set_aside(peer, program.target, program.name, answer.error)
 
     def approve(self, worker: WorkerId, program: Program) -> None:
-        with self._state.lock:
+        with self._state.changing():
             peer, replicas = self._host.peers.get(worker), self._workforce.replicas.of[program.target]
             if peer in replicas and replicas[peer].standing is Standing.UNTRIED:
                 replicas[peer].standing = Standing.APPROVED
 
     def set_aside(self, worker: WorkerId, program: Program, reason: str) -> None:
-        with self._state.lock:
+        with self._state.changing():
             if peer := self._host.peers.get(worker):
                 self._workforce.set_aside(peer, program.target, program.name, reason)
 
     def plan(self, program: Program, kind: Hashable, samples: int, least: int) -> Plan:
-        with self._state.lock:
+        with self._state.changing():
             self._workforce.catch_up()
             now, kinds = time.perf_counter() - self.untimed_seconds, self._sharings[program.target]
             sharing = self._sharing = kinds[kind] = kinds.pop(kind) if kind in kinds else Sharing()
@@ -227,7 +227,7 @@ class NetworkEngine(Engine):
     def start(
         self, program: Program, requests: Mapping[WorkerId, Bundle], *, backward: bool, trial: bool = False
     ) -> RemoteCall:
-        with self._state.lock:
+        with self._state.changing():
             call = NetworkCall(self._state, program, None if trial else self._sharing, backward=backward)
             call.forward(requests)
             return call

@@ -1,8 +1,9 @@
 """The workers' shares of one call: sending each half, waiting for it within a deadline, and timing it."""
 
+import contextlib
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
 from torch import Tensor
@@ -41,9 +42,23 @@ class EngineState:
 
     def __init__(self, workforce: Workforce) -> None:
         self.workforce = workforce
-        self.lock = threading.RLock()
         self.pool = Pool()
         self.not_finite: dict[WorkerId, int] = {}
+        self._lock = threading.RLock()
+        self._whole = True
+
+    @contextlib.contextmanager
+    def changing(self) -> Iterator[None]:
+        """An exception, as from a signal's handler, may break in between noting that weights are sent and sending them.
+
+        A script can go on after one, and then nothing that was noted of the workers can be relied on.
+        """
+        with self._lock:
+            was_whole, self._whole = self._whole, False
+            if not was_whole:
+                self.workforce.start_over()
+            yield
+            self._whole = True
 
 
 class NetworkCall(RemoteCall):
@@ -106,7 +121,7 @@ class NetworkCall(RemoteCall):
         self._packed = min(peer.link_bytes(0, size)[1] for peer in self._peers.values())
 
     def outputs(self) -> dict[WorkerId, Bundle | Unanswered]:
-        with self._state.lock:
+        with self._state.changing():
             self._confirm()
             exchange = self._wait(lambda cost: cost.forward)
             while self._stale:
@@ -132,7 +147,7 @@ class NetworkCall(RemoteCall):
         return {key for key in keys if replicas.changed_in.get(key, 0) > self._publication}
 
     def backward(self, seeds: Mapping[WorkerId, Bundle]) -> None:
-        with self._state.lock:
+        with self._state.changing():
             workforce, program = self._workforce, self._program
             workforce.catch_up()
             expected = {key: Expected(program.name, like) for key, like in program.differentiable.items()}
@@ -159,7 +174,7 @@ class NetworkCall(RemoteCall):
             self._began = time.perf_counter()
 
     def gradients(self) -> Pushes:
-        with self._state.lock:
+        with self._state.changing():
             exchange, like = self._wait(lambda cost: cost.backward), self._program.differentiable
             self._workforce.replicas.gradient_order |= exchange.dense
             for lease in exchange.half.applied:

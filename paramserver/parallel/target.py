@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from paramserver.launch.interrupts import ctrl_c_postponed
 from paramserver.parallel import threads
 from paramserver.parallel.batch import Batch
 from paramserver.parallel.engine import Engine
@@ -65,7 +66,8 @@ class Target:
         if self._engine is None and self._options.max_share is None:
             return self._whole(args, kwargs)
         self.report.called = True
-        with self._lock:
+        # The target and torch's modes are changed for a while, and an exception could break off putting them back.
+        with ctrl_c_postponed(), self._lock:
             return self._spread_or_not(args, kwargs)
 
     def _spread_or_not(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

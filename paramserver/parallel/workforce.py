@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 
 from paramserver.core import events as ev
 from paramserver.core.calls import Calls, Half
+from paramserver.core.deadlines import EVEN_SLACK
 from paramserver.core.work import WorkerId
 from paramserver.launch.hosting import Host
 from paramserver.monitor.formatting import duration
@@ -51,6 +52,17 @@ class Workforce:
         self.exchange = Exchange(self.calls, half, expected, ordered=self.even)
         return self.exchange
 
+    def start_over(self) -> None:
+        """Have every worker connect again. A new connection holds nothing, and owes nothing."""
+        connected = self.listener.connected()
+        self.listener.expire_all("is to connect again, since a call was broken off")
+        self.begin({}, {})
+        self.calls, self.replicas, self.on_answer = Calls(), Replicas(self.listener), {}
+        for peer in list(self.host.peers.values()):
+            self.host.lost(peer, server_computes=True)
+        if self.even:
+            self.wait_until(lambda: sum(not peer.gone for peer in self.host.peers.values()) >= connected, EVEN_SLACK)
+
     def catch_up(self) -> None:
         while self.later:
             self.later.popleft()()
@@ -92,6 +104,9 @@ class Workforce:
             case ev.Joined() as joined:
                 self.host.joined(peer, server_computes=True)
                 self._tell(joined)
+            case _ if self.host.peers.get(peer.id) is not peer:
+                # From before `start_over`.
+                pass
             case ev.Lost() as lost:
                 self._tell(lost)
                 self.replicas.lost(peer)

@@ -141,6 +141,10 @@ class Listener:
     def dismiss(self, peer: Connection, reason: str) -> None:
         self._orders.post(partial(self._refuse_member, peer, reason))
 
+    def expire_all(self, what: str) -> None:
+        """End every connection, in the way that has its worker make another."""
+        self._orders.post(partial(self._expire_all, what))
+
     def connected(self) -> int:
         return len(self._peers)
 
@@ -347,6 +351,10 @@ class Listener:
         if not peer.gone:
             self._transmit(peer.route, messages.Refusal(reason))
             self._drop(peer, f"was refused: {reason.removesuffix('.')}")
+
+    def _expire_all(self, what: str) -> None:
+        for peer in list(self._peers.values()):
+            self._drop(peer, what, level=logging.INFO)
 
     def _drop(self, peer: Connection, what: str, failure: Failure | None = None, level: int = logging.WARNING) -> None:
         peer.gone = True
