@@ -44,7 +44,9 @@ def broken_step(model, x, at, modules, strike):
     sys.setprofile(profile)
     try:
         gradients(model, x)
-    except (KeyboardInterrupt, Alarm):
+    except (KeyboardInterrupt, Alarm) as error:
+        # A notebook keeps it, and with it every generator that was broken off.
+        sys.last_value = error
         return None
     finally:
         sys.setprofile(None)
@@ -58,12 +60,16 @@ def main(way, models, seed):
     for number in range(1 + models):
         plain = torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.Tanh(), torch.nn.Linear(3, 2)).double()
         model = paramserver.parallel(copy.deepcopy(plain), strict=True)
+        # As in a notebook. The launcher's handler would repeat a signal that a finalizer swallowed, at any later point.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         report, weights = model._compiled_call_impl.report, list(model.parameters())
         for step in range(6):
             # The first model is never struck, and tells how many points each step has.
             at = chance.randint(1, lengths[step]) if number else 0
             points = broken_step(model, x, at, *WAYS[way])
             lengths[step], struck = points or lengths[step], struck + (points is None)
+            assert list(map(id, model.parameters())) == list(map(id, weights)), "the model has other parameters"
+            assert not torch._C._len_torch_function_stack() and not torch._C._len_torch_dispatch_stack()
             before = report.by_workers
             torch.testing.assert_close(gradients(model, x), gradients(plain, x), rtol=0, atol=1e-9)
             assert report.by_workers == before + 4, f"the worker had no share after point {at} of step {step}"
@@ -71,6 +77,7 @@ def main(way, models, seed):
                 for weight, other in zip(weights, plain.parameters(), strict=True):
                     weight -= other.grad
                     other -= other.grad
+    sys.last_value = None
     print("struck", struck)
 
 

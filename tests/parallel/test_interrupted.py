@@ -15,8 +15,8 @@ from tests.parallel import interrupted
 
 @pytest.mark.parametrize("way", interrupted.WAYS)
 def test_wherever_a_step_is_broken_off_the_next_is_exact_and_spread(lab, way):
-    server, _ = lab.spread(interrupted.__file__, way, 10, 0, workers=1)
-    assert int(re.search(r"struck (\d+)", server.output)[1]) > 40
+    server, _ = lab.spread(interrupted.__file__, way, 15, 1, workers=1)
+    assert int(re.search(r"struck (\d+)", server.output)[1]) > 60
 
 
 def test_ctrl_c_ends_a_call_that_would_not_end(monkeypatch):
