@@ -2,14 +2,13 @@
 
 import re
 import signal
-import threading
 
 import pytest
 import torch
 
 import paramserver
 from paramserver.launch import interrupts
-from tests.harness import DEADLINE
+from tests.harness import until
 from tests.parallel import interrupted
 
 
@@ -21,12 +20,15 @@ def test_wherever_a_step_is_broken_off_the_next_is_exact_and_spread(lab, way):
 
 def test_ctrl_c_ends_a_call_that_would_not_end(monkeypatch):
     monkeypatch.setattr(interrupts, "POSTPONEMENT", 0.01)
-    handler, waited = signal.getsignal(signal.SIGINT), []
+    handler, timed_out = signal.getsignal(signal.SIGINT), []
 
     def stuck(x):
         signal.raise_signal(signal.SIGINT)
-        waited.append(threading.Event().wait(DEADLINE))
+        try:
+            until(lambda: False, "Ctrl-C")
+        except AssertionError as error:
+            timed_out.append(error)
 
     with pytest.raises(KeyboardInterrupt):
         paramserver.parallel(stuck, max_share=8)(torch.ones(4))
-    assert not waited and signal.getsignal(signal.SIGINT) is handler
+    assert not timed_out and signal.getsignal(signal.SIGINT) is handler
