@@ -10,7 +10,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from paramserver.parallel.joining import Mismatch, Share, Undecided
 from paramserver.parallel.tolerance import Tolerance, close, norm, sketches_agree
 from paramserver.worker.shares.compute import Computed, Machine
-from paramserver.worker.shares.doubt import side_effect
+from paramserver.worker.shares.doubt import Doubt, side_effect
 
 Rules = dict[str, list[str]]
 """By the buffer's name."""
@@ -96,13 +96,19 @@ def refuse_unequal_changes(shares: Sequence[Share], harmless: Collection[str] | 
     for name in dict.fromkeys(name for share in shares for name in share.answer.changes):
         first, *others = digests = [share.answer.changes.get(name) for share in shares]
         if first is None or None in digests:
-            raise side_effect(name)
+            raise _unequal_change(name)
         for other in filter(None, others):
             pairs = zip(other.sketches, first.sketches, strict=False)
             if other.text != first.text or not all(sketches_agree(*pair, tolerance) for pair in pairs):
-                raise side_effect(name)
+                raise _unequal_change(name)
         if harmless is not None and name not in harmless:
             raise Undecided(*side_effect(name).args)
+
+
+def _unequal_change(name: str) -> Doubt:
+    """A cached mask differs between shares if sequences were cut in place of the batch."""
+    doubt = side_effect(name)
+    return Doubt(doubt.cause, f"{doubt.remedy} If it should be the same for any samples, check `dim`.")
 
 
 def commit(machine: Machine, own: Computed, merged: Mapping[str, Tensor]) -> None:

@@ -33,14 +33,14 @@ class PortProbe(NamedTuple):
     """With the name resolved."""
 
     def explain(self, asked: Address) -> str:
+        bound = "" if asked.loopback else " and that it is not bound to 127.0.0.1, as `paramserver run` is"
         return {
             PortState.UNKNOWN_NAME: f"no machine is called {asked.host}. Check the spelling, or use its IP address",
             PortState.NO_ROUTE: f"there is no route to {asked.host}. Check the address, and that both are on one "
             f"network{system.network_permission()}",
             PortState.SILENT: f"{asked} does not answer. Check the address, and let port {asked.port} through the "
             "server's firewall",
-            PortState.REFUSED: f"nothing listens at {asked}. Start the server, check the port, and check that it is "
-            "not bound to 127.0.0.1, as `paramserver run` is",
+            PortState.REFUSED: f"nothing listens at {asked}. Start the server, or check the port{bound}",
             PortState.MUTE: f"{asked} accepts connections but says nothing. Check the port, and that the server is up",
             PortState.FOREIGN: f"the program at {asked} is not a paramserver. Check the port",
             PortState.ENCRYPTED_ZMQ: f"{asked} answers but does not finish the handshake. Check that the server is not "

@@ -59,6 +59,23 @@ def test_the_gradient_of_a_returned_intermediate_is_refused_and_the_remedy_gives
     assert torch.equal(gradient(model.forward), gradient(copy.deepcopy(model)))
 
 
+class CachesItsMask(nn.Linear):
+    mask = None
+
+    def forward(self, x):
+        if self.mask is None or len(self.mask) != len(x):
+            self.mask = torch.ones(len(x), len(x)).tril()
+        return super().forward(torch.einsum("st,tbf->sbf", self.mask, x))
+
+
+def test_a_mask_that_differs_between_shares_points_to_dim_which_spreads_the_call(engine):
+    x = torch.randn(9, 8, 3)
+    with pytest.raises(paramserver.Error, match=r"it changes .*\.mask\..*check `dim`"):
+        engine.parallel(CachesItsMask(3, 2), strict=True)(x)
+    model = engine.parallel(CachesItsMask(3, 2), dim=1, strict=True)
+    torch.testing.assert_close(model(x), model.forward(x), rtol=0, atol=1e-9)
+
+
 def test_other_threads_evaluate_while_the_main_one_trains(engine, said):
     def run(parallel):
         model, (x, _), done = parallel(mlp()), toy(12), threading.Event()

@@ -34,6 +34,7 @@ def test_a_closed_port_gives_a_timed_error_naming_it(lab, closed_port):
     address = f"127.0.0.1:{closed_port.getsockname()[1]}"
     output = lab.worker(address, *Momentum.argv(), options=["--wait", 0.5]).fail()
     assert f"error: Gave up on the server after 0.5 s: nothing listens at {address}" in output
+    assert "not bound to 127.0.0.1" not in output
 
 
 def test_a_misspelt_name_does_not_wait_five_minutes(lab, lan):
