@@ -127,7 +127,8 @@ class Cluster(ABC):
         self.inspected = {"codec": status["compress"]}
         if workers := status["workers"]:
             peaks = [memory_of(member.pid)["peak"] for worker in self.workers.values() for member in family(worker)]
-            self.inspected |= {"worker_bytes": max(peaks, default=0), "shares": [each["share"] for each in workers]}
+            shares = [0 if each["unused"] else each["share"] for each in workers]
+            self.inspected |= {"worker_bytes": max(peaks, default=0), "shares": shares}
         if self.settings.get("mode") == "async":
             self.inspected["staleness"] = mean(each["staleness_mean"] for each in workers)
             self.inspected["most_stale"] = max(each["staleness_max"] for each in workers)

@@ -23,7 +23,7 @@ MAIN = {
     "paced-2-tiny": Case(partial(exact.paced, 2, 0.05), 20),
     "slow-links": Case(exact.slow_links, 90),
     "paced-4-join": Case(exact.paced_join, 25),
-    "resnet": Case(exact.resnet, 60),
+    "resnet": Case(exact.resnet, 70),
     "finetune": Case(exact.finetune, 65),
     "alone": Case(own_cost.alone, 20),
     "no-worker": Case(own_cost.no_worker, 20),
@@ -33,7 +33,7 @@ MAIN = {
     "paced-3": Case(server.three_machines, 30),
     "push": Case(server.push, 25),
     "compressed": Case(lossy.compressed, 180),
-    "parts": Case(exact.parts, 130),
+    "parts": Case(exact.parts, 190),
     "memory": Case(server.memory, 60),
     "local": Case(lossy.local, 55),
 }

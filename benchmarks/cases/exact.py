@@ -49,7 +49,9 @@ def paced_join(bench: Bench) -> None:
 def parts(bench: Bench) -> None:
     """`paced-4-short` with one change off at a time, and with all four off."""
     off = {f"no-{name}": (switch,) for name, switch in SWITCHES.items()} | {"none": tuple(SWITCHES.values())}
-    job = paced_job(bench, 4, 0.3)
+    # Without a change the gain may be small enough for the server to time itself alone, which is over by step 20.
+    steps, warmup = bench.size((29, 20), (5, 3))
+    job = replace(paced_job(bench, 4, 0.3), steps=steps, warmup=warmup)
     bench.measure({name: partial(train, job, Script(off=switches)) for name, switches in off.items()})
 
 
