@@ -5,10 +5,11 @@ cannot see everything, so whole steps are timed too, with and without workers, a
 """
 
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import median
 
 from paramserver.core import splitting
+from paramserver.core.speed import REMEMBERED
 from paramserver.core.splitting import SERVER, Cost, Split, even_split
 from paramserver.core.work import WorkerId
 
@@ -35,9 +36,11 @@ Transfers slow the server's own computing, so its share's speed makes one machin
 TIMED_CALLS = 6
 WORTH_SPREADING = 1.02
 
-
 WORTH_LEAVING_OUT = 1.04
 """Workers that share a link's limit all end at about the same time, and noise must not choose among them."""
+
+SMALL_SHARE = 1 / 8
+"""Of the mean share."""
 
 CHOICE_LASTS = 0.1
 """Seconds for each machine. Choosing shares takes time too, so quick steps do not each choose anew."""
@@ -49,6 +52,16 @@ _UNTIMED.forward.per_sample = 1.0
 def measurements_needed(loss: float, without: float) -> int:
     """To leave out a worker that adds `loss` to a step. One that is far off need not be measured again to be sure."""
     return JUDGED_AFTER if loss < 3 * without else 1
+
+
+def _only_crowds_the_link(
+    worker: WorkerId, samples: int, least: int, costs: Mapping[WorkerId, Cost], step: float
+) -> bool:
+    """Its transfers leave it time for next to nothing. They also delay the other workers, which no cost shows."""
+    # Its first steps go direct even where a chain is about to form.
+    if len(costs) < 3 or costs[worker].forward.measurements < REMEMBERED or costs[worker].whole().transfer < step / 2:
+        return False
+    return splitting.quickest(samples, least, costs).workers[worker] <= SMALL_SHARE * samples / len(costs)
 
 
 class Sharing:
@@ -164,6 +177,10 @@ class Sharing:
                 without = self._finish(splitting.quickest(samples, least, others))
                 loss = costs[worst].seconds(least) - without
                 needed = measurements_needed(loss, without)
+                if _only_crowds_the_link(worst, samples, least, costs, without):
+                    loss = max(loss, REMEMBERED * costs[worst].whole().transfer)
+                    # The steps timed so far were held up by it.
+                    self._periods[True].clear()
                 if loss + without < WORTH_LEAVING_OUT * without or self.costs[worst].forward.measurements < needed:
                     break
                 self.costs[worst].rests_until = now + max(SHORTEST_REST, RETRY_AFTER * loss)

@@ -10,13 +10,14 @@ from paramserver.core.splitting import SERVER, Cost, Split, even_split
 
 
 class Machines:
-    def __init__(self, workers, server=0.01, samples=100, fixed=0.0, unseen=0.0, slowdown=1.0):
+    def __init__(self, workers, server=0.01, samples=100, fixed=0.0, unseen=0.0, slowdown=1.0, one_link=False):
         """`workers` gives each one's seconds a sample and for transfers.
 
-        `unseen` is added to a step that spreads, and `slowdown` multiplies the computing in it.
+        `unseen` is added to a step that spreads, and `slowdown` multiplies the computing in it. With `one_link`, each
+        worker's transfers take as long as those of all.
         """
         self.costs, self.samples = {SERVER: (server, 0.0), **dict(enumerate(workers))}, samples
-        self.fixed, self.unseen, self.slowdown = fixed, unseen, slowdown
+        self.fixed, self.unseen, self.slowdown, self.one_link = fixed, unseen, slowdown, one_link
         self.sharing, self.now = Sharing(), 0.0
 
     def train(self, steps, *, ready=True):
@@ -28,6 +29,7 @@ class Machines:
             for machine, size in {SERVER: split.own, **split.workers}.items():
                 busy, transfer = self.fixed + self.costs[machine][0] * size, self.costs[machine][1]
                 busy *= self.slowdown if split.workers else 1
+                transfer *= len(split.workers) if self.one_link else 1
                 times.append(busy + transfer)
                 if split.workers:
                     self.sharing.costs[machine].forward.timed(size, busy, transfer, 0.0)
@@ -79,6 +81,14 @@ def test_a_modest_gain_is_timed_within_twenty_steps_however_long_they_are(slowdo
     machines.train(20)
     assert machines.train(50) == pytest.approx(7.5 if spreads else 10)
     assert bool(machines.sharing.split.workers) == spreads
+
+
+@pytest.mark.parametrize("workers", [3, 5])
+def test_fewer_workers_are_used_where_all_of_them_would_fill_the_servers_link(workers):
+    machines = Machines([(0.01, 0.35)] * workers, one_link=True)
+    machines.train(40)
+    # The server alone takes 1 s, and with one worker 0.68 s, with two 0.8 s and with three 1.06 s.
+    assert machines.train(500) < 0.85
 
 
 def test_a_long_step_is_seldom_spent_on_timing_the_server_alone():
