@@ -6,7 +6,7 @@ A trial is the smallest share, and the others take it over as soon as it holds t
 from paramserver.core import speed
 from paramserver.core.events import LeftOut
 from paramserver.core.roster import Member
-from paramserver.core.sharing import RETRY_AFTER, SHORTEST_REST, measurements_needed
+from paramserver.core.sharing import measurements_needed, rest_seconds
 
 TRIES = 3
 """Of one trial. The first ones also bring the worker's weights up to date."""
@@ -38,7 +38,7 @@ def choose(present: list[Member], samples: int, now: float) -> tuple[list[Member
             break
         # The first time may have been a hiccup.
         trial_costs = (TRIAL - 1) * without if worst.was_left_out else 0.0
-        worst.left_out_until = now + max(SHORTEST_REST, RETRY_AFTER * trial_costs)
+        worst.left_out_until = now + rest_seconds(trial_costs)
         if not worst.was_left_out:
             notices.append(LeftOut(worst.id, worst.speed.per_sample, worst.speed.transfer, without))
         worst.was_left_out = True

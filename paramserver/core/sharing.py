@@ -49,6 +49,11 @@ _UNTIMED = Cost()
 _UNTIMED.forward.per_sample = 1.0
 
 
+def rest_seconds(loss: float) -> float:
+    """Until something is tried again whose trial loses `loss` seconds."""
+    return max(SHORTEST_REST, RETRY_AFTER * loss)
+
+
 def measurements_needed(loss: float, without: float) -> int:
     """To leave out a worker that adds `loss` to a step. One that is far off need not be measured again to be sure."""
     return JUDGED_AFTER if loss < 3 * without else 1
@@ -139,7 +144,7 @@ class Sharing:
         expected = alone or self._alone_by_model(spread)
         loss = abs(expected - spread) * samples * (TIMED_CALLS + 1)
         at_once = not alone and (loss <= FREE_TRIAL or expected < DOUBTFUL * spread)
-        if at_once or now - self._switched_at >= max(SHORTEST_REST, RETRY_AFTER * loss):
+        if at_once or now - self._switched_at >= rest_seconds(loss):
             self._periods[self.alone_is_quicker].clear()
             self._trial = TIMED_CALLS + 2
             return self.alone_is_quicker
@@ -183,7 +188,7 @@ class Sharing:
                     self._periods[True].clear()
                 if loss + without < WORTH_LEAVING_OUT * without or self.costs[worst].forward.measurements < needed:
                     break
-                self.costs[worst].rests_until = now + max(SHORTEST_REST, RETRY_AFTER * loss)
+                self.costs[worst].rests_until = now + rest_seconds(loss)
             del costs[worst]
         best = splitting.quickest(samples, least, costs)
         for steady in (self.split, even_split(samples, least, list(best.workers))):

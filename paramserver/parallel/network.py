@@ -10,7 +10,7 @@ import torch
 
 from paramserver.core.cost import Links, exchange_seconds
 from paramserver.core.deadlines import EVEN_SLACK
-from paramserver.core.sharing import RETRY_AFTER, SHORTEST_REST, Sharing
+from paramserver.core.sharing import Sharing, rest_seconds
 from paramserver.core.splitting import SERVER, even_split
 from paramserver.launch.hosting import Host
 from paramserver.monitor import unused
@@ -80,8 +80,9 @@ class NetworkEngine(Engine):
             if self.even:
                 workforce.wait_until(lambda: not self._finishing_unwanted_work(), EVEN_SLACK)
             now = time.perf_counter()
-            for peer in self._with(program, Standing.UNTRIED) + self._with(program, Standing.APPROVED):
-                if (reload_at := replicas[peer].reload_at) is not None and now >= reload_at:
+            for peer, replica in list(replicas.items()):
+                due = replica.reload_at is not None and now >= replica.reload_at
+                if due and replica.standing is not Standing.SET_ASIDE and workforce.idle(peer):
                     del replicas[peer]
             if new := [peer for peer in self._host.peers.values() if peer not in replicas and workforce.idle(peer)]:
                 self._load(program, new)
@@ -183,7 +184,7 @@ class NetworkEngine(Engine):
         if seconds <= (1.5 if self._sharing.split.workers else 0.9) * step:
             replica.reload_at = None
             return True
-        replica.reload_at = replica.reload_at or time.perf_counter() + max(SHORTEST_REST, RETRY_AFTER * seconds)
+        replica.reload_at = replica.reload_at or time.perf_counter() + rest_seconds(seconds)
         self._unused(peer, "link", unused.slow_link(seconds, peer.rate, step, self._host.compression))
         return False
 

@@ -32,7 +32,7 @@ RECOVERS = """
     from pathlib import Path
     from paramserver.parallel import network
 
-    network.RETRY_AFTER = network.SHORTEST_REST = 1
+    network.rest_seconds = lambda loss: max(1, loss)
     recovered, shared = Path("recovered").absolute(), Path("shared").absolute()
     weight = torch.rand(80_000, dtype=torch.float64, requires_grad=True)
 
