@@ -34,7 +34,7 @@ class Script:
 
     settings: Mapping[str, Any] = field(default_factory=dict)
     join: bool = False
-    off: tuple[str, ...] = ()  # Switches of paramserver.server.link.
+    off: tuple[str, ...] = ()  # Switches of paramserver.server.link_schedule.
     # Each process trains inside this, which gives figures of its own to add to the server's or the first worker's.
     probe: Callable[[], AbstractContextManager[Figures]] = lambda: nullcontext({})
     # The rest is for `join`.
@@ -83,7 +83,7 @@ class Cluster(ABC):
 
     def start_server(self) -> None:
         def serve() -> dict[str, Any]:
-            link = importlib.import_module("paramserver.server.link")
+            link = importlib.import_module("paramserver.server.link_schedule")
             for switch in self.script.off:
                 if getattr(link, switch, None) is not True:
                     raise Failed(f"{link.__name__} has no switch {switch} to turn off.")

@@ -18,7 +18,7 @@ from paramserver.protocol.transport.keys import HANDSHAKES_FOR_WRONG_TOKEN, Keys
 from paramserver.protocol.transport.memory import Bucket
 from paramserver.protocol.transport.probe import PortState, probe_port
 from paramserver.protocol.transport.shared_memory import SegmentGone
-from paramserver.worker.connection import Connection, Mailboxes, Order
+from paramserver.worker.connection import Connection, Errand, Mailboxes
 
 log = logging.getLogger("paramserver")
 
@@ -50,7 +50,7 @@ class Client:
 
     def _order(self, connection: int, carry_out: Callable[[Connection], None], *, urgent: bool) -> None:
         done = threading.Event() if urgent else None
-        self._mail.outbox.post(Order(connection, carry_out, done))
+        self._mail.outbox.post(Errand(connection, carry_out, done))
         # The script goes on to load data, and would keep the interpreter from the I/O thread while the server waits.
         if done:
             done.wait(_HEAD_START)

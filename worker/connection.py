@@ -19,7 +19,7 @@ from paramserver.protocol.transport.addresses import Address
 from paramserver.protocol.transport.mailbox import Mailbox
 from paramserver.protocol.transport.memory import Bucket
 from paramserver.protocol.transport.transfers import Channel, Incoming
-from paramserver.worker.chain import ChainMember
+from paramserver.worker.chain_member import ChainMember
 
 log = logging.getLogger("paramserver")
 
@@ -34,7 +34,7 @@ class Received(NamedTuple):
     time: float
 
 
-class Order(NamedTuple):
+class Errand(NamedTuple):
     connection: int
     carry_out: Callable[["Connection"], None]
     done: threading.Event | None
@@ -45,7 +45,7 @@ class Mailboxes:
 
     def __init__(self) -> None:
         self.inbox: queue.Queue[Received | BaseException] = queue.Queue()
-        self.outbox: Mailbox[Order | None] = Mailbox()
+        self.outbox: Mailbox[Errand | None] = Mailbox()
         self.goodbye = Goodbye()
         self.leave_at = float("inf")
 

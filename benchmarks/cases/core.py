@@ -12,7 +12,7 @@ from paramserver.core import events as ev
 from paramserver.core.coordinator import Coordinator
 from paramserver.core.ledger import Ledger
 from paramserver.core.policies.asynchronous import AsyncPolicy
-from paramserver.core.policies.base import Policy
+from paramserver.core.policies.policy import Policy
 from paramserver.core.policies.sync import SyncPolicy
 from paramserver.core.work import Kind, Rules, Work
 
@@ -27,14 +27,14 @@ def seconds_a_step(policy: type[Policy], workers: int) -> float:
     core = Coordinator(policy, Rules(min_workers=workers))
     events: deque[ev.Event] = deque([ev.Opened(Ledger(Work(Kind.BATCHES, ends[-1], ends)))])
     for worker in range(workers):
-        events += [ev.Joined(worker), ev.Ready(worker)]
+        events += [ev.Joined(worker), ev.AtLoop(worker)]
     pushes: deque[ev.Event] = deque()
     began = time.process_time()
     while events or pushes:
         for instruction in core.handle((events or pushes).popleft(), 0.0):
             if isinstance(instruction, ev.Grant):
                 lease = instruction.lease
-                events += [ev.Delivered(lease.worker, lease.id), ev.Started(lease.worker, lease.id)]
+                events += [ev.Delivered(lease.worker, lease.id), ev.Began(lease.worker, lease.id)]
                 pushes.append(ev.Pushed(lease.worker, lease.id, 1.0, speeds[lease.worker] * lease.task.size))
             elif isinstance(instruction, ev.AwaitLink):
                 events.append(ev.LinkFree(instruction.worker))

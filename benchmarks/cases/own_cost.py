@@ -21,23 +21,23 @@ from benchmarks.launch import in_own_process, launch
 from benchmarks.results import Figures
 from benchmarks.timing import Mark, windows_ms
 from benchmarks.workloads import SHORT_REFERENCE
-from paramserver.parallel.batch import Batch
-from paramserver.parallel.held import Held
-from paramserver.worker.shares import randomness
-from paramserver.worker.shares.compute import Conditions
-from paramserver.worker.shares.modes import Modes
+from paramserver.shares import randomness
+from paramserver.shares.batch import Batch
+from paramserver.shares.compute import Conditions
+from paramserver.shares.held import Held
+from paramserver.shares.torch_modes import Modes
 
 PARALLEL_CHECKS = (
-    "paramserver.parallel.check:check",
+    "paramserver.shares.check:check",
     "paramserver.parallel.trial:run",
-    "paramserver.parallel.schedule:Checks.due",
-    "paramserver.parallel.held:Held.is_current",
-    "paramserver.parallel.held:Held.excerpts",
+    "paramserver.shares.check_schedule:Checks.due",
+    "paramserver.shares.held:Held.is_current",
+    "paramserver.shares.held:Held.excerpts",
 )
 JOIN_CHECKS = (
-    "paramserver.worker.experiment.samples:Sampling.take",
+    "paramserver.worker.loops.experiment.samples:Sampling.take",
     *(
-        f"paramserver.worker.watch.turn:TurnWatch.{method}"
+        f"paramserver.worker.loops.watch.turn:TurnWatch.{method}"
         for method in ("enter_loop", "written", "begin_turn", "before_step", "after_step", "end_turn", "exit_loop")
     ),
 )

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from paramserver.worker.randomness import GENERATORS
+from paramserver.worker.loops.seeding import GENERATORS
 
 ROOT = 0
 _MOST_OBJECTS = 2000

@@ -20,7 +20,7 @@ from paramserver.checkpoint import samplers
 from paramserver.core.work import Kind, Work
 from paramserver.protocol.errors import UsageError
 from paramserver.protocol.indices import Indices
-from paramserver.worker.sources import Loop
+from paramserver.worker.loops.sources import Loop
 
 MOST_WITHOUT_LENGTH = 20_000_000
 """Indices to draw from a sampler with no length before taking it for endless."""

@@ -11,7 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from paramserver.protocol.text import printable
-from paramserver.server.state import TrainingState
+from paramserver.server.training_state import TrainingState
 
 log = logging.getLogger("paramserver")
 

@@ -30,8 +30,8 @@ from paramserver.protocol.errors import Error
 from paramserver.protocol.manifest import source_difference
 from paramserver.protocol.messages import Position, Source
 from paramserver.protocol.tensors.average import Totals
-from paramserver.server.state import TrainingState
-from paramserver.worker.sources import Loop
+from paramserver.server.training_state import TrainingState
+from paramserver.worker.loops.sources import Loop
 
 log = logging.getLogger("paramserver")
 

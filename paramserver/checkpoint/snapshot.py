@@ -15,8 +15,8 @@ from paramserver.protocol.messages import TensorSpec
 from paramserver.protocol.tensors import buckets
 from paramserver.protocol.tensors.average import Totals
 from paramserver.protocol.tensors.model import plain_names
-from paramserver.server.state import TrainingState
-from paramserver.worker import randomness
+from paramserver.server.training_state import TrainingState
+from paramserver.worker.loops import seeding
 
 
 class BeforeUpdate:
@@ -28,7 +28,7 @@ class BeforeUpdate:
         self.refresh()
 
     def refresh(self) -> None:
-        self.random = randomness.capture()
+        self.random = seeding.capture()
         self.state = dict(self._store.state)
         for index, kept in self.buffers.items():
             buffer = self._store.model[index].detach()
@@ -49,7 +49,7 @@ def capture(store: TrainingState, *, copy_weights: bool, before: BeforeUpdate | 
         ),
         "state": capture_state(before.state if before else store.state),
         "extras": to_plain(extras, "extras", copy_tensors=copy_weights),
-        "random": to_plain(before.random if before else randomness.capture(), "the random state"),
+        "random": to_plain(before.random if before else seeding.capture(), "the random state"),
         "version": store.version,
         "totals": dict(store.totals.sums),
     }
@@ -151,7 +151,7 @@ def restore(store: TrainingState, saved: dict[str, Any], *, arrived: bool) -> No
         }
     store.version, store.totals = saved["version"], Totals(saved["totals"])
     if arrived:
-        randomness.restore(from_plain(saved["random"]))
+        seeding.restore(from_plain(saved["random"]))
 
 
 def _add_groups(store: TrainingState, optimizer: Optimizer, saved: list[list[str]]) -> None:

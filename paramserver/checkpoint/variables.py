@@ -23,9 +23,9 @@ from paramserver.checkpoint.order import Order
 from paramserver.checkpoint.plain import from_plain, restored, to_plain
 from paramserver.protocol.errors import UsageError
 from paramserver.protocol.tensors import numerics
-from paramserver.worker import randomness
-from paramserver.worker.loading import ProcessStates
-from paramserver.worker.sources import Loop
+from paramserver.worker.loops import seeding
+from paramserver.worker.loops.loading import ProcessStates
+from paramserver.worker.loops.sources import Loop
 
 log = logging.getLogger("paramserver")
 
@@ -53,7 +53,7 @@ class Variables:
         """Generators from before the run. One that it does not move, such as a sweep's, is not the run's to restore."""
         if saving:
             self.look(None)
-            self._unmoved = {key: (each, _digest(randomness.state_of(each))) for key, each in self._generators.items()}
+            self._unmoved = {key: (each, _digest(seeding.state_of(each))) for key, each in self._generators.items()}
 
     def _notes_on(self, holder: Any) -> _Notes:
         notes: _Notes = self._notes.setdefault(holder, _Notes())
@@ -94,7 +94,7 @@ class Variables:
     def look(self, loop: Loop | None) -> None:
         """Find what to save. It needs the script's frames, which are gone by the time that the run closes."""
         objects, links = frames.reachable({"the loop": loop and loop.data})
-        self._generators = {key: each for key, each in objects.items() if issubclass(type(each), randomness.GENERATORS)}
+        self._generators = {key: each for key, each in objects.items() if issubclass(type(each), seeding.GENERATORS)}
         noted = set(map(id, self._notes))
         self._holders = weakref.WeakValueDictionary(
             {key: each for key, each in objects.items() if key in noted or issubclass(type(each), DataLoader)}
@@ -109,7 +109,7 @@ class Variables:
             processes = notes.processes and vars(notes.processes) | {"states": dict(notes.processes.states)}
             started = isinstance(holder, DataLoader) and holder.persistent_workers and holder._iterator is not None
             holders[key] = vars(notes) | {"class": type(holder).__name__, "processes": processes, "started": started}
-        generators = {key: randomness.state_of(each) for key, each in self._generators.items()}
+        generators = {key: seeding.state_of(each) for key, each in self._generators.items()}
         return {"links": self._links, "generators": generators, "holders": holders}
 
     def plain(self, captured: dict[str, Any]) -> dict[str, Any]:
@@ -151,8 +151,8 @@ class Variables:
                     name,
                 )
         for key, each in pairs:
-            if key in saved["generators"] and issubclass(type(each), randomness.GENERATORS):
-                randomness.set_state(each, *from_plain(saved["generators"][key]))
+            if key in saved["generators"] and issubclass(type(each), seeding.GENERATORS):
+                seeding.set_state(each, *from_plain(saved["generators"][key]))
 
 
 def _seeds(loader: DataLoader[Any]) -> torch.Tensor:

@@ -12,7 +12,7 @@ from paramserver.checkpoint.files import CheckpointFiles
 from paramserver.checkpoint.run_directory import remedy
 from paramserver.protocol.errors import Error
 from paramserver.protocol.tensors import numerics
-from paramserver.server.state import TrainingState
+from paramserver.server.training_state import TrainingState
 
 log = logging.getLogger("paramserver")
 

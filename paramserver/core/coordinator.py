@@ -13,7 +13,7 @@ from itertools import count
 from paramserver.core import events as ev
 from paramserver.core.deadlines import Deadlines, Stalls
 from paramserver.core.failures import FailureTracker
-from paramserver.core.policies.base import Policy
+from paramserver.core.policies.policy import Policy
 from paramserver.core.resting import NOISE
 from paramserver.core.roster import Member, Roster
 from paramserver.core.speed import Speed
@@ -94,7 +94,7 @@ class Coordinator:
             case ev.Lost(failure=failure):
                 self._lose(member, failure, now)
                 return
-            case ev.Ready(lookahead=lookahead):
+            case ev.AtLoop(lookahead=lookahead):
                 member.ready, member.lookahead = True, lookahead
                 if not lease:
                     member.stuck = member.passed_over = False
@@ -111,7 +111,7 @@ class Coordinator:
                 self._deadlines.set(member, lease)
             case ev.Delivered() if lease and lease.id == event.lease:
                 self._deliver(member, lease, now)
-            case ev.Started() if lease and lease.id == event.lease:
+            case ev.Began() if lease and lease.id == event.lease:
                 lease.started = True
                 self._deliver(member, lease, now)
             case ev.Pushed() if lease and lease.id == event.lease and lease.version is not None:
@@ -199,7 +199,7 @@ class Coordinator:
 
     def _cancel(self, lease: Lease, now: float) -> None:
         if lease.version is not None:
-            self._out.append(ev.Cancel(lease))
+            self._out.append(ev.Recall(lease))
             return
         member = self.roster.members[lease.worker]
         self._end_lease(member, lease, now)
@@ -256,7 +256,7 @@ class Coordinator:
                 return
             dropped = True
             policy.abandon(lease.task)
-            self._out += [ev.Discard(lease.id), ev.Cancel(lease)]
+            self._out += [ev.Discard(lease.id), ev.Recall(lease)]
         elif not any(other.ready and not other.stuck for other in self.roster):
             return
         member.passed_over = True

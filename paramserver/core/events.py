@@ -26,7 +26,7 @@ class Joined:
 
 
 @dataclass(frozen=True)
-class Ready:
+class AtLoop:
     """The worker's script reached the open loop, and wants to know `lookahead` tasks in advance."""
 
     worker: WorkerId
@@ -68,7 +68,7 @@ class Delivered:
 
 
 @dataclass(frozen=True)
-class Started:
+class Began:
     worker: WorkerId
     lease: int
 
@@ -129,13 +129,13 @@ Event = (
     Opened
     | Tick
     | Joined
-    | Ready
+    | AtLoop
     | Lost
     | Silent
     | Heard
     | LinkFree
     | Delivered
-    | Started
+    | Began
     | Uploading
     | Pushed
     | Completed
@@ -162,7 +162,7 @@ class AwaitLink:
 
 
 @dataclass(frozen=True)
-class Cancel:
+class Recall:
     """Tell the worker that its answer is no longer needed."""
 
     lease: Lease
@@ -249,4 +249,4 @@ class Stalled:
 Notice = LeftOut | Stuck | Disputed | Stalled
 """For the user. Nothing needs doing."""
 
-Instruction = Grant | AwaitLink | Cancel | Commit | Discard | Update | Finish | Halt | Dismiss | Notice
+Instruction = Grant | AwaitLink | Recall | Commit | Discard | Update | Finish | Halt | Dismiss | Notice

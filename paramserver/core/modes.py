@@ -4,9 +4,9 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from paramserver.core.policies.asynchronous import AsyncPolicy
-from paramserver.core.policies.base import Policy
 from paramserver.core.policies.hogwild import HogwildPolicy
 from paramserver.core.policies.local import LocalPolicy
+from paramserver.core.policies.policy import Policy
 from paramserver.core.policies.sync import SyncPolicy
 
 

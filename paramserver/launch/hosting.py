@@ -24,8 +24,8 @@ from paramserver.protocol.transport.addresses import Address
 from paramserver.protocol.transport.keys import Keys
 from paramserver.server.admission import Admission
 from paramserver.server.compression import Compression
-from paramserver.server.connection import Connection
 from paramserver.server.listener import Listener
+from paramserver.server.peer import Peer
 from paramserver.settings import Settings
 from paramserver.worker.threads import ThreadBudget
 
@@ -63,7 +63,7 @@ class Host:
         """It listens from here on. Others learn of it with `invite`, and `record` gives it a run directory."""
         self.mode, self.timeout = MODES[settings.mode], settings.timeout
         self.closed_to_others = launch is not None and launch.command == "run"
-        self.peers: dict[int, Connection] = {}
+        self.peers: dict[int, Peer] = {}
         """The workers as far as the script's thread has heard, by id."""
         self.children: WorkerGroup | None = None
         self.compression = Compression(settings.compress, local=self.mode.pushes is Pushes.MOVES)
@@ -133,19 +133,19 @@ class Host:
         log.info("Listening on port %d. %s:\n\n    %s\n%s", self.address.port, where, command, others, extra=UNLISTED)
         return words
 
-    def joined(self, peer: Connection, *, server_computes: bool) -> None:
+    def joined(self, peer: Peer, *, server_computes: bool) -> None:
         """`server_computes` says that it does so while its workers do, and so needs cores of its own."""
         system.keep_freed_memory()
         self.peers[peer.id] = peer
         self.monitor.joined(peer)
         self._count(peer, 1, server_computes)
 
-    def lost(self, peer: Connection, *, server_computes: bool) -> None:
+    def lost(self, peer: Peer, *, server_computes: bool) -> None:
         del self.peers[peer.id]
         self.monitor.lost(peer)
         self._count(peer, -1, server_computes)
 
-    def _count(self, peer: Connection, change: int, server_computes: bool) -> None:
+    def _count(self, peer: Peer, change: int, server_computes: bool) -> None:
         self._machines[peer.machine] += change
         self._machines, self._server_computes = +self._machines, server_computes
         self.share_cores(with_workers=True)

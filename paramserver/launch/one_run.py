@@ -10,7 +10,7 @@ from paramserver.protocol.errors import UsageError
 from paramserver.protocol.transport.addresses import Address
 from paramserver.protocol.transport.keys import Keys
 from paramserver.settings import Settings
-from paramserver.worker.calls import CallWorker
+from paramserver.worker.call_worker import CallWorker
 
 
 def device_for(name: str | None) -> torch.device:

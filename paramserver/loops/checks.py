@@ -16,10 +16,10 @@ from paramserver.protocol.errors import UsageError
 from paramserver.protocol.tensors import numerics
 from paramserver.protocol.tensors.model import ModelTensors
 from paramserver.protocol.tensors.optimizers import Optimizers
-from paramserver.server.state import TrainingState
-from paramserver.worker.experiment.script import current_line
-from paramserver.worker.watch.gradients import living
-from paramserver.worker.watch.turn import OR_PARALLEL
+from paramserver.server.training_state import TrainingState
+from paramserver.worker.loops.experiment.script_files import current_line
+from paramserver.worker.loops.watch.gradient_edits import living
+from paramserver.worker.loops.watch.turn import OR_PARALLEL
 
 _LOOK_EVERY = 30.0
 """Seconds. A look through all objects takes about a twentieth of one."""

@@ -13,13 +13,13 @@ from paramserver.protocol.errors import WorkersMisuse
 from paramserver.protocol.manifest import source_difference
 from paramserver.protocol.messages import Summaries
 from paramserver.protocol.text import printable
-from paramserver.server.connection import Connection
 from paramserver.server.listener import Listener
-from paramserver.server.state import TrainingState
-from paramserver.worker.experiment import samples, state, summaries
-from paramserver.worker.experiment.constants import ModelConstants
-from paramserver.worker.experiment.script import ScriptFiles
-from paramserver.worker.sources import Loop
+from paramserver.server.peer import Peer
+from paramserver.server.training_state import TrainingState
+from paramserver.worker.loops.experiment import samples, script_state, summaries
+from paramserver.worker.loops.experiment.model_constants import ModelConstants
+from paramserver.worker.loops.experiment.script_files import ScriptFiles
+from paramserver.worker.loops.sources import Loop
 
 log = logging.getLogger("paramserver")
 
@@ -94,7 +94,7 @@ class Experiment:
         """`argv` is None for a program that was not started as the script of a run."""
         self._listener = listener
         self._constants = ModelConstants(store.model)
-        self._state, self._at_epoch_start = store.state, state.plain(store.state)
+        self._state, self._at_epoch_start = store.state, script_state.plain(store.state)
         self._files = ScriptFiles(argv) if argv else None
         self._random_parts: defaultdict[tuple[int, int], set[str]] = defaultdict(set)
         self._first_items: dict[bytes, int] = {}
@@ -107,7 +107,7 @@ class Experiment:
         self._told_unreadable = False
 
     def begin_epoch(self) -> None:
-        self._at_epoch_start = state.plain(self._state)
+        self._at_epoch_start = script_state.plain(self._state)
 
     def open(
         self, open_loop: OpenLoop, loop: Loop, version: int
@@ -119,10 +119,12 @@ class Experiment:
             keys = [order.at(range(place, place + 1))[0] for place in sorted(places)]
         self._source, self._first_items = open_loop.source, {}
         self._samples = SampleCheck(loop.data, keys, self._random_parts[position[0], position[2]])
-        values = messages.ScriptState(self._at_epoch_start, state.plain(self._state), state.tensors(self._state))
+        values = messages.ScriptState(
+            self._at_epoch_start, script_state.plain(self._state), script_state.tensors(self._state)
+        )
         return keys, self._constants.describe(), values
 
-    def compare_scripts(self, peer: Connection, script: messages.Script | None) -> None:
+    def compare_scripts(self, peer: Peer, script: messages.Script | None) -> None:
         if script and self._files and (difference := self._files.difference(script)):
             self._warn_both(
                 peer,
@@ -130,7 +132,7 @@ class Experiment:
                 "server's files to it, and start it with the command that the server printed.",
             )
 
-    def refusal(self, peer: Connection, ready: messages.Ready) -> str | None:
+    def refusal(self, peer: Peer, ready: messages.Ready) -> str | None:
         if not ready.source:
             return None
         if problem := source_difference(self._source, ready.source, "on the worker", "on the server"):
@@ -151,7 +153,7 @@ class Experiment:
             self._warn_both(peer, f"This worker may have other data: {found[0]}. {_USUAL_CAUSES}.", topic="samples")
         return None
 
-    def first_item(self, peer: Connection, digest: bytes | None) -> None:
+    def first_item(self, peer: Peer, digest: bytes | None) -> None:
         if digest and self._first_items.setdefault(digest, peer.id) != peer.id:
             self._warn_both(
                 peer,
@@ -160,25 +162,25 @@ class Experiment:
                 "rows[run.worker_id :: 2] if there are always two.",
             )
 
-    def _warn_both(self, peer: Connection, text: str, topic: str | None = None) -> None:
+    def _warn_both(self, peer: Peer, text: str, topic: str | None = None) -> None:
         if (said := f"{peer.id} {topic or text}") not in self._said:
             self._said.add(said)
             self._listener.send(peer, messages.ScriptWarning(printable(text)))
             self._warn(peer, text)
 
-    def _warn(self, peer: Connection, text: str, *, logged: bool = False) -> None:
+    def _warn(self, peer: Peer, text: str, *, logged: bool = False) -> None:
         if (text := printable(text)) not in self._warnings and len(self._warnings) < _MOST_WARNINGS:
             self._warnings[text] = str(peer)
             if not logged:
                 log.warning("%s: %s", peer, text)
 
-    def hear(self, peer: Connection, warning: messages.ScriptWarning) -> None:
+    def hear(self, peer: Peer, warning: messages.ScriptWarning) -> None:
         if warning.leaves:
             self._leaving[peer.id] = printable(warning.text)
         else:
             self._warn(peer, warning.text)
 
-    def lost(self, peer: Connection, failure: Failure | None, *, others: bool) -> WorkersMisuse | None:
+    def lost(self, peer: Peer, failure: Failure | None, *, others: bool) -> WorkersMisuse | None:
         """A mistake after `run.step`, or a `break`, holds no lease that the core could blame."""
         if mistake := failure.reason if failure and failure.misuse else None:
             self._warn(peer, mistake, logged=True)

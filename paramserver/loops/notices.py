@@ -14,7 +14,7 @@ from paramserver.monitor import unused
 from paramserver.monitor.formatting import duration
 from paramserver.protocol.errors import Error, WorkersMisuse
 from paramserver.protocol.text import printable
-from paramserver.server.connection import Connection
+from paramserver.server.peer import Peer
 
 log = logging.getLogger("paramserver")
 
@@ -25,7 +25,7 @@ class Notices:
     """For one loop."""
 
     def __init__(
-        self, host: Host, roster: Roster, order: Order, timeout: float, step_bytes: Callable[[Connection], float]
+        self, host: Host, roster: Roster, order: Order, timeout: float, step_bytes: Callable[[Peer], float]
     ) -> None:
         self._host, self._roster, self._order, self._timeout = host, roster, order, timeout
         self._step_bytes = step_bytes

@@ -14,12 +14,12 @@ from paramserver.loops import checks
 from paramserver.loops.roles.server import ServerRole
 from paramserver.loops.roles.worker import connect, goodbye_for
 from paramserver.loops.run import choose_settings, join
-from paramserver.parallel import hosting
+from paramserver.parallel import startup
 from paramserver.protocol.errors import UsageError
 from paramserver.protocol.tensors.optimizers import Optimizers
-from paramserver.worker.loading import Feed
-from paramserver.worker.report import SKIP, Report
-from paramserver.worker.state import RunOver
+from paramserver.worker.loops.loading import Feed
+from paramserver.worker.loops.place import RunOver
+from paramserver.worker.loops.turn_report import SKIP, TurnReport
 
 
 class Server:
@@ -124,7 +124,7 @@ class Worker:
 
     def push(self, loss: Tensor | float, *, weight: Tensor | float | None = None, **metrics: Tensor | float) -> None:
         """Send the model's gradients, and clear them. The arguments are those of `Run.step`."""
-        self._answer(Report.checked(self._model, loss, weight, metrics, len(self._pulled().indices)))
+        self._answer(TurnReport.checked(self._model, loss, weight, metrics, len(self._pulled().indices)))
 
     def skip(self) -> None:
         self._pulled()
@@ -135,7 +135,7 @@ class Worker:
             raise UsageError("There is no share to answer. Call pull() before each push() or skip().")
         return self._share
 
-    def _answer(self, report: Report) -> None:
+    def _answer(self, report: TurnReport) -> None:
         self._share = None
         self._session.answer(report)
 
@@ -158,7 +158,7 @@ class Worker:
 
 
 def _check_role(role: str, settings: dict[str, Any]) -> None:
-    if hosting.current:
+    if startup.current:
         raise UsageError(f"This process serves parallel(), so it cannot make a {role.title()} too. Use join().")
     started_as = context.current.flags["role"] if context.current else settings.get("role", role)
     if started_as != role:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from paramserver.protocol.tensors import numerics
 from paramserver.server.publisher import Changes, Publisher, WeightBucket
-from paramserver.server.state import TrainingState
+from paramserver.server.training_state import TrainingState
 from paramserver.server.updates import UpdateRule
 
 

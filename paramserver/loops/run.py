@@ -19,19 +19,19 @@ from paramserver.launch import context, ranks
 from paramserver.launch.interrupts import Interrupts, Terminated
 from paramserver.loops import checks
 from paramserver.loops.roles.alone import Alone
-from paramserver.loops.roles.base import Role
+from paramserver.loops.roles.role import Role
 from paramserver.loops.roles.server import ServerRole
 from paramserver.loops.roles.spread import Spread
 from paramserver.loops.roles.worker import WorkerRole
 from paramserver.monitor import console
-from paramserver.parallel import hosting
+from paramserver.parallel import startup
 from paramserver.protocol import system
 from paramserver.protocol.errors import Error, UsageError
-from paramserver.server.state import TrainingState
-from paramserver.worker.loading import Turn
-from paramserver.worker.report import SKIP, Report
-from paramserver.worker.sources import Loop, whole_number
-from paramserver.worker.watch.gradients import living, refuse_scaled
+from paramserver.server.training_state import TrainingState
+from paramserver.worker.loops.loading import Turn
+from paramserver.worker.loops.sources import Loop, whole_number
+from paramserver.worker.loops.turn_report import SKIP, TurnReport
+from paramserver.worker.loops.watch.gradient_edits import living, refuse_scaled
 
 _latest = threading.local()
 
@@ -51,7 +51,7 @@ def join(
     checkpointed, and restored in place. `settings` are the command line's options, which override them.
     """
     script = _script_settings(settings)
-    chosen = hosting.current.settings if hosting.current else ranks.choose_settings(script)
+    chosen = startup.current.settings if startup.current else ranks.choose_settings(script)
     earlier: Run | None = getattr(_latest, "run", None)
     # A notebook's cell that is run again must get back the port, the run directory and the optimizer.
     if earlier and (chosen.role or earlier._holds_resources or earlier._store.model.model is model):
@@ -60,7 +60,7 @@ def join(
         except Error as error:
             console.log.error("%s", error)
     store = checks.checked_state(model, optimizer, step_scheduler, clip_norm, state)
-    run = _latest.run = Run(store, hosting.current.join(script) if hosting.current else chosen)
+    run = _latest.run = Run(store, startup.current.join(script) if startup.current else chosen)
     if context.current:
         context.current.run = run
     return run
@@ -78,8 +78,8 @@ def _script_settings(keywords: dict[str, Any]) -> dict[str, Any]:
             "join() was called twice. Started by `paramserver` or a launcher, a script is one run: start it once for "
             "each model, or train in stages with several loops of one run."
         )
-    script = hosting.left_for_join | options.from_keywords(keywords)
-    hosting.left_for_join.clear()
+    script = startup.left_for_join | options.from_keywords(keywords)
+    startup.left_for_join.clear()
     return script
 
 
@@ -100,8 +100,8 @@ class Run:
             self._interrupts = Interrupts(active=self._holds_resources)
             undo.callback(self._interrupts.release)
             self._role: Role
-            if settings.role == "server" and hosting.current:
-                self._role = Spread(store, settings, self._interrupts, hosting.current)
+            if settings.role == "server" and startup.current:
+                self._role = Spread(store, settings, self._interrupts, startup.current)
             elif settings.role == "server":
                 self._role = ServerRole(store, settings, self._interrupts, context.current)
             elif settings.role == "worker":
@@ -222,7 +222,7 @@ class Run:
             refuse_scaled(living(GradScaler))
         self._stepped = True
         self._skips.turns += 1
-        self._answer(Report.checked(self._store.model, loss, weight, metrics, turn.samples))
+        self._answer(TurnReport.checked(self._store.model, loss, weight, metrics, turn.samples))
 
     def skip(self) -> None:
         """End this turn without adding anything to the update."""
@@ -242,7 +242,7 @@ class Run:
             )
         return self._turn
 
-    def _answer(self, report: Report) -> None:
+    def _answer(self, report: TurnReport) -> None:
         self._answered = True
         self._role.answer(report)
 

@@ -23,17 +23,17 @@ from paramserver.protocol.tensors.average import LOSS, Totals
 from paramserver.protocol.text import printable
 from paramserver.protocol.transport.memory import Bucket
 from paramserver.protocol.transport.transfers import INLINE
-from paramserver.server import link
+from paramserver.server import link_schedule
 from paramserver.server.aggregator import Aggregator, Expected
-from paramserver.server.chain import Chain, ChainEnded
-from paramserver.server.compression import Conditions, Shapes
-from paramserver.server.connection import Connection
-from paramserver.server.listener import Received
+from paramserver.server.chain_sum import ChainSum, layout_for
+from paramserver.server.chains import Chain, ChainEnded
+from paramserver.server.compression import Shapes, UpdateCost
+from paramserver.server.listener import FromPeer
+from paramserver.server.peer import Peer
 from paramserver.server.routes import Routes
-from paramserver.server.state import TrainingState
-from paramserver.server.summing import ChainSum, layout_for
+from paramserver.server.training_state import TrainingState
 from paramserver.server.updates import UpdateRule
-from paramserver.worker.sources import Loop
+from paramserver.worker.loops.sources import Loop
 
 log = logging.getLogger("paramserver")
 
@@ -44,7 +44,7 @@ class Serving:
     def __init__(
         self, store: TrainingState, host: Host, rule: UpdateRule, rules: Rules, experiment: Experiment
     ) -> None:
-        rules = self._rules = replace(rules, true_cost=link.TRUE_COST)
+        rules = self._rules = replace(rules, true_cost=link_schedule.TRUE_COST)
         self.core = Coordinator(host.mode.policy, rules, version=store.version, first_lease=secrets.randbits(30) << 32)
         self.publisher = ModelPublisher(store, rule)
         self.halted: Error | None = None
@@ -113,7 +113,7 @@ class Serving:
 
     # What workers say
 
-    def _hear(self, received: Received) -> None:
+    def _hear(self, received: FromPeer) -> None:
         peer = received.peer
         match received.what:
             case ev.Joined() as joined:
@@ -146,7 +146,7 @@ class Serving:
             case event:
                 self._tell(event)
 
-    def _ready(self, peer: Connection, ready: messages.Ready) -> None:
+    def _ready(self, peer: Peer, ready: messages.Ready) -> None:
         self._experiment.compare_scripts(peer, ready.script)
         if ready.digests is not None:
             self.publisher.declared(peer.id, ready.digests)
@@ -155,9 +155,9 @@ class Serving:
         if problem := self._experiment.refusal(peer, ready):
             self._listener.dismiss(peer, problem)
         else:
-            self._tell(ev.Ready(peer.id, ready.lookahead))
+            self._tell(ev.AtLoop(peer.id, ready.lookahead))
 
-    def _stage(self, peer: Connection, push: messages.Push, bucket: Bucket | None) -> None:
+    def _stage(self, peer: Peer, push: messages.Push, bucket: Bucket | None) -> None:
         if problem := limits.too_many_metrics(self._metric_names, push.metrics):
             self.halted = WorkersMisuse(problem)
             return
@@ -176,7 +176,7 @@ class Serving:
         self._push_bytes, transfer = size or self._push_bytes, self._transfer(peer, size)
         self._tell(ev.Pushed(peer.id, push.lease, push.weight, push.busy, transfer, push.turns, complete))
 
-    def _transfer(self, peer: Connection, up: int) -> float:
+    def _transfer(self, peer: Peer, up: int) -> float:
         """The seconds that a step's bytes need on this worker's link."""
         if not (peer.remote and peer.rate):
             return 0.0
@@ -186,17 +186,17 @@ class Serving:
             down = min(down, up)
         return exchange_seconds(*peer.link_bytes(up, down), Links(1, peer.rate, peer.rate))
 
-    def _step_bytes(self, peer: Connection) -> float:
+    def _step_bytes(self, peer: Peer) -> float:
         return sum(peer.link_bytes(self._push_bytes, peer.download_bytes))
 
-    def _stage_part(self, peer: Connection, part: messages.Gradients, bucket: Bucket | None) -> None:
+    def _stage_part(self, peer: Peer, part: messages.Gradients, bucket: Bucket | None) -> None:
         try:
             if self._sum:
                 self._sum.take(part, bucket)
         except ProtocolError as error:
             self._reject(peer, part.lease, error)
 
-    def _reject(self, peer: Connection, lease: int, error: ProtocolError) -> None:
+    def _reject(self, peer: Peer, lease: int, error: ProtocolError) -> None:
         reason = printable(str(error))
         log.warning("A push from %s was refused: %s.", str(peer).replace("Worker", "worker", 1), reason)
         self._discard(lease)
@@ -226,7 +226,7 @@ class Serving:
                 self._discard(lease_id)
             case ev.Update(steps, look_ahead):
                 self._update(steps, look_ahead)
-            case ev.Cancel(lease):
+            case ev.Recall(lease):
                 self._listener.send(peers[lease.worker], messages.Cancel(lease.id))
             case ev.Dismiss(worker, reason):
                 self._listener.dismiss(peers[worker], reason + ". Check that machine's data and hardware.")
@@ -271,7 +271,7 @@ class Serving:
         rates = self._store.rates_ahead([step - self.ledger.steps for step in task.steps])
         return indices.pack(list(map(compact, task.turns)), [compact(each.turns[0]) for each in grant.upcoming], rates)
 
-    def _begin_sum(self, leases: dict[Connection, int], *, replaces: set[int]) -> Chain | None:
+    def _begin_sum(self, leases: dict[Peer, int], *, replaces: set[int]) -> Chain | None:
         if self._sum:
             # A sum cannot wait for a worker whose share another is taking over.
             if replaces & self._sum.pending:
@@ -325,7 +325,7 @@ class Serving:
         self.publisher.after_update(changes)
         self._monitor.updated(totals, samples, steps, shapes, began)
 
-    def conditions(self, shapes: Shapes, stepping: float) -> Conditions | None:
+    def conditions(self, shapes: Shapes, stepping: float) -> UpdateCost | None:
         return self._routes.conditions(self._host.peers.values(), shapes, median(self._busy) + stepping)
 
     def _use_codec(self) -> None:

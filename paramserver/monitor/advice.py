@@ -10,7 +10,7 @@ from paramserver.core.modes import MODES, Pushes
 from paramserver.monitor.console import UNLISTED
 from paramserver.monitor.formatting import duration
 from paramserver.monitor.status import RECENT_SECONDS, RECENT_UPDATES, Monitor, Timing
-from paramserver.server.compression import NONE, Compression, Conditions, Shapes
+from paramserver.server.compression import NONE, Compression, Shapes, UpdateCost
 from paramserver.settings import Settings
 
 log = logging.getLogger("paramserver")
@@ -28,7 +28,7 @@ LARGER = 4
 """The factor that is suggested for the batch or the local steps."""
 
 
-Measure = Callable[[Shapes, float], Conditions | None]
+Measure = Callable[[Shapes, float], UpdateCost | None]
 
 
 class Advice(NamedTuple):
@@ -36,7 +36,7 @@ class Advice(NamedTuple):
     text: str
 
 
-class Link(NamedTuple):
+class LinkTime(NamedTuple):
     """Seconds that an exchange spends on its bytes."""
 
     now: float
@@ -44,7 +44,7 @@ class Link(NamedTuple):
     """With what `--compress auto` would choose, unless a codec is in use."""
 
 
-def advise(timing: Timing, mode: str | None, link: Link | None, steps_in_loop: int | None) -> Advice | None:
+def advise(timing: Timing, mode: str | None, link: LinkTime | None, steps_in_loop: int | None) -> Advice | None:
     """`link` is None where no weights cross a network, or that is not what takes the time.
 
     `mode` is None under `parallel`, whose engine says itself what would make a worker useful.
@@ -79,7 +79,7 @@ def advise(timing: Timing, mode: str | None, link: Link | None, steps_in_loop: i
     return None
 
 
-def _on_network(timing: Timing, mode: str, link: Link, steps_in_loop: int | None) -> Advice | None:
+def _on_network(timing: Timing, mode: str, link: LinkTime, steps_in_loop: int | None) -> Advice | None:
     parts = timing.split()
     step, network = sum(parts.values()), parts["network"]
     options = []
@@ -134,7 +134,7 @@ class Advisor:
             log.info("%s", advice.text, extra=UNLISTED)
         self._suspect = advice.limit if advice else None
 
-    def _link(self, timing: Timing, steps_in_loop: int | None, measure: Measure) -> Link | None:
+    def _link(self, timing: Timing, steps_in_loop: int | None, measure: Measure) -> LinkTime | None:
         monitor, parts = self._monitor, timing.split()
         if parts["network"] < LIMITING * sum(parts.values()):
             return None
@@ -145,6 +145,6 @@ class Advisor:
         exact = monitor.compression.name == NONE
         now = conditions.exact_seconds() if exact else exchange_seconds(size, size, conditions.links)
         if not exact or monitor.compression.automatic:
-            return Link(now / steps, None)
+            return LinkTime(now / steps, None)
         seconds = monitor.compression.predict(conditions)
-        return Link(now / steps, (seconds[Compression.best(seconds)] - conditions.compute) / steps)
+        return LinkTime(now / steps, (seconds[Compression.best(seconds)] - conditions.compute) / steps)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from paramserver.monitor.curves import Curves
 from paramserver.monitor.record import Record, Start
 from paramserver.monitor.results import Tail
-from paramserver.monitor.states import State
+from paramserver.monitor.states import RunState
 from paramserver.protocol import system
 from paramserver.settings import flag
 
@@ -26,7 +26,7 @@ class Shown(NamedTuple):
     name: str
     record: Record | None
     tail: Tail
-    state: State
+    state: RunState
 
     @property
     def id(self) -> str:

@@ -30,7 +30,7 @@ WRITE_EVERY = 2.0
 """Seconds. A record that has no ending and is much older than this is of a run that has died."""
 
 
-class Damaged(Error):
+class DamagedRecord(Error):
     pass
 
 
@@ -102,11 +102,11 @@ def read(directory: Path) -> Record | None:
     except FileNotFoundError:
         return None
     except OSError as error:
-        raise Damaged(f"{path} cannot be read ({error.strerror}).") from None
+        raise DamagedRecord(f"{path} cannot be read ({error.strerror}).") from None
     except (ValueError, msgspec.DecodeError) as error:
-        raise Damaged(f"{path} is damaged ({printable(str(error), 200)}).") from None
+        raise DamagedRecord(f"{path} is damaged ({printable(str(error), 200)}).") from None
     if not record.starts:
-        raise Damaged(f"{path} is damaged (it lists no start).")
+        raise DamagedRecord(f"{path} is damaged (it lists no start).")
     return record
 
 

@@ -44,7 +44,7 @@ class Recorder:
         self.lock = threading.RLock()
         try:
             self._earlier, self._damage = record.read(directory), None
-        except record.Damaged as damage:
+        except record.DamagedRecord as damage:
             self._earlier, self._damage = None, damage
         self._metrics = Metrics(directory, version, settings.tensorboard)
         self.curves = Curves(directory)

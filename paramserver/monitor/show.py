@@ -81,7 +81,9 @@ class _Directory:
             except Error as error:
                 self._record, self._problem = None, str(error)
             self._stamp = stamp
-        state = states.State("unknown", self._problem) if self._problem else states.of_record(self._record, self.path)
+        state = (
+            states.RunState("unknown", self._problem) if self._problem else states.of_record(self._record, self.path)
+        )
         # The last line of a run that is going on may be half written just now.
         problems += filter(None, (self._problem, self._tail.problem if state.name in states.ENDED else None))
         return Shown(self.path, name, self._record, self._tail, state)

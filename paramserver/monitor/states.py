@@ -15,55 +15,55 @@ from paramserver.protocol import system
 ENDED = ("finished", "failed", "stopped", "killed", "unknown")
 
 
-class State(NamedTuple):
+class RunState(NamedTuple):
     name: str
     reason: str = ""
     next_step: str = ""
 
 
-def of_status(status: Mapping[str, Any] | None) -> State:
+def of_status(status: Mapping[str, Any] | None) -> RunState:
     """Of a run that is going on. One that trains alone has no status."""
     if not status:
-        return State("training")
+        return RunState("training")
     if stalled := status.get("stalled"):
         reason = f"There has been no update for {duration(stalled['seconds'])}."
         holders = [worker for worker in status["workers"] if worker["id"] in stalled["workers"]]
         if not holders:
-            return State("stalled", f"{reason} No worker holds a share.", "Look at the server's output.")
+            return RunState("stalled", f"{reason} No worker holds a share.", "Look at the server's output.")
         names = ", ".join(f'worker {worker["id"]} ("{worker["name"]}")' for worker in holders)
         step = "Look at the output there. If a worker is stuck, stop it: another machine will take its share."
-        return State("stalled", f"{reason} The run waits for an answer from {names}.", step)
+        return RunState("stalled", f"{reason} The run waits for an answer from {names}.", step)
     if status["state"] == "waiting":
         count = len(status["workers"])
         if not count:
-            return State("waiting", "No worker is connected.")
+            return RunState("waiting", "No worker is connected.")
         more = "more, by --min-workers" if "parallel" in status else "more that have reached the loop"
-        return State("waiting", f"It has {counted(count, 'worker')}, but needs {more}.")
+        return RunState("waiting", f"It has {counted(count, 'worker')}, but needs {more}.")
     if status["state"] == "script" and "parallel" in status:
         when = "lately" if status["parallel"]["targets"] else "yet"
-        return State("script", f"The script has made no parallel call {when}, so there is no work to share.")
-    return State(status["state"])
+        return RunState("script", f"The script has made no parallel call {when}, so there is no work to share.")
+    return RunState(status["state"])
 
 
-def of_record(record: Record | None, directory: Path, *, ours: bool = False) -> State:
+def of_record(record: Record | None, directory: Path, *, ours: bool = False) -> RunState:
     """`ours` says that the run is this process."""
     if not record:
-        return State("unknown", "It has no record of how it went. Release 0.1.0 kept none.")
+        return RunState("unknown", "It has no record of how it went. Release 0.1.0 kept none.")
     start, age = record.starts[-1], time.time() - record.written.timestamp()
     if start.ending and start.ending.state == "finished":
-        return State("finished", start.ending.reason)
+        return RunState("finished", start.ending.reason)
     if start.ending:
-        return State(start.ending.state, start.ending.reason, _resuming(directory, record))
+        return RunState(start.ending.state, start.ending.reason, _resuming(directory, record))
     # A container may share the host's name and not its processes, so a record that is fresh counts for more.
     if ours or age < 1.5 * WRITE_EVERY:
         return of_status(record.status)
     if start.host == socket.gethostname() and not _alive(start.process, start.time.timestamp()):
         reason = "Its process ended without a word: it was killed, ran out of memory, or the machine went down."
-        return State("killed", reason, _resuming(directory, record))
+        return RunState("killed", reason, _resuming(directory, record))
     if age < 10 * WRITE_EVERY:
         return of_status(record.status)
     reason = f"It has written nothing for {duration(age)}, and did not say that it ended."
-    return State("unreachable", reason, f"See whether process {start.process} on {start.host} is still running.")
+    return RunState("unreachable", reason, f"See whether process {start.process} on {start.host} is still running.")
 
 
 def _alive(process: int, by: float) -> bool:

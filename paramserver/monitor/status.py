@@ -19,7 +19,7 @@ from paramserver.monitor.pace import EpochLoops, Pace
 from paramserver.protocol.codecs import coding
 from paramserver.protocol.tensors.average import LOSS, Totals
 from paramserver.server.compression import Compression, Shapes
-from paramserver.server.connection import Connection
+from paramserver.server.peer import Peer
 
 RECENT_SECONDS = 3.0
 RECENT_UPDATES = 3
@@ -38,7 +38,7 @@ class Figures(Protocol):
 
 @dataclass
 class WorkerRecord:
-    peer: Connection
+    peer: Peer
     answered_at: float
     pushes: int = 0
     samples: int = 0
@@ -73,7 +73,7 @@ class WorkerRecord:
         }
 
 
-class Update(NamedTuple):
+class UpdateRecord(NamedTuple):
     version: int
     epoch: int | None
     samples: int
@@ -119,7 +119,7 @@ class Monitor:
         self._in_epochs = False
         self.workers: dict[int, WorkerRecord] = {}
         self.departed: deque[dict[str, Any]] = deque(maxlen=DEPARTED)
-        self.fresh: deque[Update] = deque()
+        self.fresh: deque[UpdateRecord] = deque()
         """Not yet written to the metrics."""
         self.updates = 0
         self.shapes: Shapes = []
@@ -129,7 +129,7 @@ class Monitor:
         """The version under `parallel`, where no weights of ours have one."""
         self.waited = 0.0
         """Seconds for which a parallel script has waited for its workers."""
-        self.connections: Callable[[], list[Connection]] = list
+        self.connections: Callable[[], list[Peer]] = list
         """The I/O thread's. The script's thread hears of a change only in a loop or a call."""
         self._in_call = self._awaiting = False
         self.figures = figures
@@ -180,11 +180,11 @@ class Monitor:
             self._loops.opened(epoch, *self.loop_progress())
             self.epoch, self._ledger, self._began = epoch, ledger, None
 
-    def joined(self, peer: Connection) -> None:
+    def joined(self, peer: Peer) -> None:
         self.workers[peer.id] = WorkerRecord(peer, time.perf_counter())
         self._timings.clear()
 
-    def lost(self, peer: Connection) -> None:
+    def lost(self, peer: Peer) -> None:
         self.departed.append(self.workers.pop(peer.id).describe())
         self._timings.clear()
         self._began = None
@@ -226,7 +226,7 @@ class Monitor:
         finally:
             self.waited, self._awaiting = self.waited + time.perf_counter() - began, False
 
-    def stepped(self, update: Update, timing: Timing | None) -> None:
+    def stepped(self, update: UpdateRecord, timing: Timing | None) -> None:
         """An update of a parallel script."""
         self.updates += 1
         self._samples += update.samples
@@ -243,7 +243,7 @@ class Monitor:
         self._samples += samples
         self._latest, self.shapes = totals, shapes
         values = {LOSS: totals.loss, **totals.metrics} if totals.sums else {}
-        self.fresh.append(Update(self.version, self.epoch, samples, values, time.time()))
+        self.fresh.append(UpdateRecord(self.version, self.epoch, samples, values, time.time()))
         self._pace.advanced(now)
         if self._timed_codec != self.compression.name:
             self._timed_codec = self.compression.name

@@ -62,9 +62,10 @@ def parallel(
     if target is _OMITTED:
         return functools.partial(parallel, **given, **settings)
     # Imported here, so that the commands which need no torch start at once.
-    from paramserver.parallel import hosting, options
+    from paramserver.parallel import startup
     from paramserver.parallel import target as targets
+    from paramserver.shares import options
 
     checked = options.Options.checked(target, **given)
-    engine = hosting.engine_for(settings)
-    return targets.wrap(target, checked, engine, hosting.at_end)
+    engine = startup.engine_for(settings)
+    return targets.wrap(target, checked, engine, startup.at_end)

@@ -12,7 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from paramserver.core.sharing import Sharing
 from paramserver.core.splitting import SERVER
 from paramserver.launch.hosting import Host
-from paramserver.monitor.status import RECENT_SECONDS, Timing, Update
+from paramserver.monitor.status import RECENT_SECONDS, Timing, UpdateRecord
 
 RECENT_CALLS = 8
 """Figures are of the latest calls that cover both this many and RECENT_SECONDS."""
@@ -126,7 +126,7 @@ class Accounting:
             )
         self._updated_at = self._idle_since = now
         self._since_update, self._server, self._waited, self._loading = 0, 0.0, self.monitor.waited, None
-        self.monitor.stepped(Update(version, epoch, samples, values, time.time()), timing)
+        self.monitor.stepped(UpdateRecord(version, epoch, samples, values, time.time()), timing)
         self._tick()
 
     def _tick(self) -> None:

@@ -15,22 +15,22 @@ import torch
 from torch import Tensor
 
 from paramserver.launch.interrupts import ctrl_c_postponed
-from paramserver.parallel import counting, intermediates, joining, merging, pickling, replies
-from paramserver.parallel.batch import Batch
-from paramserver.parallel.check import Verdict
-from paramserver.parallel.engine import Engine, Plan, Program, RemoteCall, Unanswered, WorkerId
-from paramserver.parallel.held import Held
-from paramserver.parallel.joining import Share
-from paramserver.parallel.options import Options
+from paramserver.parallel.engine import Engine, Plan, RemoteCall, Unanswered, WorkerId
 from paramserver.parallel.report import Report
-from paramserver.parallel.tolerance import Tolerance, close
 from paramserver.protocol.errors import Error, ProtocolError
 from paramserver.protocol.tensors import numerics
 from paramserver.protocol.tensors.bundle import Bundle
-from paramserver.worker.shares import graphs, randomness
-from paramserver.worker.shares.answers import Answer, Seeds
-from paramserver.worker.shares.compute import Computed, Conditions, Piece
-from paramserver.worker.shares.doubt import Doubt
+from paramserver.shares import counting, graphs, intermediates, joined_outputs, merging, pickling, randomness, replies
+from paramserver.shares.answers import Outcome, Seeds
+from paramserver.shares.batch import Batch
+from paramserver.shares.check import Verdict
+from paramserver.shares.compute import Computed, Conditions, Piece
+from paramserver.shares.doubt import Doubt
+from paramserver.shares.held import Held
+from paramserver.shares.joined_outputs import ShareOutput
+from paramserver.shares.options import Options
+from paramserver.shares.program import Program
+from paramserver.shares.tolerance import Tolerance, close
 
 _EXCERPT = 64
 """Elements of a large output that a replay is compared with."""
@@ -153,7 +153,9 @@ class Call:
             results[part] = computed.answer, computed.tensors
         if self._remote is not None:
             results |= self._collect(self._remote.outputs())
-        shares = [Share(p.size, *results[p], counting.counts(self._options.count, p.piece, own.output)) for p in parts]
+        shares = [
+            ShareOutput(p.size, *results[p], counting.counts(self._options.count, p.piece, own.output)) for p in parts
+        ]
         merging.refuse_unequal_changes(shares, self._verdict.harmless, self._tolerance.values)
         merged = {}
         if any(share.answer.buffers for share in shares):
@@ -165,10 +167,10 @@ class Call:
             and not all(map(numerics.finite, merged.values()))
             and all(map(numerics.finite, machine.buffers().values()))
         ):
-            raise joining.NotFinite("a buffer was not finite")
+            raise joined_outputs.NotFinite("a buffer was not finite")
         if not (gradients and self._connect(parts[live:], shares[live:], order)):
             self.free()
-        output = joining.join(own.output, shares, self._verdict.outputs, self._tolerance, finite=finite)
+        output = joined_outputs.join(own.output, shares, self._verdict.outputs, self._tolerance, finite=finite)
         merging.commit(machine, own, merged)
         randomness.advance(machine.generators, {index for share in shares for index in share.answer.drawn})
         return intermediates.guarded(output, self._verdict.sources)
@@ -180,13 +182,13 @@ class Call:
         if self._conditions.modes.gradients:
             computed.answer.reached = graphs.reach(computed.tensors, self._leaves(part)).indices
         computed.tensors = [each.detach() for each in computed.tensors]
-        computed.output = joining.detached(computed.output)
+        computed.output = joined_outputs.detached(computed.output)
         return computed
 
     def _leaves(self, part: _Part) -> list[Tensor]:
         return [*self._held.tensors, *part.piece.inputs]
 
-    def _collect(self, answered: Mapping[WorkerId, Bundle | Unanswered]) -> dict[_Part, tuple[Answer, list[Tensor]]]:
+    def _collect(self, answered: Mapping[WorkerId, Bundle | Unanswered]) -> dict[_Part, tuple[Outcome, list[Tensor]]]:
         results = {}
         for worker, parts in self._shares.items():
             bundle = answered.get(worker, Unanswered())
@@ -216,7 +218,7 @@ class Call:
         if reason and self._workers:
             self._workers.engine.set_aside(worker, self._workers.program, reason)
 
-    def _connect(self, parts: Sequence[_Part], shares: Sequence[Share], order: int) -> bool:
+    def _connect(self, parts: Sequence[_Part], shares: Sequence[ShareOutput], order: int) -> bool:
         """Put these shares' outputs into the graph. False if none of them needs a gradient."""
         self._outputs: list[tuple[_Part, int]] = []
         reached: dict[int, Tensor] = {}

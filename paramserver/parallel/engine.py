@@ -4,32 +4,14 @@ import contextlib
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Mapping
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import Tensor
 
 from paramserver.protocol.tensors.bundle import Bundle
+from paramserver.shares.program import Program
 
 WorkerId = int
-
-
-@dataclass(frozen=True)
-class Program:
-    """A target as workers hold it."""
-
-    target: int
-    """The same for as long as the target lives."""
-    name: str
-    code: bytes
-    """Its pickle. Other bytes are sent again."""
-    tensors: Mapping[int, Tensor]
-    """The live tensors that `code` refers to, none overlapping another. The engine finds and sends their changes.
-
-    A key is unique in the process, and stands for one shape, dtype and order of strides for good.
-    """
-    differentiable: Mapping[int, Tensor]
-    """Those that may get a gradient, by the key under which a worker emits it. Keys last as above."""
 
 
 class Plan(NamedTuple):

@@ -12,9 +12,9 @@ from paramserver.protocol.errors import ProtocolError
 from paramserver.protocol.tensors import bundle
 from paramserver.protocol.tensors.bundle import Bundle
 from paramserver.protocol.text import printable
-from paramserver.server.aggregator import Aggregator, Expected, NotFinite
-from paramserver.server.listener import Received
-from paramserver.server.summing import ChainSum
+from paramserver.server.aggregator import Aggregator, Expected, NotFinitePush
+from paramserver.server.chain_sum import ChainSum
+from paramserver.server.listener import FromPeer
 
 
 class Exchange:
@@ -45,7 +45,7 @@ class Exchange:
     def busy(self, worker: WorkerId) -> float:
         return self._answers[worker][0].busy
 
-    def take(self, received: Received, message: messages.Answer | messages.Gradients) -> None:
+    def take(self, received: FromPeer, message: messages.Answer | messages.Gradients) -> None:
         lease = self._leases.get(message.lease)
         if lease not in self.half.awaited or not lease:
             return
@@ -56,14 +56,14 @@ class Exchange:
                 self._take_bucket(lease, received)
             elif self.sum:
                 self.sum.take(message, received.bucket)
-        except NotFinite:
+        except NotFinitePush:
             self.not_finite.add(lease.worker)
             self.give_up(self._calls.give_up(lease))
         except ProtocolError as error:
             self._fail(lease, f"it sent {error}")
         self._complete(received.time)
 
-    def _take_answer(self, lease: Lease, answer: messages.Answer, received: Received) -> None:
+    def _take_answer(self, lease: Lease, answer: messages.Answer, received: FromPeer) -> None:
         if answer.error is not None:
             self._fail(lease, answer.error)
             return
@@ -72,7 +72,7 @@ class Exchange:
         if self.sum and lease.id in self.sum.pending:
             self.sum.answered(lease.id, answer.absent, received.time)
 
-    def _take_bucket(self, lease: Lease, received: Received) -> None:
+    def _take_bucket(self, lease: Lease, received: FromPeer) -> None:
         counted = self.counted[lease.worker]
         self.dense |= dict.fromkeys(self.aggregator.stage(lease.id, received.bucket, counted=counted))
         counted |= self.aggregator.commit(lease.id, place=self._places[lease.id])

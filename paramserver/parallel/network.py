@@ -16,16 +16,17 @@ from paramserver.launch.hosting import Host
 from paramserver.monitor import unused
 from paramserver.monitor.formatting import duration
 from paramserver.parallel.accounting import Accounting
-from paramserver.parallel.engine import Engine, Plan, Program, RemoteCall, WorkerId
+from paramserver.parallel.engine import Engine, Plan, RemoteCall, WorkerId
 from paramserver.parallel.remote import EngineState, NetworkCall
 from paramserver.parallel.replicas import Replica, Standing
 from paramserver.parallel.workforce import Workforce
 from paramserver.protocol import messages
 from paramserver.protocol.codecs import coding
 from paramserver.protocol.tensors.bundle import Bundle
-from paramserver.server import link
-from paramserver.server.compression import Conditions, Shapes
-from paramserver.server.connection import Connection
+from paramserver.server import link_schedule
+from paramserver.server.compression import Shapes, UpdateCost
+from paramserver.server.peer import Peer
+from paramserver.shares.program import Program
 
 log = logging.getLogger("paramserver")
 
@@ -65,7 +66,7 @@ class NetworkEngine(Engine):
             self._workforce.catch_up()
             return bool(self._host.peers)
 
-    def _with(self, program: Program, standing: Standing) -> list[Connection]:
+    def _with(self, program: Program, standing: Standing) -> list[Peer]:
         """In an order that does not depend on who joined first."""
         replicas = self._workforce.replicas.of[program.target]
         peers = [
@@ -98,7 +99,7 @@ class NetworkEngine(Engine):
         leases = [member.lease for member in self._workforce.calls.roster if member.lease and not member.silent]
         return any(lease.due is None and now < lease.granted_at + EVEN_SLACK for lease in leases)
 
-    def _load(self, program: Program, peers: list[Connection]) -> None:
+    def _load(self, program: Program, peers: list[Peer]) -> None:
         """In the background: imports and a first copy of the weights may take many steps' time."""
         workforce, scheme = self._workforce, self._host.compression.scheme
         keys = workforce.replicas.publish(program, scheme.down if scheme else None)
@@ -111,7 +112,7 @@ class NetworkEngine(Engine):
             )
             workforce.listener.publish(peer, lease.id, weights)
 
-    def _loaded(self, peer: Connection, program: Program, replica: Replica, answer: messages.Answer, _: float) -> None:
+    def _loaded(self, peer: Peer, program: Program, replica: Replica, answer: messages.Answer, _: float) -> None:
         if answer.error is None:
             replica.standing = Standing.UNTRIED
         else:
@@ -141,7 +142,7 @@ class NetworkEngine(Engine):
             approved = self._with(program, Standing.APPROVED)
             usable = [peer for peer in approved if self._link_allows(peer, program)]
             workers = [peer.id for peer in usable]
-            if self.even or not link.TRUE_COST:
+            if self.even or not link_schedule.TRUE_COST:
                 split = sharing.called(even_split(samples, least, workers), now)
             else:
                 split = sharing.plan(samples, least, workers, now)
@@ -166,9 +167,9 @@ class NetworkEngine(Engine):
             return (times[-1] - times[0]) / (len(times) - 1)
         return time.perf_counter() - self.untimed_seconds - times[0] if times else None
 
-    def _link_allows(self, peer: Connection, program: Program) -> bool:
+    def _link_allows(self, peer: Peer, program: Program) -> bool:
         """Weights come before forward and gradients after it, so no step is shorter than their time on the link."""
-        step = self._step_seconds(program) if torch.is_grad_enabled() and link.TRUE_COST else None
+        step = self._step_seconds(program) if torch.is_grad_enabled() and link_schedule.TRUE_COST else None
         if self.even or step is None or not (peer.remote and peer.rates and peer.rate):
             return True
         shapes, scheme = _shapes(program), self._host.compression.scheme
@@ -188,7 +189,7 @@ class NetworkEngine(Engine):
         self._unused(peer, "link", unused.slow_link(seconds, peer.rate, step, self._host.compression))
         return False
 
-    def _explain_share(self, peer: Connection, sharing: Sharing) -> None:
+    def _explain_share(self, peer: Peer, sharing: Sharing) -> None:
         cost = sharing.costs[peer.id]
         alone, spread = sharing.period(spread=False), sharing.period(spread=True)
         if sharing.alone_is_quicker and alone:
@@ -205,7 +206,7 @@ class NetworkEngine(Engine):
         elif peer.id in sharing.split.workers:
             self._host.monitor.workers[peer.id].unused = None
 
-    def _unused(self, peer: Connection, cause: str, text: str) -> None:
+    def _unused(self, peer: Peer, cause: str, text: str) -> None:
         self._host.monitor.workers[peer.id].unused = text
         if (peer.id, cause) not in self._told:
             self._told.add((peer.id, cause))
@@ -222,7 +223,7 @@ class NetworkEngine(Engine):
             own = self._sharing.costs[SERVER].whole().per_sample * self._sharing.samples or step
             compression.choose(self.conditions(_shapes(program), own / (1 + len(self._host.peers))))
 
-    def conditions(self, shapes: Shapes, compute: float) -> Conditions | None:
+    def conditions(self, shapes: Shapes, compute: float) -> UpdateCost | None:
         return self._workforce.routes.conditions(self._host.peers.values(), shapes, compute)
 
     def start(

@@ -15,7 +15,7 @@ from paramserver.core.sharing import Sharing
 from paramserver.core.speed import REMEMBERED, Speed
 from paramserver.core.splitting import SERVER, Cost, HalfSpeed
 from paramserver.core.work import Lease, WorkerId
-from paramserver.parallel.engine import Program, Pushes, RemoteCall, Unanswered
+from paramserver.parallel.engine import Pushes, RemoteCall, Unanswered
 from paramserver.parallel.exchange import Exchange
 from paramserver.parallel.replicas import bucket_bytes
 from paramserver.parallel.workforce import Workforce
@@ -24,11 +24,12 @@ from paramserver.protocol.tensors import buckets, bundle
 from paramserver.protocol.tensors.bundle import Bundle
 from paramserver.protocol.transport.memory import Bucket
 from paramserver.protocol.transport.shared_memory import Pool
-from paramserver.server import link
+from paramserver.server import link_schedule
 from paramserver.server.aggregator import Expected
-from paramserver.server.chain import Chain
-from paramserver.server.connection import Connection
-from paramserver.server.summing import ChainSum, layout_for
+from paramserver.server.chain_sum import ChainSum, layout_for
+from paramserver.server.chains import Chain
+from paramserver.server.peer import Peer
+from paramserver.shares.program import Program
 
 FIRST_SHARE = 20.0
 """Seconds, beyond a multiple of the server's own time, for a share that there is no timing of. It may compile."""
@@ -69,7 +70,7 @@ class NetworkCall(RemoteCall):
         self._own = sharing.split.own if sharing else 0
         self._sizes = dict(sharing.split.workers) if sharing else {}
         self._scheme = self._host.compression.scheme if sharing else None
-        self._peers: dict[WorkerId, Connection] = {}
+        self._peers: dict[WorkerId, Peer] = {}
         self._forward = Half()
         self._exchange: Exchange | None = None
         self._asked: list[WorkerId] = []
@@ -101,11 +102,13 @@ class NetworkCall(RemoteCall):
         if any(key in self._presumed for each in lacking.values() for key in each):
             self._confirm()
         needed = {peer: replicas.weights_for(peer, keys) for peer in self._peers.values()}
-        size = max(link.link_bytes(peer, weights) for peer, weights in needed.items())
+        size = max(link_schedule.link_bytes(peer, weights) for peer, weights in needed.items())
         delivery = workforce.routes.weights(self._chain(size), needed)
         for worker, peer in self._peers.items():
             replicas.send_code(peer, program)
-            overlaps = link.OVERLAP and peer.remote and len(needed[peer]) > 1 and self._sharing and not self._scheme
+            overlaps = (
+                link_schedule.OVERLAP and peer.remote and len(needed[peer]) > 1 and self._sharing and not self._scheme
+            )
             order = messages.Forward(
                 half.leases[worker].id,
                 program.target,
@@ -164,7 +167,7 @@ class NetworkCall(RemoteCall):
                 exchange.sum = ChainSum(workforce.listener, exchange.aggregator, chain, layout, leases)
             for worker, lease in exchange.half.leases.items():
                 peer, member = self._peers[worker], exchange.half.members[worker]
-                message = messages.Backward(lease.id, self._forward.leases[worker].id, overlap=link.OVERLAP)
+                message = messages.Backward(lease.id, self._forward.leases[worker].id, overlap=link_schedule.OVERLAP)
                 message.codec, message.counted, member.counted = self._scheme and self._scheme.up, member.counted, False
                 if exchange.sum and lease.id in exchange.sum.pending:
                     message.summing = exchange.sum.request
@@ -212,7 +215,7 @@ class NetworkCall(RemoteCall):
         return None if chain and self._workforce.even and list(chain.members) != peers[-len(chain.members) :] else chain
 
     def _send(
-        self, peer: Connection, lease: Lease, order: messages.Message, sent: Bundle, half: Callable[[Cost], Speed]
+        self, peer: Peer, lease: Lease, order: messages.Message, sent: Bundle, half: Callable[[Cost], Speed]
     ) -> None:
         bucket: Bucket = buckets.pack(bundle.to_items(sent), None if peer.remote else self._state.pool)
         if self._sharing:
@@ -237,9 +240,13 @@ class NetworkCall(RemoteCall):
             for lease in exchange.half.applied:
                 worker, busy = lease.worker, exchange.busy(lease.worker)
                 waited = last - exchange.answered_at[worker] if worker in chained else 0.0
-                exposed = max(0.0, exchange.whole_at[worker] - waited - self._began - busy) if link.TRUE_COST else 0.0
+                exposed = (
+                    max(0.0, exchange.whole_at[worker] - waited - self._began - busy)
+                    if link_schedule.TRUE_COST
+                    else 0.0
+                )
                 peer = self._peers[worker]
-                wire = self._packed / peer.rate if link.OVERLAP and peer.remote and peer.rate else 0.0
+                wire = self._packed / peer.rate if link_schedule.OVERLAP and peer.remote and peer.rate else 0.0
                 half(sharing.costs[worker]).timed(lease.task.size, busy, exposed, wire)
                 self._busy[worker] = self._busy.get(worker, 0.0) + busy
         return exchange

@@ -8,15 +8,15 @@ from enum import Enum, auto
 
 from torch import Tensor
 
-from paramserver.parallel.changes import Changes
-from paramserver.parallel.engine import Program
 from paramserver.protocol import messages
 from paramserver.protocol.tensors import buckets, bundle, numerics
 from paramserver.protocol.tensors.bundle import Bundle
-from paramserver.server import link
-from paramserver.server.connection import Connection
+from paramserver.server import link_schedule
+from paramserver.server.changes import Changes
 from paramserver.server.listener import Listener
+from paramserver.server.peer import Peer
 from paramserver.server.publisher import Publisher, WeightBucket
+from paramserver.shares.program import Program
 
 log = logging.getLogger("paramserver")
 
@@ -47,7 +47,7 @@ class Replica:
 
 class Replicas:
     def __init__(self, listener: Listener) -> None:
-        self.of: defaultdict[int, dict[Connection, Replica]] = defaultdict(dict)
+        self.of: defaultdict[int, dict[Peer, Replica]] = defaultdict(dict)
         """By target."""
         self.gradient_order: dict[int, None] = {}
         """The keys of dense gradients, in the order that backward gives them."""
@@ -86,13 +86,13 @@ class Replicas:
         late = [key for key in reversed(self.gradient_order) if key in program.tensors]
         return [key for key in program.tensors if key not in self.gradient_order] + late
 
-    def weights_for(self, peer: Connection, keys: list[int]) -> list[WeightBucket]:
+    def weights_for(self, peer: Peer, keys: list[int]) -> list[WeightBucket]:
         total = sum(self._tensors[key].nbytes for key in keys)
-        least = bucket_bytes(total) if peer.remote and link.OVERLAP else 0
+        least = bucket_bytes(total) if peer.remote and link_schedule.OVERLAP else 0
         return self.publisher.buckets_for(peer.id, keys, shares_memory=not peer.remote, packs=peer.packs, least=least)
 
     def send_code(
-        self, peer: Connection, program: Program, lease: int | None = None, weights: Collection[WeightBucket] = ()
+        self, peer: Peer, program: Program, lease: int | None = None, weights: Collection[WeightBucket] = ()
     ) -> None:
         """Unless the worker has it already."""
         replica = self.of[program.target].setdefault(peer, Replica())
@@ -105,7 +105,7 @@ class Replicas:
         load = messages.Load(program.target, program.name, tensors, differentiable, lease, listed)
         self._listener.send(peer, load, buckets.pack(bundle.to_items(Bundle(program.code, ()))))
 
-    def lost(self, peer: Connection) -> None:
+    def lost(self, peer: Peer) -> None:
         self.publisher.lacks(peer.id)
         for replicas in self.of.values():
             replicas.pop(peer, None)

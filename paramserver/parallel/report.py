@@ -8,9 +8,9 @@ from torch import nn
 
 from paramserver.monitor.console import log
 from paramserver.monitor.formatting import counted, size
-from paramserver.parallel.engine import Program
-from paramserver.parallel.held import Held
-from paramserver.worker.shares.doubt import Doubt
+from paramserver.shares.doubt import Doubt
+from paramserver.shares.held import Held
+from paramserver.shares.program import Program
 
 _MUCH_DATA = 16e6
 _TIMES_THE_MODEL = 4

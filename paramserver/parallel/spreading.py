@@ -11,21 +11,22 @@ from typing import Any
 import torch
 
 from paramserver.monitor.formatting import counted
-from paramserver.parallel import check, merging, trial
-from paramserver.parallel.batch import Batch
+from paramserver.parallel import trial
 from paramserver.parallel.call import Call, Workers
-from paramserver.parallel.engine import Engine, Plan, Program
-from paramserver.parallel.held import Held, Unready
-from paramserver.parallel.joining import Mismatch, NotFinite, Undecided
-from paramserver.parallel.options import Options
+from paramserver.parallel.engine import Engine, Plan
 from paramserver.parallel.report import Report
-from paramserver.parallel.schedule import Checks, Kind
 from paramserver.protocol.errors import Error
 from paramserver.protocol.text import printable
-from paramserver.worker.shares import constants, randomness
-from paramserver.worker.shares.compute import Conditions
-from paramserver.worker.shares.doubt import Doubt, Raised, raised
-from paramserver.worker.shares.modes import Modes
+from paramserver.shares import check, fixed_draws, merging, randomness
+from paramserver.shares.batch import Batch
+from paramserver.shares.check_schedule import CallKind, Checks
+from paramserver.shares.compute import Conditions
+from paramserver.shares.doubt import Doubt, Raised, raised
+from paramserver.shares.held import Held, Unready
+from paramserver.shares.joined_outputs import Mismatch, NotFinite, Undecided
+from paramserver.shares.options import Options
+from paramserver.shares.program import Program
+from paramserver.shares.torch_modes import Modes
 
 _FORMS = 4
 """Pickles kept for one target, so that going between training and evaluation makes no new one."""
@@ -46,7 +47,7 @@ class Spreader:
         self._sent: Held | None = None
         self.why_alone = ""
         """For the latest call, if no worker computed any of it."""
-        self._kinds: dict[Hashable, Kind] = {}
+        self._kinds: dict[Hashable, CallKind] = {}
         self._calls: weakref.WeakSet[Call] = weakref.WeakSet()
         if engine:
             weakref.finalize(self, engine.forget, self._number).atexit = False
@@ -95,15 +96,15 @@ class Spreader:
         self._forms = [held, *others[: _FORMS - 1]]
         return held
 
-    def _kind(self, batch: Batch, held: Held) -> Kind:
+    def _kind(self, batch: Batch, held: Held) -> CallKind:
         training = bytes(map(_is_training, held.state.modules))
         modes = (Modes.now(held.device), training, min(batch.size, 4))
         key = (batch.kind(values=True), *modes)
         if key not in self._kinds and len(self._kinds) >= _KINDS:
             key = (batch.kind(values=False), *modes)
-        return self._kinds.get(key) or self._kinds.setdefault(key, Kind(len(self._kinds)))
+        return self._kinds.get(key) or self._kinds.setdefault(key, CallKind(len(self._kinds)))
 
-    def _attempt(self, held: Held, batch: Batch, kind: Kind, checks: Checks, with_workers: bool) -> tuple[Any, int]:
+    def _attempt(self, held: Held, batch: Batch, kind: CallKind, checks: Checks, with_workers: bool) -> tuple[Any, int]:
         options = self._options
         held.refuse_what_cannot_be_shared()
         modes = Modes.now(held.device)
@@ -121,7 +122,7 @@ class Spreader:
             raise Doubt(cause, "Checkpoint with use_reentrant=False.")
         seeds = randomness.seeds(held.machine.generators, held.unnamed_generators - checks.verdict.drawn)
         conditions = Conditions(modes, seeds, keep, checks.verdict.scalars)
-        normalizes = any(map(constants.uses_batch_statistics, held.norms))
+        normalizes = any(map(fixed_draws.uses_batch_statistics, held.norms))
         least = 2 if normalizes else kind.least
         over = options.max_share is not None and batch.size > options.max_share
         workers, plan = None, Plan(batch.size, {}, "there was no worker")
@@ -226,7 +227,7 @@ class Spreader:
         workers: Workers,
         held: Held,
         batch: Batch,
-        kind: Kind,
+        kind: CallKind,
         checks: Checks,
         conditions: Conditions,
         least: int,

@@ -12,18 +12,18 @@ import torch
 from torch import nn
 
 from paramserver.launch.interrupts import ctrl_c_postponed
-from paramserver.parallel import threads
-from paramserver.parallel.batch import Batch
+from paramserver.parallel import one_thread
 from paramserver.parallel.engine import Engine
-from paramserver.parallel.held import Unready
-from paramserver.parallel.joining import NotFinite
-from paramserver.parallel.options import Options
 from paramserver.parallel.report import Report
 from paramserver.parallel.spreading import Spreader
 from paramserver.protocol.errors import UsageError
-from paramserver.worker.shares import keeping, state
-from paramserver.worker.shares.compute import running
-from paramserver.worker.shares.doubt import Doubt, Raised
+from paramserver.shares import keeping, reachable
+from paramserver.shares.batch import Batch
+from paramserver.shares.compute import running
+from paramserver.shares.doubt import Doubt, Raised
+from paramserver.shares.held import Unready
+from paramserver.shares.joined_outputs import NotFinite
+from paramserver.shares.options import Options
 
 _NO_WORKER = "there was no worker"
 _names: collections.Counter[str] = collections.Counter()
@@ -79,7 +79,7 @@ class Target:
             size = batch.size
             if not with_workers and size <= (options.max_share or size):
                 raise Unready(_NO_WORKER)
-            threads.refuse_another()
+            one_thread.refuse_another()
             output, by_workers = self._spreader.spread(batch, with_workers=with_workers)
         except Doubt as found:
             # Without its traceback, which holds the shares' activations.
@@ -125,7 +125,7 @@ class Target:
 def _name(target: Any) -> str:
     while isinstance(target, functools.partial):
         target = target.func
-    if state.is_compiled(target):
+    if reachable.is_compiled(target):
         target = target._orig_mod
     name = (
         type(target).__name__ if isinstance(target, nn.Module) else getattr(target, "__name__", type(target).__name__)
@@ -143,14 +143,14 @@ def wrap(target: Any, options: Options, engine: Engine | None, at_end: Callable[
         vars(target)["_compiled_call_impl"] = call
         wrapped = target
     else:
-        function = target.__wrapped__ if target in state.WRAPPERS else target
+        function = target.__wrapped__ if target in reachable.WRAPPERS else target
         call = Target(function, function, options, engine)
 
         @functools.wraps(function, updated=())
         def wrapped(*args: Any, **kwargs: Any) -> Any:
             return call(*args, **kwargs)
 
-        state.WRAPPERS.add(wrapped)
+        reachable.WRAPPERS.add(wrapped)
     if engine:
         at_end(call.report.close)
     return wrapped

@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 
-from paramserver.parallel import check, pickling, replies
-from paramserver.parallel.engine import Engine, Program, Unanswered, WorkerId
-from paramserver.parallel.held import Held
-from paramserver.parallel.tolerance import Tolerance, close, sketches_agree
+from paramserver.parallel.engine import Engine, Unanswered, WorkerId
 from paramserver.protocol.errors import ProtocolError
 from paramserver.protocol.tensors.bundle import Bundle
-from paramserver.worker.shares import answers, compute
-from paramserver.worker.shares.compute import Computed, Conditions, Piece
-from paramserver.worker.shares.doubt import refuse_past_limits
+from paramserver.shares import answers, check, compute, pickling, replies
+from paramserver.shares.compute import Computed, Conditions, Piece
+from paramserver.shares.doubt import refuse_past_limits
+from paramserver.shares.held import Held
+from paramserver.shares.program import Program
+from paramserver.shares.tolerance import Tolerance, close, sketches_agree
 
 _ANOTHER_PROCESSOR = 5
 """Its kernels round differently, which two runs on one machine do not."""

@@ -16,9 +16,9 @@ from paramserver.parallel.replicas import Replicas, Standing
 from paramserver.protocol import messages
 from paramserver.protocol.text import printable
 from paramserver.server.aggregator import Expected
-from paramserver.server.chain import ChainEnded
-from paramserver.server.connection import Connection
-from paramserver.server.listener import Received
+from paramserver.server.chains import ChainEnded
+from paramserver.server.listener import FromPeer
+from paramserver.server.peer import Peer
 from paramserver.server.routes import Routes
 
 log = logging.getLogger("paramserver")
@@ -35,12 +35,12 @@ class Workforce:
         self.replicas = Replicas(host.listener)
         self.routes = Routes(host.listener)
         self.exchange = Exchange(self.calls, self.calls.half, {}, ordered=even)
-        self.on_answer: dict[Connection, OnAnswer] = {}
+        self.on_answer: dict[Peer, OnAnswer] = {}
         """For the lease that each worker holds, also if that is given up."""
         self.later: deque[Callable[[], None]] = deque()
         """From finalizers, which may run on any thread and in the middle of anything."""
 
-    def idle(self, peer: Connection) -> bool:
+    def idle(self, peer: Peer) -> bool:
         return peer.id in self.calls.roster.idle
 
     def begin(
@@ -98,7 +98,7 @@ class Workforce:
         for lease in self.calls.handle(event, time.perf_counter()):
             self.exchange.give_up(lease)
 
-    def _hear(self, received: Received) -> None:
+    def _hear(self, received: FromPeer) -> None:
         peer = received.peer
         match received.what:
             case ev.Joined() as joined:
@@ -135,7 +135,7 @@ class Workforce:
                 if lease.due is not None:
                     lease.due += 2 * len(peers) * size / capacity
 
-    def set_aside(self, peer: Connection, target: int, name: str, reason: str) -> None:
+    def set_aside(self, peer: Peer, target: int, name: str, reason: str) -> None:
         if (replica := self.replicas.of[target].get(peer)) and replica.standing is not Standing.SET_ASIDE:
             replica.standing, replica.program, reason = Standing.SET_ASIDE, None, printable(reason)
             log.warning("%s is set aside for %s: %s", peer, name, reason)

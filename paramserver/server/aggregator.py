@@ -16,7 +16,7 @@ from paramserver.protocol.transport.memory import Bucket
 from paramserver.server.buffers import BufferChange, BufferMerge, read_change
 
 
-class NotFinite(ProtocolError):
+class NotFinitePush(ProtocolError):
     pass
 
 
@@ -73,7 +73,7 @@ class Aggregator:
                 raise ProtocolError(f"a gradient for {name}, which is not trained")
             # The codec bounds finite factors so that their product is finite too.
             if not all(map(numerics.finite, value[:2] if isinstance(value, Product) else [value])):
-                raise NotFinite(f"NaN or Inf in {'the buffer' if buffer else 'the gradient of'} {name}")
+                raise NotFinitePush(f"NaN or Inf in {'the buffer' if buffer else 'the gradient of'} {name}")
         self._staged[push] = staged
         return dense
 

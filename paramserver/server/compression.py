@@ -28,7 +28,7 @@ Shapes = Sequence[tuple[tuple[int, ...], torch.dtype]]
 
 
 @dataclass(frozen=True)
-class Conditions:
+class UpdateCost:
     """What an update costs, as measured."""
 
     shapes: Shapes
@@ -63,7 +63,7 @@ class Compression:
         self._updates += 1
         return self.automatic and (self._updates in _DECISIONS or self._updates % _RECONSIDER_EVERY == 0)
 
-    def choose(self, conditions: Conditions | None) -> None:
+    def choose(self, conditions: UpdateCost | None) -> None:
         """`conditions` is None while no worker's weights cross a network."""
         name, why = NONE, "no weights cross a network"
         if conditions:
@@ -83,11 +83,11 @@ class Compression:
     def best(seconds: dict[str, float]) -> str:
         return next(name for name in seconds if seconds[name] <= min(seconds.values()) * GOOD_ENOUGH)
 
-    def predict(self, conditions: Conditions) -> dict[str, float]:
+    def predict(self, conditions: UpdateCost) -> dict[str, float]:
         """Seconds an update with each choice, from the gentlest to the strongest."""
         return {name: self._seconds(name, conditions) for name in (NONE, *schemes.AUTO_CANDIDATES)}
 
-    def _seconds(self, name: str, conditions: Conditions) -> float:
+    def _seconds(self, name: str, conditions: UpdateCost) -> float:
         if name == NONE:
             return conditions.compute + conditions.exact_seconds()
         shapes, scheme = conditions.shapes, schemes.scheme(name, local=self._local)

@@ -26,10 +26,10 @@ from paramserver.protocol.transport.memory import Bucket
 from paramserver.protocol.transport.shared_memory import SegmentGone
 from paramserver.protocol.transport.transfers import Channel, Incoming
 from paramserver.server.admission import Admission, name_of
-from paramserver.server.chain import Chain, ChainEnded, Chains
-from paramserver.server.connection import Connection
+from paramserver.server.chains import Chain, ChainEnded, Chains
 from paramserver.server.inquiries import Inquiries
-from paramserver.server.link import LinkSchedule
+from paramserver.server.link_schedule import LinkSchedule
+from paramserver.server.peer import Peer
 from paramserver.server.publisher import WeightBucket
 from paramserver.server.silences import SILENCE, Silences
 
@@ -56,10 +56,10 @@ _FROM_WORKERS = (
 )
 
 
-class Received(NamedTuple):
+class FromPeer(NamedTuple):
     """For the script's thread, in the order it happened."""
 
-    peer: Connection
+    peer: Peer
     what: ev.Event | messages.Message | ChainEnded
     time: float
     bucket: Bucket | None = None
@@ -70,10 +70,10 @@ class Listener:
         self.schedule = LinkSchedule(self._tell)
         self.chains = Chains(self.schedule, self._tell)
         self.inquiries = Inquiries()
-        self._inbox: queue.Queue[tuple[Received, Incoming | None] | BaseException] = queue.Queue()
+        self._inbox: queue.Queue[tuple[FromPeer, Incoming | None] | BaseException] = queue.Queue()
         """No SimpleQueue, whose timeout becomes endless if a signal's handler runs past it."""
         self._keys, self._admission, self._largest = keys, admission, largest_bucket
-        self._peers: dict[bytes, Connection] = {}
+        self._peers: dict[bytes, Peer] = {}
         self._silences: dict[bytes, Silences] = {}
         """By process, since they outlast a connection."""
         self._announcement: messages.Message | None = None
@@ -96,7 +96,7 @@ class Listener:
 
     # These are called from the script's thread.
 
-    def receive(self, timeout: float) -> Received | None:
+    def receive(self, timeout: float) -> FromPeer | None:
         try:
             item = self._inbox.get(timeout=timeout) if timeout > 0 else self._inbox.get_nowait()
         except queue.Empty:
@@ -111,21 +111,21 @@ class Listener:
     def all_read(self) -> bool:
         return self._inbox.empty()
 
-    def send(self, peer: Connection, message: messages.Message, bucket: Bucket | None = None) -> None:
+    def send(self, peer: Peer, message: messages.Message, bucket: Bucket | None = None) -> None:
         self._orders.post(partial(self._send, peer, message, bucket))
 
-    def await_link(self, peer: Connection) -> None:
+    def await_link(self, peer: Peer) -> None:
         self._orders.post(lambda: None if peer.gone else self.schedule.ask(peer))
 
-    def publish(self, peer: Connection, lease: int, weights: Sequence[WeightBucket]) -> None:
+    def publish(self, peer: Peer, lease: int, weights: Sequence[WeightBucket]) -> None:
         self._orders.post(
             lambda: None if peer.gone else self.schedule.download(peer, lease, weights, None, time.perf_counter())
         )
 
-    def forward(self, chain: Chain, leases: dict[Connection, int], weights: Sequence[WeightBucket]) -> None:
+    def forward(self, chain: Chain, leases: dict[Peer, int], weights: Sequence[WeightBucket]) -> None:
         self._orders.post(lambda: self.chains.forward(chain, leases, weights, time.perf_counter()))
 
-    def form_chain(self, members: tuple[Connection, ...]) -> None:
+    def form_chain(self, members: tuple[Peer, ...]) -> None:
         self._orders.post(lambda: self.chains.form(members, time.perf_counter()))
 
     def summing(self, chain: Chain, sum: int | None) -> None:
@@ -138,7 +138,7 @@ class Listener:
         """Send this to every worker, and to each that joins before the next announcement."""
         self._orders.post(partial(self._announce, message))
 
-    def dismiss(self, peer: Connection, reason: str) -> None:
+    def dismiss(self, peer: Peer, reason: str) -> None:
         self._orders.post(partial(self._refuse_member, peer, reason))
 
     def expire_all(self, what: str) -> None:
@@ -148,7 +148,7 @@ class Listener:
     def connected(self) -> int:
         return len(self._peers)
 
-    def connections(self) -> list[Connection]:
+    def connections(self) -> list[Peer]:
         """Any thread may ask."""
         return list(self._peers.copy().values())
 
@@ -186,8 +186,8 @@ class Listener:
             self._context.destroy(0)
             self._orders.close()
 
-    def _tell(self, peer: Connection, what: ev.Event | messages.Message | ChainEnded) -> None:
-        self._inbox.put((Received(peer, what, time.perf_counter()), None))
+    def _tell(self, peer: Peer, what: ev.Event | messages.Message | ChainEnded) -> None:
+        self._inbox.put((FromPeer(peer, what, time.perf_counter()), None))
 
     def _stop(self, goodbye: messages.Goodbye | None) -> None:
         self._goodbye = goodbye
@@ -200,7 +200,7 @@ class Listener:
         for peer in list(self._peers.values()):
             self._send(peer, message)
 
-    def _send(self, peer: Connection, message: messages.Message, bucket: Bucket | None = None) -> None:
+    def _send(self, peer: Peer, message: messages.Message, bucket: Bucket | None = None) -> None:
         if peer.gone:
             return
         peer.channel.send(message, bucket)
@@ -258,7 +258,7 @@ class Listener:
         channel = Channel(partial(self._transmit, route), self._largest, admits_all=False, peer_admits_all=True)
         channel.shares_memory = welcome.shares_memory
         now = time.perf_counter()
-        peer = Connection(route, welcome.worker, name_of(hello), hello.process, hello.machine, host, channel, now, now)
+        peer = Peer(route, welcome.worker, name_of(hello), hello.process, hello.machine, host, channel, now, now)
         self._peers[route] = peer
         silences = self._silences.setdefault(hello.process, Silences(self._admission.timeout))
         back = f"is back, with a timeout of {silences.timeout:.0f} s" if silences.came_back(now) else "is back"
@@ -268,7 +268,7 @@ class Listener:
         log.info("%s %s (%d connected).", peer, "joined" if hello.worker is None else back, len(self._peers))
         self._tell(peer, ev.Joined(peer.id, peer.remote))
 
-    def _hear(self, peer: Connection, message: messages.Message, data: memoryview | None) -> None:
+    def _hear(self, peer: Peer, message: messages.Message, data: memoryview | None) -> None:
         now = peer.heard = time.perf_counter()
         self._silences[peer.process].heard(now)
         if peer.silent:
@@ -297,7 +297,7 @@ class Listener:
             case messages.Ready() | messages.ScriptWarning():
                 self._tell(peer, message)
             case messages.Started(lease):
-                self._tell(peer, ev.Started(peer.id, lease))
+                self._tell(peer, ev.Began(peer.id, lease))
                 if lease == peer.suspect:
                     self._send(peer, message)
             case messages.Goodbye(error=None):
@@ -310,7 +310,7 @@ class Listener:
                 self._last_failure = reason
                 self._drop(peer, f"failed {how}", Failure(peer.id, reason, misuse=misuse))
 
-    def _take(self, peer: Connection, incoming: Incoming, now: float) -> None:
+    def _take(self, peer: Peer, incoming: Incoming, now: float) -> None:
         message, bucket = incoming.message, incoming.bucket
         self.schedule.uploading(peer, incoming, now)
         if incoming.offer and isinstance(message, messages.Push):
@@ -318,7 +318,7 @@ class Listener:
         if incoming.complete:
             peer.answers += isinstance(message, messages.Push | messages.Answer)
             self._inbox.put(
-                (Received(peer, message, now, bucket), incoming if self.schedule.staged(incoming) else None)
+                (FromPeer(peer, message, now, bucket), incoming if self.schedule.staged(incoming) else None)
             )
 
     def _check_liveness(self, now: float, *, absent: bool) -> None:
@@ -347,7 +347,7 @@ class Listener:
         log.warning("%s was refused: %s", who, reason)
         self._transmit(route, messages.Refusal(reason))
 
-    def _refuse_member(self, peer: Connection, reason: str) -> None:
+    def _refuse_member(self, peer: Peer, reason: str) -> None:
         if not peer.gone:
             self._transmit(peer.route, messages.Refusal(reason))
             self._drop(peer, f"was refused: {reason.removesuffix('.')}")
@@ -356,7 +356,7 @@ class Listener:
         for peer in list(self._peers.values()):
             self._drop(peer, what, level=logging.INFO)
 
-    def _drop(self, peer: Connection, what: str, failure: Failure | None = None, level: int = logging.WARNING) -> None:
+    def _drop(self, peer: Peer, what: str, failure: Failure | None = None, level: int = logging.WARNING) -> None:
         peer.gone = True
         del self._peers[peer.route]
         self._transmit(peer.route, messages.Expired())

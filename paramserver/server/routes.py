@@ -7,11 +7,11 @@ from statistics import mean
 from paramserver.core.cost import Links
 from paramserver.protocol.messages import WeightList
 from paramserver.protocol.transport.transfers import INLINE
-from paramserver.server import link
-from paramserver.server.chain import Chain
-from paramserver.server.compression import Conditions, Shapes
-from paramserver.server.connection import Connection
+from paramserver.server import link_schedule
+from paramserver.server.chains import Chain
+from paramserver.server.compression import Shapes, UpdateCost
 from paramserver.server.listener import Listener
+from paramserver.server.peer import Peer
 from paramserver.server.publisher import WeightBucket
 
 SLOW_LINK = 0.5
@@ -21,11 +21,11 @@ SLOW_LINK = 0.5
 class Routes:
     def __init__(self, listener: Listener) -> None:
         self._listener = listener
-        self._wanted: tuple[Connection, ...] = ()
+        self._wanted: tuple[Peer, ...] = ()
 
-    def chain_for(self, peers: Sequence[Connection], size: int) -> Chain | None:
+    def chain_for(self, peers: Sequence[Peer], size: int) -> Chain | None:
         """The chain for a step that moves `size` bytes to or from each, if it is ready. If not, one starts to form."""
-        if not link.CHAIN or size <= INLINE or len(peers) < 2:
+        if not link_schedule.CHAIN or size <= INLINE or len(peers) < 2:
             return None
         chains, now = self._listener.chains, time.perf_counter()
         ready = chains.ready
@@ -42,18 +42,18 @@ class Routes:
             return None
         return ready if set(members) <= set(peers) else None
 
-    def weights(self, chain: Chain | None, needed: Mapping[Connection, Sequence[WeightBucket]]) -> "Delivery":
+    def weights(self, chain: Chain | None, needed: Mapping[Peer, Sequence[WeightBucket]]) -> "Delivery":
         return Delivery(self._listener, chain, needed)
 
-    def conditions(self, peers: Iterable[Connection], shapes: Shapes, compute: float) -> Conditions | None:
+    def conditions(self, peers: Iterable[Peer], shapes: Shapes, compute: float) -> UpdateCost | None:
         """None while no weights cross a network."""
         remote = [peer for peer in peers if peer.remote and peer.rate]
         if not remote or not shapes:
             return None
         packed = mean(sum(peer.link_bytes(0.5, 0.5)) for peer in remote)
-        return Conditions(shapes, compute, self.links(remote), self._listener.chains.ready is not None, packed)
+        return UpdateCost(shapes, compute, self.links(remote), self._listener.chains.ready is not None, packed)
 
-    def links(self, peers: Collection[Connection]) -> Links:
+    def links(self, peers: Collection[Peer]) -> Links:
         rates = [peer.rate or float("inf") for peer in peers]
         return Links(len(rates), max(self._listener.schedule.capacity or 0.0, *rates), min(rates))
 
@@ -61,22 +61,20 @@ class Routes:
 class Delivery:
     """One step's weights. Each lease names its buckets, and `send` follows the leases."""
 
-    def __init__(
-        self, listener: Listener, chain: Chain | None, needed: Mapping[Connection, Sequence[WeightBucket]]
-    ) -> None:
+    def __init__(self, listener: Listener, chain: Chain | None, needed: Mapping[Peer, Sequence[WeightBucket]]) -> None:
         self._listener, self._needed = listener, needed
         head = needed[chain.members[0]] if chain else ()
         alike = chain and head and all(needed[member] == head for member in chain.members)
         self._chain = chain if alike else None
         self._forwarded = set(chain.members[1:]) if chain and alike else set()
 
-    def listed(self, peer: Connection) -> WeightList:
+    def listed(self, peer: Peer) -> WeightList:
         return [(each.id, each.digest if peer in self._forwarded else None) for each in self._needed[peer]]
 
-    def link_bytes(self, peer: Connection) -> int:
-        return link.link_bytes(peer, self._needed[peer])
+    def link_bytes(self, peer: Peer) -> int:
+        return link_schedule.link_bytes(peer, self._needed[peer])
 
-    def send(self, leases: Mapping[Connection, int]) -> None:
+    def send(self, leases: Mapping[Peer, int]) -> None:
         members = self._chain.members if self._chain else ()
         if self._chain:
             self._listener.forward(self._chain, {peer: leases[peer] for peer in members}, self._needed[members[0]])

@@ -12,7 +12,7 @@ from paramserver.protocol.tensors.optimizers import is_stock
 from paramserver.protocol.transport import shared_memory
 from paramserver.protocol.transport.memory import Bucket
 from paramserver.server.publisher import Changes
-from paramserver.server.state import TrainingState
+from paramserver.server.training_state import TrainingState
 
 OUTER_RATE = 1.0
 OUTER_MOMENTUM = 0.5

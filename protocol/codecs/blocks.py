@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from paramserver.protocol.codecs.base import (
+from paramserver.protocol.codecs.codec import (
     Layout,
     Memory,
     Parts,

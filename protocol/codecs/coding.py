@@ -12,8 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from paramserver.protocol.codecs.base import Codec, Layout, Memory, Shape, saturate
 from paramserver.protocol.codecs.blocks import Blocks
+from paramserver.protocol.codecs.codec import Codec, Layout, Memory, Shape, saturate
 from paramserver.protocol.codecs.half import Half
 from paramserver.protocol.codecs.lowrank import LowRank, add_product, matrix_shape
 from paramserver.protocol.codecs.schemes import MAX_RANK

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from paramserver.protocol.codecs.base import Memory
+from paramserver.protocol.codecs.codec import Memory
 from paramserver.protocol.codecs.coding import WHOLE, Encoded, add_scaled, add_to, encode
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from paramserver.protocol.codecs.base import Layout, Memory, Parts, Shape, piece_rows, saturate
+from paramserver.protocol.codecs.codec import Layout, Memory, Parts, Shape, piece_rows, saturate
 
 
 @dataclass(frozen=True)

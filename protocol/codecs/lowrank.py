@@ -16,7 +16,7 @@ from functools import lru_cache, partial
 import torch
 from torch import Tensor
 
-from paramserver.protocol.codecs.base import (
+from paramserver.protocol.codecs.codec import (
     Layout,
     Memory,
     Parts,

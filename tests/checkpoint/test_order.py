@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, Dataset, SubsetRandomSampler, default_c
 
 import paramserver
 from paramserver.checkpoint import order
-from paramserver.worker.sources import Loop
+from paramserver.worker.loops.sources import Loop
 from tests.checkpoint.runs import Stop
 
 

@@ -131,7 +131,7 @@ class Simulation:
                     self.update(steps)
                 case ev.Finish():
                     finished = True
-                case ev.Cancel(lease):
+                case ev.Recall(lease):
                     self.cancelled.add(lease.id)
                 case ev.Dismiss(worker):
                     assert self.machine(worker).faulty
@@ -241,7 +241,7 @@ class Simulation:
 
     def get_ready(self, machine):
         machine.own_items = self.random.randint(0, 8)
-        self.send(machine, self.random.expovariate(20), ev.Ready(machine.id, self.random.randint(0, 3)), self.loop)
+        self.send(machine, self.random.expovariate(20), ev.AtLoop(machine.id, self.random.randint(0, 3)), self.loop)
 
     def send(self, machine, delay, event, loop=None):
         """One connection keeps its order. Between connections, anything goes."""
@@ -311,7 +311,7 @@ class Simulation:
         machine.lease, machine.uploading = lease, False
         download = machine.link * rng.expovariate(100) if machine.remote else 0
         self.send(machine, download, ev.Delivered(worker, lease.id))
-        self.send(machine, download, ev.Started(worker, lease.id))
+        self.send(machine, download, ev.Began(worker, lease.id))
         stormy = self.now < self.calm_at
         busy = machine.seconds_a_sample * lease.task.size + (rng.uniform(1, 4) if stormy and rng.random() < 0.03 else 0)
         if self.work.kind is Kind.OWN and machine.own_items <= 0:

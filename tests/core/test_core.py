@@ -37,11 +37,11 @@ class Cluster:
             self.leases[worker], self.upcoming[worker], self.granted_at[worker] = grant.lease, grant.upcoming, self.now
             if not self.remote:
                 self.tell(ev.Delivered(worker, grant.lease.id))
-                self.tell(ev.Started(worker, grant.lease.id))
+                self.tell(ev.Began(worker, grant.lease.id))
 
     def join(self, worker):
         self.tell(ev.Joined(worker, self.remote))
-        self.tell(ev.Ready(worker))
+        self.tell(ev.AtLoop(worker))
 
     def samples(self, worker):
         return [position for turn in self.leases[worker].task.turns for position in turn]
@@ -137,7 +137,7 @@ def test_a_late_lease_is_duplicated_and_the_first_answer_wins(winner):
     cluster.wait(0.5)
     assert cluster.samples(1) == cluster.samples(0)
     cluster.answer(winner)
-    assert [cancel.lease.worker for cancel in cluster.given(ev.Cancel)] == [1 - winner]
+    assert [cancel.lease.worker for cancel in cluster.given(ev.Recall)] == [1 - winner]
     cluster.answer(1 - winner)
     assert cluster.counted == list(range(48))
 

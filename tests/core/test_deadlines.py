@@ -84,7 +84,7 @@ def test_own_data_ends_without_a_worker_that_never_comes_and_the_next_loop_does_
     work_until_finished(cluster, {}, seconds=61)
     assert cluster.now > 60 and [notice.worker for notice in cluster.given(ev.Stuck)] == [1]
     cluster.tell(ev.Opened(Ledger(Work(Kind.OWN))))
-    cluster.tell(ev.Ready(0))
+    cluster.tell(ev.AtLoop(0))
     assert 0 in cluster.leases
 
 
@@ -94,7 +94,7 @@ def test_a_long_evaluation_does_not_make_a_newcomer_look_stuck():
     cluster.answer(0)
     cluster.wait(1000)
     cluster.tell(ev.Opened(Ledger(batches(4, 1))))
-    cluster.tell(ev.Ready(0))
+    cluster.tell(ev.AtLoop(0))
     for _ in range(3):
         cluster.wait(1)
     assert cluster.leases and not cluster.given(ev.Stuck)
@@ -135,7 +135,7 @@ class Network(Cluster):
         for worker in (0, 1):
             self.tell(ev.Joined(worker, remote=bool(worker)))
         for worker in (0, 1):
-            self.tell(ev.Ready(worker))
+            self.tell(ev.AtLoop(worker))
 
     def tell(self, event):
         for instruction in self.core.handle(event, self.now):

@@ -4,13 +4,13 @@ from paramserver.core.deadlines import Deadlines
 from paramserver.core.failures import FailureTracker
 from paramserver.core.ledger import Ledger
 from paramserver.core.policies.asynchronous import AsyncPolicy
-from paramserver.core.policies.base import Policy
+from paramserver.core.policies.policy import Policy
 from tests.core.simulation import FAULTS, simulate
 
 
 def test_every_sample_counts_once_through_any_faults():
     seen = simulate(range(300))
-    decisions = ("Cancel", "LeftOut", "Stuck", "Stalled", "Disputed", "Dismiss")
+    decisions = ("Recall", "LeftOut", "Stuck", "Stalled", "Disputed", "Dismiss")
     for happening in (*FAULTS, *decisions, "duplicate", "reopened", "handed back", "dropped turn", "bad share"):
         assert seen[happening], f"no schedule had a {happening}"
 

@@ -10,7 +10,7 @@ from torch import nn
 
 import paramserver
 from paramserver.launch import context
-from paramserver.parallel import hosting
+from paramserver.parallel import startup
 from tests.harness import TOKEN
 from tests.launch import plain_loop
 from tests.launch.plain_loop import STEPS, assert_matches_plain_pytorch, go, spread, status_when, take_result
@@ -109,11 +109,11 @@ def here(monkeypatch, tmp_path):
     """Settings for a server in this process."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(context, "current", None)
-    monkeypatch.setattr(hosting, "left_for_join", {})
+    monkeypatch.setattr(startup, "left_for_join", {})
     monkeypatch.setattr("paramserver.monitor.console.show_log", lambda: None)
     yield {"role": "server", "bind": "127.0.0.1:0", "page": "off"}
-    if hosting.current:
-        hosting.current.close(None)
+    if startup.current:
+        startup.current.close(None)
 
 
 @pytest.mark.parametrize(
@@ -134,9 +134,9 @@ def test_a_keyword_that_does_not_apply_is_refused_also_alone(here, settings, sai
 
 def test_later_calls_share_the_first_ones_server_and_cannot_change_it(here):
     model = paramserver.parallel(nn.Linear(1, 1), **here, shares="even")
-    first, optimizer = hosting.current, torch.optim.SGD(model.parameters())
+    first, optimizer = startup.current, torch.optim.SGD(model.parameters())
     paramserver.parallel(nn.Linear(1, 1), shares="even")
-    assert hosting.current is first
+    assert startup.current is first
     with pytest.raises(paramserver.Error, match="compress='int8' comes too late"):
         paramserver.parallel(nn.Linear(1, 1), compress="int8")
     with pytest.raises(paramserver.Error, match="mode='async' does not apply"):
@@ -168,7 +168,7 @@ def test_join_resumes_only_from_a_run_dir_that_it_or_its_parallel_was_given(here
 def test_figures_that_are_logged_before_the_first_call_are_kept(here, tmp_path):
     paramserver.parallel(nn.Linear(1, 1), **here, run_dir="kept")
     paramserver.log(baseline=0.5)
-    hosting.current.close(None)
+    startup.current.close(None)
     assert json.loads((tmp_path / "kept" / "metrics.jsonl").read_text())["logged"] == {"baseline": 0.5}
 
 

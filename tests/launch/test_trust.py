@@ -121,8 +121,8 @@ OTHER_PYTHON = """
     import sys
     from paramserver.launch import cli
     from paramserver.monitor import commands
-    from paramserver.worker import calls
-    calls.PYTHON = commands.PYTHON = "3.99"
+    from paramserver.worker import call_worker
+    call_worker.PYTHON = commands.PYTHON = "3.99"
     sys.exit(cli.main(sys.argv[1:]))
 """
 
@@ -269,7 +269,7 @@ SENDS_A_PICKLE = """
     import os, pickle, sys
     from paramserver.launch import cli
     from paramserver.protocol.tensors.bundle import Bundle
-    from paramserver.worker import executor
+    from paramserver.shares import executor
 
     class Touch:
         def __reduce__(self):

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from paramserver.monitor.advice import Link, advise
+from paramserver.monitor.advice import LinkTime, advise
 from paramserver.monitor.status import Timing
 from tests.monitor.observing import WATCHED, ask, start, stop
 
@@ -19,15 +19,15 @@ def timing(computing=0.0, loading=0.0, server=0.0, network=0.0):
 @pytest.mark.parametrize(
     ("measured", "mode", "link", "words"),
     [
-        (timing(0.018, network=0.082), "sync", Link(0.082, 0.002), "82%.*network; `--compress auto`.* 5 times"),
+        (timing(0.018, network=0.082), "sync", LinkTime(0.082, 0.002), "82%.*network; `--compress auto`.* 5 times"),
         (
             timing(0.02, network=0.08),
             "sync",
-            Link(0.08, None),
+            LinkTime(0.08, None),
             r"network; `--mode local`, .* every 50 steps, .* 5 times",
         ),
-        (timing(0.02, network=0.08), "local", Link(0.08, None), "4 times the `--local-steps`.* 2.5 times"),
-        (timing(0.004, network=0.006), "sync", Link(0.0001, 0.0001), "too small.*batch 4 times.* 2.7 times"),
+        (timing(0.02, network=0.08), "local", LinkTime(0.08, None), "4 times the `--local-steps`.* 2.5 times"),
+        (timing(0.004, network=0.006), "sync", LinkTime(0.0001, 0.0001), "too small.*batch 4 times.* 2.7 times"),
         (timing(0.02, loading=0.06), "sync", None, "75%.*loading data.*num_workers.* 4 times"),
         (timing(0.02, server=0.06), "sync", None, "75%.*server's update.* 2.3 times"),
     ],

@@ -6,10 +6,10 @@ import torch
 
 from paramserver.parallel import target as targets
 from paramserver.parallel.engine import Engine, Plan, Pushes, RemoteCall, Unanswered
-from paramserver.parallel.options import Options
 from paramserver.protocol.tensors import numerics
 from paramserver.protocol.tensors.bundle import Bundle
-from paramserver.worker.executor import Executor
+from paramserver.shares.executor import Executor
+from paramserver.shares.options import Options
 
 
 def sent(bundle):

@@ -15,8 +15,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import paramserver
-from paramserver.parallel import check
 from paramserver.protocol.tensors.bundle import Bundle
+from paramserver.shares import check
 from tests.parallel.comparing import batches, mlp, plain, seeded, toy, train
 from tests.parallel.engine import LocalEngine
 from tests.parallel.targets import Around

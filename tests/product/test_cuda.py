@@ -14,7 +14,7 @@ from paramserver.protocol.codecs import coding
 from paramserver.protocol.tensors import buckets
 from paramserver.protocol.tensors.buckets import ROWS, SET, Item
 from paramserver.protocol.transport.addresses import Address
-from paramserver.server.compression import Compression, Conditions
+from paramserver.server.compression import Compression, UpdateCost
 from paramserver.settings import Settings
 from tests import cases
 from tests.cases import Case, Large, assert_matches_reference
@@ -49,7 +49,7 @@ def test_the_scripts_default_device_does_not_reach_what_stays_in_main_memory():
         rows, empty = buckets.unpack(bucket)
         assert buckets.rows(rows, table)[0].equal(indices) and empty.parts[0].is_cpu
         compression = Compression("auto", local=False)
-        compression.choose(Conditions([((256, 256), torch.float32)], 0.001, Links(2, 1e5, 1e5)))
+        compression.choose(UpdateCost([((256, 256), torch.float32)], 0.001, Links(2, 1e5, 1e5)))
     assert compression.name == "lowrank"
 
 

@@ -99,7 +99,7 @@ def strike(member, phase, bucket):
 def work(front, address, secret, name):
     from paramserver.launch import cli
     from paramserver.protocol.transport.transfers import Channel
-    from paramserver.worker.chain import ChainMember
+    from paramserver.worker.chain_member import ChainMember
 
     members, make, pass_on, spend = [], ChainMember.__init__, ChainMember.pass_on, Channel._piece
 

@@ -7,8 +7,8 @@ from paramserver.protocol import messages as m
 from paramserver.protocol.tensors import buckets
 from paramserver.protocol.tensors.buckets import SET, Item
 from paramserver.protocol.transport.transfers import Channel
-from paramserver.server.connection import Connection
-from paramserver.server.link import LEAST_STAGING, STALLED, LinkSchedule
+from paramserver.server.link_schedule import LEAST_STAGING, STALLED, LinkSchedule
+from paramserver.server.peer import Peer
 from paramserver.server.publisher import WeightBucket
 
 SIZE = 1 << 20
@@ -20,7 +20,7 @@ class Link:
         self.told = []
         self.schedule = LinkSchedule(lambda _, event: self.told.append(event))
         channels = [Channel(lambda *_: None, 1 << 30, admits_all=False, peer_admits_all=True) for _ in range(3)]
-        self.peers = [Connection(b"", id, "", b"", "", "", channel, 0, 0) for id, channel in enumerate(channels)]
+        self.peers = [Peer(b"", id, "", b"", "", "", channel, 0, 0) for id, channel in enumerate(channels)]
 
     def publish(self, *ids, now=0.0):
         for id in ids:
@@ -88,8 +88,8 @@ def test_pushes_are_admitted_as_memory_allows_and_a_stalled_one_holds_none():
 
 
 def test_only_a_few_copies_for_workers_that_asked_are_under_way_at_once(monkeypatch):
-    monkeypatch.setattr("paramserver.server.link.DOWNLOADS", 2)
-    monkeypatch.setattr("paramserver.server.link.LEAST_DOWNLOADING", SIZE)
+    monkeypatch.setattr("paramserver.server.link_schedule.DOWNLOADS", 2)
+    monkeypatch.setattr("paramserver.server.link_schedule.LEAST_DOWNLOADING", SIZE)
     link = Link()
     link.schedule.capacity = 100 * SIZE
     for id, peer in enumerate(link.peers):

@@ -15,7 +15,7 @@ from paramserver.protocol.tensors import buckets, numerics
 from paramserver.protocol.tensors.model import ModelTensors
 from paramserver.server.publisher import LONGEST_HISTORY, Publisher
 from paramserver.server.updates import LookAheadRule, OuterRule, PublishedRule
-from paramserver.worker.replica import Replica
+from paramserver.worker.loops.replica import Replica
 from paramserver.worker.weights import WeightLoader
 from tests.protocol.properties import seeded
 

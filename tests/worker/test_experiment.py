@@ -17,10 +17,10 @@ import paramserver
 from paramserver.loops.experiment import SampleCheck
 from paramserver.protocol import messages, wire
 from paramserver.protocol.tensors.model import ModelTensors
-from paramserver.worker import randomness
-from paramserver.worker.experiment import samples, summaries
-from paramserver.worker.experiment.constants import ModelConstants
-from paramserver.worker.experiment.script import ScriptFiles
+from paramserver.worker.loops import seeding
+from paramserver.worker.loops.experiment import samples, summaries
+from paramserver.worker.loops.experiment.model_constants import ModelConstants
+from paramserver.worker.loops.experiment.script_files import ScriptFiles
 
 KEYS = list(range(8))
 IMAGES = torch.rand(8, 3, 40, 40, generator=torch.Generator().manual_seed(0))
@@ -111,12 +111,12 @@ def test_other_images_under_a_random_augmentation_are_a_doubt():
 
 
 def test_loading_leaves_no_trace_and_uses_a_process_if_the_loader_would():
-    before = str(randomness.capture()), torch.get_rng_state()
+    before = str(seeding.capture()), torch.get_rng_state()
     for processes in (0, 1):
         loader = DataLoader(Made(lambda at: (os.getpid(), augmented(at))), 4, num_workers=processes)
         (found,) = samples.load(loader, [(0, 0)])
         assert (found["[0]"].shown == str(os.getpid())) == (not processes)
-    assert str(randomness.capture()) == before[0] and torch.equal(torch.get_rng_state(), before[1])
+    assert str(seeding.capture()) == before[0] and torch.equal(torch.get_rng_state(), before[1])
 
 
 def test_every_dtype_and_layout_has_a_summary():

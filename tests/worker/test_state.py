@@ -4,7 +4,7 @@ import pytest
 
 from paramserver.protocol import messages as m
 from paramserver.protocol.errors import ServerStopped
-from paramserver.worker.state import Event, WorkerState
+from paramserver.worker.loops.place import Event, WorkerState
 
 FIRST, SECOND = (0, 0, 0), (0, 1, 0)
 

@@ -15,9 +15,9 @@ import paramserver
 from paramserver.protocol import messages
 from paramserver.protocol.tensors.model import ModelTensors
 from paramserver.protocol.tensors.optimizers import Optimizers
-from paramserver.worker.sources import Loop
-from paramserver.worker.watch import turn
-from paramserver.worker.watch.turn import Joined, TurnWatch
+from paramserver.worker.loops.sources import Loop
+from paramserver.worker.loops.watch import turn
+from paramserver.worker.loops.watch.turn import JoinArguments, TurnWatch
 
 RARE = 7
 """A turn in which no tensor is read whole."""
@@ -48,7 +48,10 @@ class Script:
         """`before` and `after` run.step, in one rare turn. Returns the warnings."""
         tensors, said = ModelTensors(self.model), []
         watch = TurnWatch(
-            tensors, Optimizers(tensors, [self.optimizer]), Joined(self.state, []) if joined else None, said.append
+            tensors,
+            Optimizers(tensors, [self.optimizer]),
+            JoinArguments(self.state, []) if joined else None,
+            said.append,
         )
         loop = Loop.of_batches(self.loader, None, None, False)
         watch.enter_loop(loop, messages.LoopOpened((0, 0, 0), loop.source, [], [], 0), own_steps=False)
@@ -199,7 +202,7 @@ def default_device():
 @pytest.mark.parametrize("mode", [BaseTorchFunctionMode, lambda: torch.device("cpu"), default_device])
 def test_the_step_may_be_inside_a_mode_of_the_scripts_own(mode):
     script, said = Script(), []
-    watch = TurnWatch(ModelTensors(script.model), None, Joined({}, []), said.append)
+    watch = TurnWatch(ModelTensors(script.model), None, JoinArguments({}, []), said.append)
     watch.begin_turn(whole_gradient=True)
     with mode():
         watch.after_step()
@@ -212,7 +215,7 @@ def test_the_step_may_be_inside_a_mode_of_the_scripts_own(mode):
 @pytest.mark.parametrize("carries", [False, True])
 def test_only_a_state_that_goes_from_turn_to_turn_is_flagged(layer, carries):
     model, said, hidden = layer(2, 2), [], None
-    watch = TurnWatch(ModelTensors(model), None, Joined({}, []), said.append)
+    watch = TurnWatch(ModelTensors(model), None, JoinArguments({}, []), said.append)
     loop = Loop.of_batches(range(2), None, None, False)
     watch.enter_loop(loop, messages.LoopOpened((0, 0, 0), loop.source, [], [], 0), own_steps=False)
     for _ in range(6):

@@ -4,7 +4,7 @@ from collections import deque
 
 from paramserver.core import resting, speed
 from paramserver.core.ledger import Ledger
-from paramserver.core.policies.base import Assignments, Policy
+from paramserver.core.policies.policy import Assignments, Policy
 from paramserver.core.roster import Member, Roster
 from paramserver.core.work import Kind, Rules, Task, WorkerId
 

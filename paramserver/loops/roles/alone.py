@@ -14,21 +14,21 @@ from paramserver.core.ledger import Ledger
 from paramserver.core.work import Kind, Task
 from paramserver.launch.interrupts import Interrupts
 from paramserver.loops import checks
-from paramserver.loops.roles.base import Role
+from paramserver.loops.roles.role import Role
 from paramserver.monitor.recorder import Recorder
 from paramserver.protocol.errors import Error, UsageError
 from paramserver.protocol.messages import Position
 from paramserver.protocol.tensors import numerics
 from paramserver.protocol.tensors.average import LOSS, Average, Totals
-from paramserver.server.state import TrainingState
+from paramserver.server.training_state import TrainingState
 from paramserver.server.updates import UpdateRule
 from paramserver.settings import Settings
-from paramserver.worker.loading import Feed, Feeds, Turn
-from paramserver.worker.replica import Replica
-from paramserver.worker.report import Report
-from paramserver.worker.sources import Loop
+from paramserver.worker.loops.loading import Feed, Feeds, Turn
+from paramserver.worker.loops.replica import Replica
+from paramserver.worker.loops.sources import Loop
+from paramserver.worker.loops.turn_report import TurnReport
+from paramserver.worker.loops.watch.gradient_edits import GradientWatch
 from paramserver.worker.threads import ThreadBudget
-from paramserver.worker.watch.gradients import GradientWatch
 
 log = logging.getLogger("paramserver")
 
@@ -108,7 +108,7 @@ class Alone(Role):
             self._interrupts.script_is_back()
             self._tracker.between_updates()
 
-    def answer(self, report: Report) -> None:
+    def answer(self, report: TurnReport) -> None:
         if warning := self._gradients.end_turn():
             log.warning("%s", warning)
         # Here the loop itself may freeze, unfreeze and add parameters, as in plain PyTorch.

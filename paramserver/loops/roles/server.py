@@ -17,7 +17,7 @@ from paramserver.launch.context import Launch
 from paramserver.launch.hosting import Host, check_workers
 from paramserver.launch.interrupts import Interrupts
 from paramserver.loops.experiment import Experiment
-from paramserver.loops.roles.base import Role
+from paramserver.loops.roles.role import Role
 from paramserver.loops.serving import Serving
 from paramserver.protocol import limits, system
 from paramserver.protocol.errors import MISUSE_STATUS, Error, WorkersMisuse
@@ -25,11 +25,11 @@ from paramserver.protocol.messages import Position
 from paramserver.protocol.transport.addresses import Address
 from paramserver.protocol.transport.keys import Keys
 from paramserver.server.admission import Admission
-from paramserver.server.state import TrainingState
+from paramserver.server.training_state import TrainingState
 from paramserver.server.updates import rule_for
 from paramserver.settings import Settings
-from paramserver.worker.loading import Turn
-from paramserver.worker.sources import Loop
+from paramserver.worker.loops.loading import Turn
+from paramserver.worker.loops.sources import Loop
 
 log = logging.getLogger("paramserver")
 

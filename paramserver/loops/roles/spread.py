@@ -7,10 +7,10 @@ from paramserver.launch import context
 from paramserver.launch.interrupts import Interrupts
 from paramserver.loops.roles.alone import Alone
 from paramserver.loops.roles.server import say_how_to_resume
-from paramserver.parallel.hosting import ParallelServer
-from paramserver.server.state import TrainingState
+from paramserver.parallel.startup import ParallelServer
+from paramserver.server.training_state import TrainingState
 from paramserver.settings import Settings
-from paramserver.worker.loading import Feed, Turn
+from paramserver.worker.loops.loading import Feed, Turn
 
 
 class Spread(Alone):

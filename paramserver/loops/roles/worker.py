@@ -12,7 +12,7 @@ from paramserver.checkpoint import frames
 from paramserver.launch import context
 from paramserver.launch.discovery import Finder
 from paramserver.loops.experiment import repeat
-from paramserver.loops.roles.base import Role
+from paramserver.loops.roles.role import Role
 from paramserver.monitor.progress import ProgressBar
 from paramserver.protocol.errors import Error, UsageError, describe
 from paramserver.protocol.messages import Goodbye, LoopOpened, Position
@@ -21,21 +21,21 @@ from paramserver.protocol.tensors.optimizers import Optimizers
 from paramserver.protocol.text import printable
 from paramserver.protocol.transport.addresses import Address
 from paramserver.protocol.transport.keys import Keys
-from paramserver.server.state import TrainingState
+from paramserver.server.training_state import TrainingState
 from paramserver.settings import Settings
-from paramserver.worker.experiment.script import ScriptFiles, current_line
-from paramserver.worker.loading import Feeds, Turn
-from paramserver.worker.report import Report
-from paramserver.worker.session import Session
-from paramserver.worker.sources import Loop
-from paramserver.worker.state import RunOver
-from paramserver.worker.watch.turn import OR_PARALLEL, STOPPING, Joined
+from paramserver.worker.loops.experiment.script_files import ScriptFiles, current_line
+from paramserver.worker.loops.loading import Feeds, Turn
+from paramserver.worker.loops.place import RunOver
+from paramserver.worker.loops.session import Session
+from paramserver.worker.loops.sources import Loop
+from paramserver.worker.loops.turn_report import TurnReport
+from paramserver.worker.loops.watch.turn import OR_PARALLEL, STOPPING, JoinArguments
 
 log = logging.getLogger("paramserver")
 
 
 def connect(
-    model: ModelTensors, optimizers: Optimizers | None, settings: Settings, joined: Joined | None = None
+    model: ModelTensors, optimizers: Optimizers | None, settings: Settings, joined: JoinArguments | None = None
 ) -> Session:
     server, token = settings.server, settings.token
     if token is None:
@@ -78,7 +78,7 @@ class WorkerRole(Role):
     is_server = False
 
     def __init__(self, store: TrainingState, settings: Settings) -> None:
-        joined = Joined(store.state, store.schedulers)
+        joined = JoinArguments(store.state, store.schedulers)
         with self._script_ends_with_run():
             self.figures = self._session = connect(store.model, store.optimizers, settings, joined)
         self.seed, self.worker_id = self._session.seed, self._session.worker_id
@@ -164,7 +164,7 @@ class WorkerRole(Role):
             here = f"{self._samples:,} samples on this worker"
             self._progress.show([f"epoch {epoch + 1}", f"version {self._session.version:,}", here])
 
-    def answer(self, report: Report) -> None:
+    def answer(self, report: TurnReport) -> None:
         self._session.answer(report)
 
     def warn(self, text: str) -> None:

@@ -1,0 +1,230 @@
+"""Gives this process its part when its script first calls `parallel`, and ends a server with the script."""
+
+import atexit
+import logging
+import sys
+import time
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from paramserver import settings as options
+from paramserver.checkpoint.run_directory import RunDir
+from paramserver.core.modes import MODES
+from paramserver.launch import context, ranks
+from paramserver.launch.hosting import Host, check_workers
+from paramserver.launch.interrupts import Interrupts
+from paramserver.launch.trust import ServerKey
+from paramserver.monitor import console, figures, metrics
+from paramserver.parallel import applicable
+from paramserver.parallel.engine import Engine
+from paramserver.parallel.network import NetworkEngine
+from paramserver.parallel.workforce import Workforce
+from paramserver.protocol import limits
+from paramserver.protocol.errors import MISUSE_STATUS, Error, UsageError, WorkersMisuse
+from paramserver.protocol.tensors.average import Totals
+from paramserver.server.admission import Admission
+
+log = logging.getLogger("paramserver")
+
+_QUIET_WAIT = 2.0
+_REMIND_EVERY = 60.0
+
+current: "ParallelServer | None" = None
+left_for_join: dict[str, Any] = {}
+"""What a script that runs alone gave `parallel`, and only a `join` after it can use."""
+
+_reports: list[Callable[[], None]] = []
+
+
+def engine_for(keywords: dict[str, Any]) -> Engine | None:
+    """None if the script runs alone. On a launcher's other ranks it works until the run is over, and exits."""
+    global current
+    console.plain_errors()
+    started = context.current
+    script = applicable.checked(keywords, started.flags if started else {})
+    if started and started.run and not current:
+        raise UsageError("parallel() was called after join(). Call it before, and pass join() the same model.")
+    if current and not started and "role" in script and current.fixed_among(script):
+        log.warning("The settings have changed, so the server starts again. What was parallel before now runs alone.")
+        current.close(None)
+    if current:
+        current.adopt(script)
+        return current.engine
+    settings = ranks.choose_settings(script, trusted=True)
+    if settings.role != "server":
+        left_for_join.update(script)
+        return None
+    current = ParallelServer(settings, context.current)
+    return current.engine
+
+
+def at_end(report: Callable[[], None]) -> None:
+    if not _reports:
+        atexit.register(_report)
+    _reports.append(report)
+
+
+def _report() -> None:
+    atexit.unregister(_report)
+    while _reports:
+        _reports.pop(0)()
+
+
+class ParallelServer:
+    """It listens at once. Its records begin with the first call, since a `join` before that may say where they go."""
+
+    def __init__(self, settings: options.Settings, launch: context.Launch | None) -> None:
+        check_workers(settings, launch, trusted=True)
+        applicable.warn_of_token(settings)
+        self.settings, self._launch = settings, launch
+        self._without_join = settings
+        """What one `join` sets must not reach the next, which would resume from another model's run_dir."""
+        self.version, self.totals = 0, Totals()
+        self._directory: RunDir | None = None
+        self._joined = False
+        key = _key_for(settings, launch)
+        admission = Admission(None, MODES["sync"], 0, settings.timeout)
+        with ExitStack() as undo:
+            host = self._host = Host(
+                settings, launch, self, keys=key.keys, admission=admission, largest_bucket=limits.CALL_BYTES
+            )
+            undo.push(lambda kind, error, traceback: host.close(error))
+            self.engine = NetworkEngine(host, even=settings.shares == "even", before_first_call=self._begin)
+            host.invite(key.text, ["--trust", key.text], trusted=True)
+            undo.pop_all()
+        # So that a signal ends the script by an exception, and the run can say how it ended.
+        self._interrupts = Interrupts(active=launch is not None)
+        figures.takers.append(self._log_first)
+        atexit.register(self._close_at_exit)
+        if launch:
+            launch.parallel = self
+
+    def _changes(self, script: Mapping[str, Any]) -> dict[str, Any]:
+        flags = self._launch.flags if self._launch else {}
+        given = {name: value for name, value in script.items() if name not in flags}
+        return {name: value for name, value in given.items() if value != getattr(self._without_join, name)}
+
+    def fixed_among(self, script: Mapping[str, Any]) -> list[str]:
+        """The settings that `script` would change, and that a server which is listening cannot."""
+        return sorted(self._changes(script).keys() - applicable.OF_RECORDS - applicable.IGNORED - {"max_share"})
+
+    def _allowed_changes(self, script: Mapping[str, Any]) -> dict[str, Any]:
+        for name in self.fixed_among(script):
+            raise UsageError(
+                f"{name}={script[name]!r} comes too late, since the server started at the first parallel(). "
+                "Give it to that call."
+            )
+        return self._changes(script)
+
+    def adopt(self, script: Mapping[str, Any]) -> None:
+        """The settings of a later `parallel`."""
+        changes = self._allowed_changes(script)
+        self._without_join = replace(self._without_join, **changes)
+        if changes and not self._joined:
+            self.settings = self._without_join
+            if self._host.reporter:
+                self.record()
+
+    def directory(self) -> Path:
+        """The run directory that the settings name now, which this server holds until it needs another."""
+        wanted = self.settings.run_dir
+        if self._directory is None or wanted not in (None, self._directory.path):
+            earlier, self._directory = self._directory, RunDir(wanted)
+            if earlier:
+                self._host.end_record(None)
+                earlier.close()
+        return self._directory.path
+
+    def join(self, script: Mapping[str, Any]) -> options.Settings:
+        """The settings of a loop that runs here as it does alone. It calls `record` once it knows its version."""
+        applicable.refuse_modes(script, self._launch.flags if self._launch else {})
+        self.settings = replace(self._without_join, **self._allowed_changes(script))
+        if self._joined and self._directory and not self.settings.run_dir:
+            # As when a notebook's cell is run again: with no run_dir, nothing is resumed.
+            self._host.end_record(None)
+            self._directory.close()
+            self._directory = None
+        self._joined = True
+        self._interrupts.release()
+        return replace(self.settings, run_dir=self.directory())
+
+    def record(self, version: int | None = None) -> None:
+        """Begin the metrics, the record and the page. Without a checkpoint's `version`, they go on from their end."""
+        directory = self.directory()
+        self._host.end_record(None)
+        self._stop_awaiting_log()
+        self._host.record(directory, metrics.last_version(directory) if version is None else version, self.settings)
+
+    def _log_first(self, values: dict[str, float]) -> None:
+        self.record()
+        figures.takers[-1](values)
+
+    def _stop_awaiting_log(self) -> None:
+        if self._log_first in figures.takers:
+            figures.takers.remove(self._log_first)
+
+    def _begin(self, workforce: Workforce) -> None:
+        if not self._host.reporter:
+            self.record()
+        if not self._joined and self.settings.checkpoint_every != options.Settings.checkpoint_every:
+            log.warning(
+                "--checkpoint-every has no effect, since parallel() writes no checkpoints. Keep the script's own, or "
+                "call join() after parallel()."
+            )
+        self._await_workers(workforce)
+
+    def _await_workers(self, workforce: Workforce) -> None:
+        host, needed = self._host, self.settings.min_workers
+        if needed is None:
+            needed = self.settings.workers if host.closed_to_others else 0
+        remind_at = time.perf_counter() + _QUIET_WAIT * (8 if host.children and self.settings.workers else 1)
+        workforce.catch_up()
+        while len(host.peers) < needed:
+            host.monitor.state = "waiting"
+            workforce.wait_until(lambda: len(host.peers) >= needed, 0.2)
+            statuses = host.children.statuses() if host.children else []
+            if host.closed_to_others and statuses.count(None) < needed:
+                kind = WorkersMisuse if set(statuses) - {None} == {MISUSE_STATUS} else Error
+                raise kind(
+                    f"{len(statuses) - statuses.count(None)} of the {len(statuses)} workers ended before the run "
+                    "began. Their messages are above."
+                )
+            if time.perf_counter() >= remind_at and len(host.peers) < needed:
+                remind_at = time.perf_counter() + _REMIND_EVERY
+                log.info("Waiting for workers: %d of %d have joined.", len(host.peers), needed)
+
+    def _close_at_exit(self) -> None:
+        # A notebook keeps the last error of any cell, which did not end it.
+        self.close(None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
+
+    def close(self, error: BaseException | None) -> None:
+        global current
+        if self.engine.closed:
+            return
+        self.engine.closed, current = True, None
+        atexit.unregister(self._close_at_exit)
+        self._stop_awaiting_log()
+        self._interrupts.release()
+        self.engine.accounting.close()
+        with ExitStack() as steps:
+            if self._directory:
+                steps.callback(self._directory.close)
+            steps.callback(self._host.close, None if isinstance(error, SystemExit) and not error.code else error)
+            _report()
+
+
+def _key_for(settings: options.Settings, launch: context.Launch | None) -> ServerKey:
+    """A launcher hands its workers the KEY, by ways that others may read, so it gets one for that run only."""
+    if not (launch and launch.command == "run"):
+        return ServerKey.of_user()
+    if not launch.trust_is_given:
+        return ServerKey.new()
+    if (key := ServerKey.of_user()).text != settings.trust:
+        raise UsageError(
+            "PARAMSERVER_TRUST is not the KEY of rank 0's user and machine. Set it on every node to what "
+            "`paramserver key` prints there, or unset it."
+        )
+    return key

@@ -1,0 +1,61 @@
+"""One connection of one worker. The I/O thread writes this record, and the script's thread only reads it."""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+from paramserver.protocol.messages import Endpoint
+from paramserver.protocol.transport.transfers import Channel
+
+_LEASES_REMEMBERED = 16
+
+
+@dataclass(eq=False)
+class Peer:
+    route: bytes
+    id: int
+    name: str
+    process: bytes
+    machine: str
+    host: str
+    """Its address as the server sees it."""
+    channel: Channel
+    heard: float
+    spoke: float
+    silent: bool = False
+    unreachable: bool = False
+    gone: bool = False
+    leases: dict[int, bool] = field(default_factory=dict)
+    """Its latest, each with whether it is yet to be answered."""
+    suspect: int | None = None
+    """The lease whose Started must be echoed."""
+    answers: int = 0
+    bytes_up: int = 0
+    bytes_down: int = 0
+    downloads: int = 0
+    download_bytes: int = 0
+    """Of its latest lease's weights."""
+    packs: bool = False
+    rates: deque[float] = field(default_factory=lambda: deque(maxlen=4))
+    """Bytes a second in its latest large downloads."""
+    rate: float | None = None
+    endpoint: Endpoint | None = None
+    """Where other workers can reach it."""
+    direct_until: float = 0.0
+    """It is kept out of chains until then."""
+
+    def __str__(self) -> str:
+        return f'Worker {self.id} ("{self.name}")'
+
+    @property
+    def remote(self) -> bool:
+        return not self.channel.shares_memory
+
+    def leased(self, lease: int) -> None:
+        self.leases[lease] = True
+        if len(self.leases) > _LEASES_REMEMBERED:
+            del self.leases[next(iter(self.leases))]
+
+    def link_bytes(self, up: float, down: float) -> tuple[float, float]:
+        """What these become on its link. The server may never see its gradients, which pack less well than weights."""
+        channel = self.channel
+        return min(channel.packed_in.of(up), 1.4 * channel.packed_out.of(up)), channel.packed_out.of(down)

@@ -1,0 +1,121 @@
+"""What a share gives back, as tensors and plain values. A worker's is decoded into these types and no others."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+import numpy as np
+import torch
+from torch import Tensor
+
+from paramserver.protocol.tensors.buckets import NAMES
+from paramserver.shares import trees
+from paramserver.shares.denominators import Denominators
+from paramserver.shares.doubt import Doubt
+from paramserver.shares.keeping import NotKept
+from paramserver.shares.watch import is_dense
+
+Index = Annotated[int, msgspec.Meta(ge=0)]
+_BINS = 61
+"""A prime, so that the bins of a sketch do not line up with a tensor's rows."""
+
+
+class Node(msgspec.Struct, array_like=True):
+    kind: Literal["tensor", "array", "value", "list", "tuple", "mapping", "constant"]
+    value: bool | int | float | str | None = None
+    """For a tensor or an array, its index among the answer's tensors. For a constant, its repr."""
+    keys: list[str | int] = []
+    children: list["Node"] = []
+    differentiable: bool = False
+    denominators: list[float] = []
+    is_loss: bool = False
+
+
+class Digest(msgspec.Struct, array_like=True):
+    """Enough of a value to tell whether another share came to the same one."""
+
+    text: str
+    sketches: list[list[float]]
+
+
+class Outcome(msgspec.Struct, array_like=True):
+    output: Node
+    buffers: dict[str, Index]
+    """The new values of those that changed, by name."""
+    changes: dict[str, Digest]
+    """Whatever else changed."""
+    drawn: list[Index]
+    """The generators that were drawn from."""
+    made_differentiable: list[Index]
+    reached: list[Index] = []
+    """The target's tensors, followed by the inputs, that the outputs' graph leads to."""
+    sketches: dict[Index, list[float]] = {}
+    """In a trial, of the gradients, numbered in the same way."""
+    tensors: Index = 0
+    """How many of the reply's tensors are this answer's."""
+
+
+class Reply(msgspec.Struct, array_like=True):
+    answers: list[Outcome]
+    """One for each piece of the share."""
+    doubt: tuple[str, str] | None = None
+    device_type: str = "cpu"
+    versions: list[str] = []
+    """In a trial, the packages whose versions differ from the server's."""
+
+
+class GradientPlaces(msgspec.Struct, array_like=True):
+    places: list[tuple[Index, Index]]
+    """For each tensor, the piece and the number of the input. Or of the target's tensor, for a late part of its own."""
+
+
+class Seeds(msgspec.Struct, array_like=True):
+    places: list[tuple[Index, Index]]
+    """For each tensor, the piece and the index of the output whose gradient it is."""
+    retain: bool
+
+
+def describe(value: Any, tensors: list[Tensor], scalars: Denominators | None = None, name: str = "its output") -> Node:
+    """Appends the value's tensors to `tensors`."""
+    if isinstance(value, Tensor) and is_dense(value) and value.dtype in NAMES:
+        tensors.append(value)
+        node = Node("tensor", len(tensors) - 1, differentiable=value.requires_grad)
+        if scalars and value.numel() == 1 and (origin := scalars.origin(value)):
+            node.denominators, node.is_loss = [float(each) for each in origin.denominators], origin.is_loss
+        return node
+    of_numbers = [float(each) for each in scalars.of_numbers] if scalars else []
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
+        tensors.append(torch.from_numpy(np.array(value)))
+        return Node("array", len(tensors) - 1, denominators=of_numbers if value.size == 1 else [])
+    if value is None or type(value) in (bool, int, float, str):
+        return Node("value", value, denominators=of_numbers if type(value) is float else [])
+    if isinstance(value, NotKept | bytes | torch.dtype):
+        return Node("constant", repr(value))
+    if (parts := trees.children(value, fields=True)) is None:
+        remedy = "Return only tensors and plain values, or leave it out with `keep`."
+        if "cache" in type(value).__name__.lower():
+            remedy = "Pass use_cache=False, or leave it out with `keep`."
+        raise Doubt(f"{name} is a {type(value).__name__}, which cannot be joined from shares", remedy)
+    inner = [describe(each, tensors, scalars, f"{name}[{key!r}]") for key, each in parts.items()]
+    if isinstance(value, list | tuple):
+        return Node("list" if isinstance(value, list) else "tuple", children=inner)
+    return Node("mapping", keys=[key if type(key) in (str, int) else repr(key) for key in parts], children=inner)
+
+
+def sketch(tensor: Tensor) -> list[float]:
+    """Its norm, and then sums of its elements, which stand for it where two machines' results are compared."""
+    flat = tensor.detach()
+    flat = flat if flat.layout == torch.strided else flat.to_dense()
+    flat = (torch.view_as_real(flat.resolve_conj()) if flat.is_complex() else flat).flatten()
+    flat = flat if flat.dtype == torch.float64 else flat.float()
+    whole = len(flat) - len(flat) % _BINS
+    sums = flat[:whole].view(-1, _BINS).sum(0)
+    sums[: len(flat) - whole] += flat[whole:]
+    return [float(torch.linalg.vector_norm(flat)), *sums[: len(flat)].tolist()]
+
+
+def digest(value: Any, found: list[Tensor]) -> Digest:
+    """Appends the value's tensors to `found`."""
+    tensors: list[Tensor] = []
+    node = describe(value, tensors)
+    found += tensors
+    return Digest(f"{node} {[tuple(each.shape) for each in tensors]}", [sketch(each) for each in tensors])

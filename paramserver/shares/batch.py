@@ -1,0 +1,210 @@
+"""Finds the batch in a call's arguments, and cuts it."""
+
+import inspect
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from paramserver.protocol.errors import UsageError
+from paramserver.shares import pickling, trees
+from paramserver.shares.compute import Piece
+from paramserver.shares.doubt import Doubt
+from paramserver.shares.reachable import State
+from paramserver.shares.watch import is_dense
+
+Cut = int | tuple["Cut", ...] | None
+"""The dimension along which a value is cut, a Cut for each of its parts, or None if it goes whole."""
+
+_DISTINCT_INTEGERS = 8
+"""A small integer often chooses what the target does, so each is a kind of call. A large one is usually a count."""
+
+
+class Batch:
+    def __init__(self, args: Sequence[Any], kwargs: dict[str, Any], dim: Any, function: Callable[..., Any]) -> None:
+        self.roots: dict[str, Any] = {"args": tuple(args), "kwargs": kwargs}
+        dims = (
+            {"args": dim, "kwargs": dim} if trees.children(dim) is None else _by_argument(dim, args, kwargs, function)
+        )
+        size = _first_size(self.roots, dims)
+        if size is None:
+            raise Doubt(
+                f"no argument has a batch to cut along dim={dim!r}",
+                "Pass the batch as a tensor, an array or a list, alone or in tuples, lists and dicts, or set `dim`.",
+            )
+        self.size = size
+        self._cut = self._find(self.roots, dims)
+
+    def _find(self, value: Any, dim: Any) -> Cut:
+        if dim is None:
+            return None
+        if isinstance(value, Tensor | np.ndarray):
+            along = _along(value, dim)
+            return along if along is not None and value.shape[along] == self.size else None
+        if (parts := _parts(value, dim)) is None:
+            return None
+        if isinstance(value, list | tuple) and len(value) == self.size and trees.children(dim) is None:
+            # With two samples, [x, y] has an item for each sample too. Its tensors decide.
+            arrays = [each for each in _leaves(value) if isinstance(each, Tensor | np.ndarray)]
+            nested = arrays and all(self._find(each, dim) is not None for each in arrays)
+            texts = all(isinstance(each, str) for each in value)
+            if value is not self.roots["args"] and not nested and (isinstance(value, list) or texts):
+                return 0
+        inner = tuple(self._find(*part) for part in parts)
+        return inner if any(each is not None for each in inner) else None
+
+    @property
+    def device(self) -> torch.device:
+        devices = (each.device for each in _leaves(self.roots) if isinstance(each, Tensor))
+        return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+
+    def kind(self, *, values: bool) -> object:
+        """What the check has to see once: the structure, and with `values` also the switches among the arguments."""
+        return _kind(self.roots, self._cut, values)
+
+    def modules(self) -> list[nn.Module]:
+        """Those among the arguments, such as a decorated method's `self`. They are held like the target."""
+        return [each for each in _whole(self.roots, self._cut) if isinstance(each, nn.Module)]
+
+    def piece(self, samples: range | list[int], known: Container[int]) -> Piece:
+        roots = _take(self.roots, self._cut, samples, {})
+        state = State(roots, known)
+        place = samples.start if isinstance(samples, range) else 0
+        return Piece(place, state, [tensor for tensor in state.tensors if pickling.travels(tensor)])
+
+    def require_gradients(self, piece: Piece, inputs: Sequence[int]) -> None:
+        """Do to the caller's tensors what the target did to a piece's, with `requires_grad_`."""
+        wanted = {id(piece.inputs[index]) for index in inputs}
+        for given, taken in _pairs(self.roots, piece.arguments.roots, self._cut):
+            if id(taken) in wanted:
+                given.requires_grad_()
+
+
+def _by_argument(dim: Any, args: Sequence[Any], kwargs: Mapping[str, Any], function: Callable[..., Any]) -> Any:
+    """A tree of dimensions goes by position or by name, however the call passes each argument."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+        names = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
+    except (TypeError, ValueError):
+        names = []
+    if isinstance(dim, Mapping):
+        if len(args) == 1 and isinstance(args[0], Mapping) and not set(dim) & {*names, *kwargs}:
+            return {"args": (dim,), "kwargs": None}
+        if not set(dim) & {*names[: len(args)], *kwargs}:
+            raise UsageError(f"dim={dim!r} names none of this call's arguments: {[*names[: len(args)], *kwargs]}.")
+        return {"args": tuple(dim.get(name) for name in (*names, *[None] * len(args))[: len(args)]), "kwargs": dim}
+    if len(dim) < len(args) or len(dim) > max(len(args), len(names)):
+        raise UsageError(
+            f"dim={dim!r} has {len(dim)} entries, and the call has {len(args)} positional arguments. "
+            "Give one for each, with None for an argument that goes whole."
+        )
+    return {"args": tuple(dim[: len(args)]), "kwargs": dict(zip(names, dim, strict=False))}
+
+
+def _parts(value: Any, dim: Any) -> list[tuple[Any, Any]] | None:
+    """A container's parts, each with its dimension or its tree of them."""
+    parts, dims = trees.children(value), trees.children(dim)
+    if parts is None or dims is None:
+        return (parts and [(part, dim) for part in parts.values()]) or None
+    if isinstance(value, Mapping) != isinstance(dim, Mapping) or (
+        not isinstance(dim, Mapping) and len(dims) != len(parts)
+    ):
+        raise UsageError(f"{dim!r} in `dim` is not shaped like its argument, a {type(value).__name__} of {len(parts)}.")
+    return [(part, dims.get(key)) for key, part in parts.items()]
+
+
+def _along(array: Any, dim: Any) -> int | None:
+    if trees.children(dim) is not None:
+        raise UsageError(f"{dim!r} in `dim` is not shaped like its argument, which is one tensor. Give it one number.")
+    if isinstance(array, Tensor) and not is_dense(array):
+        return None
+    return int(dim % array.ndim) if -array.ndim <= dim < array.ndim else None
+
+
+def _first_size(roots: Any, dims: Any) -> int | None:
+    """Of the first tensor. With no tensor, of the first array, or else the first list."""
+    found: dict[type, int] = {}
+    pending = [(roots, dims)]
+    while pending and Tensor not in found:
+        value, dim = pending.pop()
+        if dim is None:
+            continue
+        if isinstance(value, Tensor | np.ndarray):
+            if (along := _along(value, dim)) is not None:
+                found.setdefault(Tensor if isinstance(value, Tensor) else np.ndarray, value.shape[along])
+        elif parts := _parts(value, dim):
+            if isinstance(value, list):
+                found.setdefault(list, len(value))
+            pending += reversed(parts)
+    return next((found[kind] for kind in (Tensor, np.ndarray, list) if kind in found), None)
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    if (parts := trees.children(value)) is None:
+        yield value
+    else:
+        for part in parts.values():
+            yield from _leaves(part)
+
+
+def _values(container: Any) -> list[Any]:
+    return list((trees.children(container) or {}).values())
+
+
+def _whole(value: Any, cut: Cut) -> Iterator[Any]:
+    if cut is None:
+        yield from _leaves(value)
+    elif isinstance(cut, tuple):
+        for part, inner in zip(_values(value), cut, strict=True):
+            yield from _whole(part, inner)
+
+
+def _pairs(given: Any, taken: Any, cut: Cut) -> Iterator[tuple[Any, Any]]:
+    if isinstance(cut, tuple):
+        for parts in zip(_values(given), _values(taken), cut, strict=True):
+            yield from _pairs(*parts)
+    elif isinstance(given, Tensor):
+        yield given, taken
+
+
+def _kind(value: Any, cut: Cut, values: bool) -> object:
+    if isinstance(value, Tensor):
+        is_zero = values and value.ndim == 0 and is_dense(value) and not value.detach().any()
+        return cut, value.ndim, value.dtype, value.requires_grad, is_zero
+    if isinstance(cut, int):
+        return cut, type(value)
+    if (parts := trees.children(value)) is not None:
+        if cut is None and isinstance(value, list | tuple):
+            return frozenset(_kind(part, None, False) for part in value)
+        cuts = cut or [None] * len(parts)
+        return tuple((key, _kind(part, inner, values)) for (key, part), inner in zip(parts.items(), cuts, strict=True))
+    if isinstance(value, bool) or (values and isinstance(value, str)):
+        return repr(value)
+    if values and isinstance(value, int):
+        return max(-1, min(value, _DISTINCT_INTEGERS))
+    return type(value), isinstance(value, float) and value == 0
+
+
+def _take(value: Any, cut: Cut, samples: range | list[int], taken: dict[tuple[int, int], Any]) -> Any:
+    if cut is None:
+        return value
+    if isinstance(cut, tuple):
+        parts = zip(_values(value), cut, strict=True)
+        return trees.rebuilt(value, [_take(part, inner, samples, taken) for part, inner in parts])
+    # An argument that is given twice stays one object, which attention layers test for.
+    if (id(value), cut) not in taken:
+        taken[id(value), cut] = _select(value, cut, samples)
+    return taken[id(value), cut]
+
+
+def _select(value: Any, dim: int, samples: range | list[int]) -> Any:
+    if isinstance(value, np.ndarray):
+        return value.take(samples, dim)
+    if not isinstance(value, Tensor):
+        return trees.rebuilt(value, [value[index] for index in samples])
+    if isinstance(samples, list):
+        return value.index_select(dim, torch.tensor(samples, device=value.device))
+    part = value.narrow(dim, samples.start, len(samples))
+    return part.contiguous() if value.is_contiguous() else part

@@ -1,0 +1,193 @@
+"""A State's Python objects at one moment. It is taken and compared on every call, so both run at the speed of C."""
+
+import contextlib
+import functools
+import operator
+import types
+import weakref
+from collections.abc import Callable, Iterator, MutableMapping
+from itertools import chain, compress
+from typing import Any, NamedTuple
+
+import cloudpickle
+import numpy as np
+
+from paramserver.shares.reachable import PLAIN, State
+
+ABSENT: Any = type("Absent", (), {})()
+_values = operator.methodcaller("values")
+_WRAPPERS = (tuple, functools.partial, weakref.ref, types.BuiltinMethodType)
+_OPAQUE_BYTES = 1 << 16
+"""A larger object, such as a tokenizer, takes too long to pickle for each call. Each check compares it."""
+
+
+class Difference(NamedTuple):
+    name: str
+    holder: Any
+    key: Any
+    """ABSENT where the whole holder is meant."""
+    new: Any
+
+
+def _contents(mappings: list[Any], collections: list[Any]) -> Iterator[Any]:
+    return chain.from_iterable(chain(mappings, map(_values, mappings), collections))
+
+
+def _pickled(thing: Any) -> bytes | None:
+    try:
+        return bytes(cloudpickle.dumps(thing))
+    except Exception:
+        return None
+
+
+def _bytes(array: Any) -> bytes:
+    return bytes(array) if isinstance(array, bytearray) else array.tobytes()
+
+
+def _same(old: Any, new: Any) -> bool:
+    return old is new or (type(old) is type(new) and type(old) in PLAIN and old == new)
+
+
+def _is_compilers(key: Any) -> bool:
+    """`torch.compile` leaves notes for itself on tensors."""
+    return isinstance(key, str) and key.startswith("_dynamo")
+
+
+class Snapshot:
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._lengths = list(map(len, state.mappings))
+        self._collection_lengths = list(map(len, state.collections))
+        self._filled = list(compress(state.mappings, self._lengths))
+        self._occupied = list(compress(state.collections, self._collection_lengths))
+        self.contents = list(_contents(self._filled, self._occupied))
+        self._arrays = [(array, _bytes(array), _copy_of_objects(array)) for array in state.arrays]
+        pickles = [(thing, _pickled(thing)) for thing in state.opaque]
+        self._opaque = [(thing, data) for thing, data in pickles if data and len(data) <= _OPAQUE_BYTES]
+        self._opaque_states = [
+            thing.__getstate__() if hasattr(thing, "__setstate__") else None for thing, _ in self._opaque
+        ]
+        state.unwatched |= any(data and len(data) > _OPAQUE_BYTES for _, data in pickles)
+        state.opaque = [thing for thing, _ in self._opaque]
+
+    def holds(self) -> bool:
+        """Whether every object still holds the very same things."""
+        state = self._state
+        return (
+            self._lengths == list(map(len, state.mappings))
+            and self._collection_lengths == list(map(len, state.collections))
+            and all(map(operator.is_, self.contents, _contents(self._filled, self._occupied)))
+            and all(_bytes(array) == data for array, data, _ in self._arrays)
+            and all(_pickled(thing) == data for thing, data in self._opaque)
+        )
+
+    def _changed(self) -> Iterator[tuple[Any, Any]]:
+        """Each mapping or collection that changed, with what it held."""
+        total, at = sum(self._lengths), 0
+        for mapping, length in zip(self._state.mappings, self._lengths, strict=True):
+            if length or len(mapping):
+                keys, values = self.contents[at : at + length], self.contents[total + at : total + at + length]
+                now = [*mapping, *mapping.values()]
+                if len(now) != 2 * length or not all(map(operator.is_, keys + values, now)):
+                    yield mapping, dict(zip(keys, values, strict=True))
+                at += length
+        at = 2 * total
+        for collection, length in zip(self._state.collections, self._collection_lengths, strict=True):
+            items = self.contents[at : at + length]
+            if len(collection) != length or not all(map(operator.is_, items, collection)):
+                yield collection, items
+            at += length
+
+    def differences(self) -> list[Difference]:
+        state, found = self._state, []
+        for holder, old in self._changed():
+            if isinstance(old, list):
+                found.append(Difference(state.names[id(holder)], holder, ABSENT, list(holder)))
+                continue
+            new = dict(holder.items())
+            found += [
+                Difference(state.name_of(holder, key), holder, key, new.get(key, ABSENT))
+                for key in old | new
+                if not _same(old.get(key, ABSENT), new.get(key, ABSENT)) and not _is_compilers(key)
+            ]
+        whole = [array for array, data, _ in self._arrays if _bytes(array) != data]
+        whole += [thing for thing, data in self._opaque if _pickled(thing) != data]
+        return found + [Difference(state.names[id(thing)], thing, ABSENT, thing) for thing in whole]
+
+    def restore(self) -> None:
+        if self.holds():
+            return
+        for holder, old in list(self._changed()):
+            _refill(holder, old)
+        for array, data, objects in self._arrays:
+            if isinstance(array, bytearray):
+                array[:] = data
+            elif _bytes(array) != data:
+                array[...] = np.frombuffer(data, array.dtype).reshape(array.shape) if objects is None else objects
+        for (thing, data), saved in zip(self._opaque, self._opaque_states, strict=True):
+            if saved is not None and _pickled(thing) != data:
+                thing.__setstate__(saved)
+
+
+def _copy_of_objects(array: Any) -> Any:
+    return array.copy() if isinstance(array, np.ndarray) and array.dtype.hasobject else None
+
+
+def _refill(holder: Any, old: Any) -> None:
+    if isinstance(old, list):
+        holder.clear()
+        (holder.update if isinstance(holder, set) else holder.extend)(old)
+        return
+    for key in [key for key in holder if key not in old]:
+        del holder[key]
+    for key, value in old.items():
+        if key not in holder or holder[key] is not value:
+            holder[key] = value
+    if isinstance(holder, dict) and not all(map(operator.is_, holder, old)):
+        holder.clear()
+        holder.update(old)
+
+
+def _replaced(value: Any, replace: Callable[[Any], Any]) -> Any:
+    """An unchangeable wrapper around something that is replaced has to be made again."""
+    if (new := replace(value)) is not value:
+        return new
+    if not isinstance(value, _WRAPPERS):
+        return value
+    if isinstance(value, tuple):
+        items = [_replaced(item, replace) for item in value]
+        if not all(map(operator.is_, items, value)):
+            return getattr(type(value), "_make", type(value))(items)
+    elif isinstance(value, functools.partial):
+        if (args := _replaced(value.args, replace)) is not value.args:
+            keywords = {key: _replaced(each, replace) for key, each in value.keywords.items()}
+            return functools.partial(value.func, *args, **keywords)
+    elif isinstance(value, weakref.ref):
+        if (new := replace(value())) is not value():
+            return weakref.ref(new)
+    elif isinstance(value, types.BuiltinMethodType) and (new := replace(value.__self__)) is not value.__self__:
+        return getattr(new, value.__name__)
+    return value
+
+
+def replace_everywhere(state: State, replace: Callable[[Any], Any]) -> list[tuple[Any, Any, Any]]:
+    """Returns the holder, key and former value of each place that changed."""
+    undo = []
+    holder: MutableMapping[Any, Any] | list[Any]
+    for holder in (*filter(len, state.mappings), *(each for each in state.collections if not isinstance(each, set))):
+        for key, value in list(holder.items() if hasattr(holder, "items") else enumerate(holder)):
+            if (new := _replaced(value, replace)) is not value:
+                holder[key] = new
+                undo.append((holder, key, value))
+    return undo
+
+
+@contextlib.contextmanager
+def substituted(state: State, substitutes: dict[int, Any]) -> Iterator[None]:
+    """Within it, the State holds these in place of the objects with those ids."""
+    undo = replace_everywhere(state, lambda value: substitutes.get(id(value), value)) if substitutes else []
+    try:
+        yield
+    finally:
+        for holder, key, value in reversed(undo):
+            holder[key] = value

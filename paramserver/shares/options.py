@@ -1,0 +1,62 @@
+"""The arguments of `parallel`, checked."""
+
+import numbers
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from paramserver.protocol.errors import UsageError
+from paramserver.shares import trees
+
+
+@dataclass(frozen=True)
+class Options:
+    dim: Any = 0
+    keep: tuple[Any, ...] | None = None
+    count: Callable[..., Any] | Mapping[Any, Callable[..., Any]] | None = None
+    max_share: int | None = None
+    strict: bool = False
+
+    @classmethod
+    def checked(
+        cls,
+        target: Any,
+        *,
+        dim: Any = 0,
+        keep: Any = None,
+        count: Any = None,
+        max_share: Any = None,
+        strict: Any = False,
+    ) -> "Options":
+        if isinstance(target, type):
+            raise UsageError(f"parallel was given the class {target.__name__}. Give it an instance of that class.")
+        if not callable(target):
+            raise UsageError(f"parallel takes a module or a function, and was given a {type(target).__name__}.")
+        if dim is None or not _is_tree_of_dimensions(dim):
+            raise UsageError(
+                f"dim={dim!r} is not a dimension. Give a whole number, or a tuple or dict of them that is shaped like "
+                "the arguments, with None for an argument that goes whole."
+            )
+        kept = None if keep is None else tuple(keep) if isinstance(keep, list | tuple | set) else (keep,)
+        if kept is not None and not (kept and all(isinstance(each, str) or _is_whole(each) for each in kept)):
+            raise UsageError(f'keep={keep!r} names no output. Give a key or a position, as in keep="loss", or a list.')
+        if count is not None and not all(map(callable, count.values() if isinstance(count, Mapping) else [count])):
+            raise UsageError(
+                f"count={count!r} is not a function. Give one that takes a share's arguments and returns the "
+                "denominator, as in count=lambda x, mask: mask.sum()."
+            )
+        if max_share is not None and not (_is_whole(max_share) and max_share >= 1):
+            raise UsageError(f"max_share={max_share!r} is not a number of samples. Give a whole number, 1 or more.")
+        if not isinstance(strict, bool):
+            raise UsageError(f"strict={strict!r} is neither True nor False.")
+        return cls(dim, kept, count, max_share and int(max_share), strict)
+
+
+def _is_whole(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def _is_tree_of_dimensions(dim: Any) -> bool:
+    if (parts := trees.children(dim)) is None:
+        return dim is None or _is_whole(dim)
+    return all(map(_is_tree_of_dimensions, parts.values()))
