@@ -177,6 +177,13 @@ class Settings:
         PAGE, _page, "run server", "HOST:PORT", f"where the live page listens, or off ({PAGE})"
     )
     tensorboard: bool = _option(False, _switch, "run server", "", "also write TensorBoard events in the run directory")
+    trace: bool = _option(
+        False,
+        _switch,
+        "run server",
+        "",
+        "write every machine's timeline to trace.json in the run directory, for Perfetto",
+    )
     threads: int | None = _option(
         None, _whole(1, 4096), "run server worker", "N", "torch threads in each process (a fair part of the cores)"
     )

@@ -1,6 +1,10 @@
 """One error for the user to act on, and one for a peer that breaks the protocol."""
 
+import errno
+
 MISUSE_STATUS = 2
+
+OUT_OF_MEMORY = "it ran out of memory"
 
 
 class Error(Exception):
@@ -28,6 +32,18 @@ class ProtocolError(Exception):
 
 def exit_status(error: Error) -> int:
     return MISUSE_STATUS if isinstance(error, UsageError) else 1
+
+
+def out_of_memory(error: BaseException) -> bool:
+    """On a CPU, torch raises a plain RuntimeError for it."""
+    by_text = isinstance(error, RuntimeError) and any(each in str(error) for each in ("of memory", "allocate memory"))
+    return by_text or isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM
+
+
+def failure_of_worker(error: BaseException) -> str:
+    if out_of_memory(error):
+        return f"{OUT_OF_MEMORY} ({describe(error)[:300]}). Free some on that machine, or set max_share"
+    return describe(error)
 
 
 def describe(error: BaseException) -> str:

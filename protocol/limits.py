@@ -5,13 +5,11 @@ from collections.abc import Iterable, Sized
 HEADER_BYTES = 4 << 20
 """Holds the manifest of a model with the most tensors allowed."""
 
-NESTING = 12
-"""The deepest real header, a bucket's shapes, has seven levels."""
-
 CONTAINERS = 200_000
 """Lists and maps in one header. An empty one takes a byte on the wire and seventy in memory."""
 
 LIST_ITEMS = 500_000
+"""In one list or map. No less than CONTAINERS, since a header of fewer bytes than that is not counted."""
 
 TENSORS = 20_000
 """Parameters and buffers in a model. A 400-billion-parameter transformer has about 1,100."""
@@ -44,6 +42,8 @@ MODULES, ARGUMENTS = 1000, 200
 LOOKAHEAD = 32
 """Shares that a worker may learn of in advance."""
 
+SPANS = 1000
+"""That one answer gives the trace."""
 
 TRANSFERS = 1024
 """Buckets under way at once on a connection. A push has about a hundred at most."""

@@ -6,7 +6,7 @@ from msgspec import Meta, Struct
 
 from paramserver.protocol import limits
 
-VERSION = 2
+VERSION = 3
 """Raised by any change that an older peer would misread. Hello.protocol, Refusal, Inquiry and Status never change."""
 
 PROBE_PIECE = 1 << 20
@@ -304,21 +304,80 @@ class Ready(Message):
     """Once on each connection."""
 
 
-class Compute(Carrier):
-    """Its bucket is from `indices.pack`."""
+class Action(Struct, tag_field="do", tag=str.lower, omit_defaults=True):
+    """One thing that a lease asks for."""
 
-    lease: Count
+
+class Load(Action):
+    """Make room for a target of `parallel`, or take a new state of one. Its code is the lease's bucket."""
+
+    target: Count
+    name: str
+    tensors: list[tuple[Count, Part, Shape]]
+    """Each with its key and its strides."""
+    differentiable: list[tuple[Count, Part]]
+
+
+class Sync(Action):
+    """Bring tensors up to date. It is carried out whatever becomes of the rest of the lease."""
+
+    weights: WeightList
+    arriving: Keys = ()
+    """The tensors that those hold, if the next action may start before they are all there."""
+
+
+class Build(Action):
+    """Unpickle a target, with its imports, so that its first share need not."""
+
+    target: Count
+
+
+class Forward(Action):
+    """On the arguments in the lease's bucket."""
+
+    target: Count
+    keeps: bool = False
+    """Keep the activations until Free."""
+
+
+class Backward(Action):
+    """From the outputs' gradients in the lease's bucket. Its own gradients stay on the worker until a Push."""
+
+    forward: Count
+    """The lease of its Forward."""
+
+
+class RunTurns(Action):
+    """Of the script's loop. The lease's bucket is from `indices.pack`."""
+
     position: Position
     version: Count
-    neighbours: Count = 1
-    """How many processes compute on the worker's machine at once."""
     suspect: bool = False
     """Another worker did not finish this share. Wait for Started to be echoed, so that a crash on it is on record."""
+
+
+class Push(Action):
+    """Send the gradients. Those of the same lease leave as soon as a bucket of them is full."""
+
     codec: str | None = None
     counted: bool = False
     """Whether the worker's previous push counted, so that it keeps what its codec left out of that."""
-    weights: WeightList = []
     summing: Summing | None = None
+    layout: list[list[Count]] = []
+    """Without `summing`, the tensors of each bucket. Any other gradient goes at the end."""
+
+
+AnyAction = Load | Sync | Build | Forward | Backward | RunTurns | Push
+
+
+class Orders(Carrier):
+    """A lease. A worker carries out its leases in order, and gives each one Answer."""
+
+    lease: Count
+    actions: Annotated[list[AnyAction], Meta(max_length=16)]
+    neighbours: Count = 1
+    """How many processes compute on the worker's machine at once."""
+    traced: bool = False
 
 
 class Started(Message):
@@ -329,41 +388,44 @@ class Cancel(Message):
     lease: Count
 
 
-class Push(Carrier):
-    lease: Count
-    weight: Annotated[float, Meta(ge=0, le=1e30)]
-    samples: Count
-    metrics: Metrics
-    busy: Seconds
-    loading: Seconds
+class TurnTotals(Struct, omit_defaults=True):
+    weight: Annotated[float, Meta(ge=0, le=1e30)] = 0.0
+    samples: Count = 0
+    """How far it got. For a cancelled lease, that still tells its speed."""
+    metrics: Metrics = {}
+    loading: Seconds = 0.0
     """The part of `busy` spent waiting for data."""
     turns: Annotated[int, Meta(ge=1, le=2**63 - 1)] | None = None
     """How many of the lease's turns it took, if the worker's own data ran out before the last."""
-    absent: Keys = ()
-    """The tensors of the lease's Summing that it has no gradient for."""
+    exhausted: bool = False
+    """It ran out before the first."""
     first_item: Annotated[bytes, Meta(max_length=16)] | None = None
     """With own_data, a digest of the batch that the worker began this loop with."""
 
 
-class HandBack(Message):
+class Span(Struct, array_like=True, frozen=True):
+    """By the worker's own clock."""
+
+    name: Annotated[str, Meta(max_length=limits.NAME_LENGTH)]
+    began: Annotated[float, Meta(ge=-1e12, le=1e12)]
+    seconds: Seconds
+
+
+class Answer(Carrier):
+    """Its bucket is what Forward or Backward gave."""
+
     lease: Count
-    exhausted: bool = False
     busy: Seconds = 0.0
-    samples: Count = 0
-    """How far it got with a cancelled lease, which still tells its speed."""
-
-
-class Load(Carrier):
-    """A target of `parallel`, or a new state of one. Its code is in the bucket."""
-
-    target: Count
-    name: str
-    tensors: list[tuple[Count, Part, Shape]]
-    """Each with its key and its strides."""
-    differentiable: list[tuple[Count, Part]]
-    lease: Count | None = None
-    """Set if it is to be answered once the target and these weights are in place."""
-    weights: WeightList = []
+    """Without the waits for weights."""
+    error: str | None = None
+    handed_back: bool = False
+    buckets: Annotated[int, Meta(ge=0, le=limits.TRANSFERS)] = 0
+    """How many Gradients belong to it, apart from those of its Summing."""
+    absent: Keys = ()
+    """The tensors of its Summing that it has no gradient for."""
+    totals: TurnTotals | None = None
+    spans: Annotated[list[Span], Meta(max_length=limits.SPANS)] = []
+    """If it was traced. The first lasts from the lease's arrival to this answer."""
 
 
 class Unload(Message):
@@ -372,44 +434,9 @@ class Unload(Message):
     """Why this worker is set aside, if that is so."""
 
 
-class Forward(Carrier):
-    lease: Count
-    target: Count
-    weights: WeightList
-    neighbours: Count = 1
-    keeps: bool = False
-    """Keep the activations until Free."""
-    arriving: Keys = ()
-    """The tensors that those weights hold, if forward may start before they are all there."""
-
-
-class Backward(Carrier):
-    lease: Count
-    forward: Count
-    """The lease of its Forward."""
-    codec: str | None = None
-    counted: bool = False
-    summing: Summing | None = None
-    layout: list[list[Count]] = []
-    """Without `summing`, the buckets to push as soon as each is full. Any other gradient goes at the end."""
-    overlap: bool = True
-
-
 class Free(Message):
     forwards: list[Count]
     tensors: list[Count] = []
-
-
-class Answer(Carrier):
-    """To Load, Forward or Backward."""
-
-    lease: Count
-    busy: Seconds
-    """Without the waits for weights."""
-    error: str | None = None
-    buckets: Annotated[int, Meta(ge=0, le=limits.TRANSFERS)] = 0
-    """How many Gradients belong to it, apart from those of its Summing."""
-    absent: Keys = ()
 
 
 class ScriptWarning(Message):
@@ -464,15 +491,10 @@ AnyMessage = (
     | LoopOpened
     | LoopClosed
     | Ready
-    | Compute
+    | Orders
     | Started
     | Cancel
-    | Push
-    | HandBack
-    | Load
     | Unload
-    | Forward
-    | Backward
     | Free
     | Answer
     | ScriptWarning

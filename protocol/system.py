@@ -182,6 +182,12 @@ def keep_freed_memory() -> None:
         libc.mallopt(mmap_threshold, 32 << 20)
 
 
+def give_back_freed_memory() -> None:
+    """glibc seldom reuses a freed tensor's place for the next of that size, once small things have settled in it."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(ctypes.c_size_t(0))
+
+
 def seconds_to_be_refused() -> float:
     """Windows tries a closed port several times, for a little over two seconds, before it says so."""
     return 3.0 if _is("win32") else 0.0

@@ -1,27 +1,38 @@
 """Turns messages into msgpack and back. Any bytes decode to a valid message or raise ProtocolError."""
 
-from collections.abc import Sized
-from typing import Any, TypeVar
+import contextlib
+import itertools
+from typing import Literal
 
 import msgpack
 import msgspec
 
 from paramserver.protocol import limits
 from paramserver.protocol.errors import Error, ProtocolError
-from paramserver.protocol.messages import VERSION, AnyMessage, Message
+from paramserver.protocol.messages import VERSION, AnyMessage, Hello, Message
 
-Container = TypeVar("Container", bound=Sized)
 
-_Header = msgspec.defstruct("_Header", [("message", AnyMessage)])
-"""msgspec compiles the union once for a struct's field, but on every call for the bare union."""
+class _AnyHello(msgspec.Struct):
+    """What a Hello has in every protocol."""
+
+    type: Literal["hello"]
+    protocol: int
+
+
+_messages: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(AnyMessage)
+_hellos = msgspec.msgpack.Decoder(_AnyHello)
 
 _HARMLESS = 64
 """Bytes that cannot build much, whatever they declare. Most headers, those of chunks and credit, are no longer."""
 
+_UNTYPED = b"loopopened"
+"""The tag of the one message with a field typed Any. msgspec would take tuples as keys there, and thousands with the
+same hash cost seconds."""
+
 
 class OtherProtocol(ProtocolError):
-    def __init__(self, version: object) -> None:
-        super().__init__(f"it speaks protocol {version!r:.20} and the server speaks protocol {VERSION}")
+    def __init__(self, version: int) -> None:
+        super().__init__(f"it speaks protocol {version} and the server speaks protocol {VERSION}")
 
 
 def encode(message: Message) -> bytes:
@@ -39,43 +50,43 @@ def decode(header: bytes) -> Message:
     if len(header) > limits.HEADER_BYTES:
         raise ProtocolError(f"a header of {len(header):,} bytes is over the limit of {limits.HEADER_BYTES:,}")
     try:
-        fields = _unpack(header)
-        if isinstance(fields, dict) and fields.get("type") == "hello" and fields.get("protocol") != VERSION:
-            raise OtherProtocol(fields.get("protocol"))
-        checked: Any = msgspec.convert({"message": fields}, _Header, builtin_types=(bytes,))
-    except (ValueError, msgpack.UnpackException, msgspec.ValidationError) as error:
-        raise ProtocolError(f"a malformed message ({error or type(error).__name__})") from None
-    message: Message = checked.message
+        if len(header) > _HARMLESS:
+            _screen(header)
+        try:
+            message = _messages.decode(header)
+        except msgspec.ValidationError:
+            with contextlib.suppress(msgspec.ValidationError):
+                _check_protocol(_hellos.decode(header))
+            raise
+    except (msgpack.StackError, RecursionError):
+        raise ProtocolError("a header nested deeper than any message") from None
+    except (ValueError, OverflowError, msgpack.UnpackException, msgspec.DecodeError) as error:
+        raise ProtocolError(f"a malformed message ({str(error) or type(error).__name__})") from None
+    if isinstance(message, Hello):
+        _check_protocol(message)
     return message
 
 
-def _unpack(header: bytes) -> Any:
-    if len(header) <= _HARMLESS:
-        return msgpack.unpackb(header, max_ext_len=0)
-    # Skipping builds nothing, and proves that every declared length is backed by bytes before any is allocated.
+def _check_protocol(hello: Hello | _AnyHello) -> None:
+    if hello.protocol != VERSION:
+        raise OtherProtocol(hello.protocol)
+
+
+def _screen(header: bytes) -> None:
+    """Bound what msgspec will spend on a header, since it has no limits of its own."""
+    # Skipping builds nothing. It proves that every declared length is backed by bytes before any is allocated, and it
+    # stops at 1,024 levels, where msgspec would overflow the stack of a script that has raised the recursion limit.
     walker = msgpack.Unpacker(max_buffer_size=len(header) + 1)
     walker.feed(header)
     walker.skip()
-    depths: dict[int, int] = {}
-    built = 0
+    # Each list, map and item takes a byte, so a short header is within the limits on those.
+    if len(header) <= limits.CONTAINERS and _UNTYPED not in header:
+        return
+    built = itertools.count(1)
 
-    def check(container: Container) -> Container:
-        nonlocal built
-        built += 1
-        children: Any = container.values() if isinstance(container, dict) else container
-        depth = 1 + max((depths[id(child)] for child in children if isinstance(child, list | dict)), default=0)
-        if depth > limits.NESTING:
-            raise ProtocolError(f"a header nested deeper than the limit of {limits.NESTING}")
-        if built > limits.CONTAINERS:
+    def count(_: object) -> None:
+        if next(built) > limits.CONTAINERS:
             raise ProtocolError(f"a header with more than the limit of {limits.CONTAINERS:,} lists and maps")
-        depths[id(container)] = depth
-        return container
 
-    return msgpack.unpackb(
-        header,
-        list_hook=check,
-        object_hook=check,
-        max_array_len=limits.LIST_ITEMS,
-        max_map_len=limits.LIST_ITEMS,
-        max_ext_len=0,
-    )
+    most = limits.LIST_ITEMS
+    msgpack.unpackb(header, list_hook=count, object_hook=count, max_array_len=most, max_map_len=most, max_ext_len=0)

@@ -1,5 +1,6 @@
 import os
 import signal
+import sys
 
 import pytest
 import torch
@@ -86,3 +87,11 @@ def lan():
     yield make
     for network in made:
         network.close()
+
+
+@pytest.fixture(autouse=True)
+def _closed_clusters():
+    yield
+    clusters = getattr(sys.modules.get("tests.parallel.in_memory"), "OPEN", [])
+    while clusters:
+        clusters.pop().close()

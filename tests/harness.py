@@ -82,6 +82,7 @@ def _become(argv, folder, environment, log, namespace, exec):
     os.dup2(output, 1)
     os.dup2(output, 2)
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
     if exec:
         os.execvp((command := _command(argv, exec))[0], command)
     threading.Thread(target=_end_with_the_tests, daemon=True).start()

@@ -1,14 +1,14 @@
 """Lets forward start while later weights are still arriving: each operation waits for the tensors that it reads."""
 
 import contextlib
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from paramserver.protocol.tensors import internals
 
 _RAW_READS = {"numpy", "tolist", "__array__", "__dlpack__", "__repr__"}
 """What reaches a tensor's memory without an operation. Asking for its address does not yet."""
@@ -16,14 +16,13 @@ _RAW_READS = {"numpy", "tolist", "__array__", "__dlpack__", "__repr__"}
 
 def can_watch_reads() -> bool:
     """Compiled code reads memory unseen. While reads are watched nothing compiles, so the past is all that counts."""
-    frames = sys.modules.get("torch._dynamo.convert_frame")
-    return frames is None or getattr(frames, "FRAME_COUNTER", 1) == 0
+    return not internals.has_compiled()
 
 
 def _memory(tensor: Tensor) -> int:
     """Views of one tensor have the same. A tensor with no memory of its own, such as a sparse one, has 0."""
     try:
-        with torch._C.DisableTorchFunction():
+        with internals.no_function_modes():
             return tensor.untyped_storage().data_ptr()
     except (RuntimeError, NotImplementedError):
         return 0
@@ -51,12 +50,12 @@ class Arrival:
 
     def _load(self, key: int | None) -> None:
         # The target's own modes must not take the loading for something that the target does.
-        with torch._C.DisableTorchFunction(), _disable_current_modes(), torch.inference_mode(False), torch.no_grad():
+        with internals.no_function_modes(), internals.no_dispatch_modes(), torch.inference_mode(False), torch.no_grad():
             while key in self._pending:
                 self._pending.difference_update(self._load_next())
 
 
-class _Operations(TorchDispatchMode):
+class _Operations(internals.DispatchMode):
     def __init__(self, arrival: Arrival) -> None:
         super().__init__()
         self._arrival = arrival

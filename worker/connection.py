@@ -11,7 +11,7 @@ import zmq
 from zmq.utils.monitor import recv_monitor_message
 
 from paramserver.protocol import limits, messages
-from paramserver.protocol.errors import Error
+from paramserver.protocol.errors import Error, failure_of_worker, out_of_memory
 from paramserver.protocol.messages import Expired, Goodbye, Heartbeat, Message, Welcome
 from paramserver.protocol.text import printable
 from paramserver.protocol.transport import sockets
@@ -77,6 +77,14 @@ class Connection:
         """Until the connection ends. True if the worker's part in the run is over."""
         try:
             return self._run(monitor)
+        except (MemoryError, OSError) as error:
+            if not out_of_memory(error):
+                raise
+            # A transfer with nowhere to go cannot be skipped, so this connection is at its end.
+            self.channel.close()
+            self._mail.goodbye = Goodbye(reason := failure_of_worker(error))
+            self._say_goodbye()
+            raise Error(f"This worker has left the run: {reason}.") from None
         finally:
             self.chain.close()
             self.channel.close()

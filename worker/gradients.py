@@ -1,6 +1,6 @@
-"""Pushes one backward pass's gradients bucket by bucket, as they come."""
+"""Pushes a lease's gradients bucket by bucket, as they come."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -12,13 +12,20 @@ from paramserver.protocol.transport.memory import Bucket
 from paramserver.worker.link import ServerLink
 from paramserver.worker.pushing import Pusher
 
+_SUMMABLE_WEIGHTS = (1e-6, 1e12)
+"""A gradient times a weight outside these could leave float32's range, so it goes direct."""
+
 
 class GradientPush:
-    def __init__(self, link: ServerLink, order: messages.Backward, like: Mapping[int, Tensor], pusher: Pusher) -> None:
+    def __init__(
+        self, link: ServerLink, lease: int, order: messages.Push, like: Callable[[int], Tensor], pusher: Pusher
+    ) -> None:
+        self.weight = 1.0
+        """Of the gradients, if they are means. A chain sums them multiplied by it."""
         self.buckets = 0
         """Sent straight to the server."""
         self.absent: list[int] = []
-        self._link, self._order, self._like, self._pusher = link, order, like, pusher
+        self._link, self._lease, self._order, self._like, self._pusher = link, lease, order, like, pusher
         self._layout = order.summing.layout if order.summing else order.layout
         self._places = {key: place for place, keys in enumerate(self._layout) for key in keys}
         self._open: dict[int, tuple[Bucket, dict[int, Tensor]]] = {}
@@ -28,17 +35,19 @@ class GradientPush:
 
     def emit(self, key: int, gradient: Tensor) -> None:
         gradient, place = gradient.detach(), self._places.get(key)
-        if place is None or gradient.is_sparse:
-            self._rest[key] = gradient.to(self._like[key].dtype)
+        if place is None or gradient.is_sparse or not _SUMMABLE_WEIGHTS[0] <= self.weight <= _SUMMABLE_WEIGHTS[1]:
+            self._rest[key] = gradient.to(self._like(key).dtype)
             return
         empty = self._bucket(place)[1]
-        empty.pop(key).copy_(gradient)
-        if not empty and self._order.overlap:
+        slot = empty.pop(key).copy_(gradient)
+        if self._order.summing and self.weight != 1:
+            slot.mul_(self.weight)
+        if not empty:
             self._send(place)
 
     def _bucket(self, place: int) -> tuple[Bucket, dict[int, Tensor]]:
         if place not in self._open:
-            items = [Item(key, SET, (self._like[key],)) for key in self._layout[place]]
+            items = [Item(key, SET, (self._like(key),)) for key in self._layout[place]]
             bucket = buckets.blank(items, self._link.pool)
             self._open[place] = bucket, {item.tensor: item.parts[0] for item in buckets.unpack(bucket)}
         return self._open[place]
@@ -47,12 +56,12 @@ class GradientPush:
         bucket, _ = self._open.pop(place)
         self._sent.add(place)
         if self._order.summing:
-            self._link.add_to_sum(self._order.summing, self._order.lease, place, bucket)
+            self._link.add_to_sum(self._order.summing, self._lease, place, bucket)
         else:
-            self._link.send_bucket(messages.Gradients(self._order.lease), bucket)
+            self._link.send(messages.Gradients(self._lease), bucket)
             self.buckets += 1
 
-    def finish(self) -> None:
+    def finish(self, buffers: Sequence[Item] = ()) -> None:
         for place in [place for place in range(len(self._layout)) if place not in self._sent]:
             bucket, empty = self._bucket(place)
             if empty and not self._order.summing:
@@ -67,7 +76,7 @@ class GradientPush:
         # NaN or Inf must reach the server as it is, and must not stay behind in a codec's residual.
         codec = self._order.codec if self._order.codec and all(map(numerics.finite, self._rest.values())) else None
         with torch.no_grad():
-            items = self._pusher.items(self._rest, 1.0, codec)
+            items = [*self._pusher.items(self._rest, self.weight, codec), *buffers] if self.weight else []
         if items:
-            self._link.send(messages.Gradients(self._order.lease), items)
+            self._link.send(messages.Gradients(self._lease), buckets.pack(items, self._link.pool))
             self.buckets += 1

@@ -11,8 +11,6 @@ import torch
 
 from paramserver.protocol import limits, messages, system
 from paramserver.protocol.release import RELEASE
-from paramserver.protocol.tensors import buckets
-from paramserver.protocol.tensors.buckets import Item
 from paramserver.protocol.text import printable
 from paramserver.protocol.transport import shared_memory
 from paramserver.protocol.transport.addresses import Address
@@ -68,12 +66,7 @@ class ServerLink:
                 self.weights.put(message, bucket)
         return received
 
-    def send(self, message: messages.Message, items: list[Item] | None = None, connection: int | None = None) -> None:
-        """A message for an earlier `connection` is dropped."""
-        bucket = None if items is None else buckets.pack(items, self.pool)
-        self._client.send(self.connection if connection is None else connection, message, bucket)
-
-    def send_bucket(self, message: messages.Message, bucket: Bucket) -> None:
+    def send(self, message: messages.Message, bucket: Bucket | None = None) -> None:
         self._client.send(self.connection, message, bucket)
 
     def add_to_sum(self, summing: messages.Summing, lease: int, place: int, bucket: Bucket) -> None:

@@ -8,7 +8,7 @@ from paramserver.protocol.codecs import coding
 from paramserver.protocol.errors import ProtocolError
 from paramserver.protocol.messages import Message, Unlink, WeightList, Weights
 from paramserver.protocol.tensors import buckets
-from paramserver.protocol.tensors.buckets import BASE, DIFFERENCE, INTEGERS, ROWS, SET, Item
+from paramserver.protocol.tensors.buckets import BASE, DIFFERENCE, INTEGERS, ROWS, SET, SLICE, Item
 from paramserver.protocol.transport.memory import Bucket
 
 
@@ -58,6 +58,9 @@ class WeightLoader:
         if item.form == ROWS:
             indices, values = (buckets.to_device(part, target.device) for part in buckets.rows(item, target))
             target.index_put_(tuple(indices), values)
+        elif item.form == SLICE:
+            start, values = item.parts
+            buckets.sliceable(target).narrow(0, int(start), len(values)).copy_(values)
         elif item.form in (SET, BASE, DIFFERENCE):
             target.copy_(buckets.to_device(self._value(item, target), target.device))
         else:

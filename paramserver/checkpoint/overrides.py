@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from paramserver.protocol.tensors import internals
 from paramserver.protocol.text import printable
 from paramserver.server.training_state import TrainingState
 
@@ -66,7 +67,7 @@ def _flat(name: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield from _flat(name, list(value))
     elif isinstance(value, Mapping):
         for key, each in value.items():
-            if key not in ("_last_lr", "base_lrs"):
+            if key not in (internals.LAST_RATES, "base_lrs"):
                 yield from _flat(f"{name}[{key!r}]", each)
 
 

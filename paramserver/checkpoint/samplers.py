@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch.utils.data import DataLoader, RandomSampler, SequentialSampler, SubsetRandomSampler
 
 from paramserver.protocol.errors import UsageError
+from paramserver.protocol.tensors import internals
 
 
 def holders(loader: Any) -> list[Any]:
@@ -73,7 +74,9 @@ def stock_indices(sampler: Any, *, exhausted: bool) -> NDArray[Any] | None:
 
 
 def has_own_iter(loader: DataLoader[Any]) -> bool:
-    return any(getattr(type(loader), name) is not getattr(DataLoader, name) for name in ("__iter__", "_get_iterator"))
+    return any(
+        getattr(type(loader), name) is not getattr(DataLoader, name) for name in ("__iter__", internals.MAKES_ITERATOR)
+    )
 
 
 def _through_own_iter(loader: DataLoader[Any], starts_processes: bool) -> Iterator[Any]:
@@ -109,7 +112,10 @@ def _through_own_iter(loader: DataLoader[Any], starts_processes: bool) -> Iterat
             looked.append(f"sets the dataset's {name}")
 
     stand_ins = {"dataset": Indices(), "collate_fn": Batch, "num_workers": 0, "timeout": 0, "pin_memory": False}
-    stand_ins |= {"_iterator": None, "generator": loader.generator if starts_processes else torch.Generator()}
+    stand_ins |= {
+        internals.RUNNING_ITERATOR: None,
+        "generator": loader.generator if starts_processes else torch.Generator(),
+    }
     real = {name: vars(loader).get(name) for name in stand_ins}
     vars(loader).update(stand_ins)
     cause = None

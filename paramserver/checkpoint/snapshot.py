@@ -12,7 +12,7 @@ from paramserver.checkpoint.plain import from_plain, restored, to_plain
 from paramserver.protocol.errors import Error
 from paramserver.protocol.manifest import model_difference
 from paramserver.protocol.messages import TensorSpec
-from paramserver.protocol.tensors import buckets
+from paramserver.protocol.tensors import buckets, internals
 from paramserver.protocol.tensors.average import Totals
 from paramserver.protocol.tensors.model import plain_names
 from paramserver.server.training_state import TrainingState
@@ -58,7 +58,8 @@ def capture(store: TrainingState, *, copy_weights: bool, before: BeforeUpdate | 
 def _scheduler(state: dict[str, Any]) -> dict[str, Any]:
     """Without the functions that it was made with, which older releases of torch count as SWALR's state."""
     kept = {name: value for name, value in state.items() if not inspect.isfunction(value)}
-    return kept | {"_schedulers": list(map(_scheduler, kept["_schedulers"]))} if "_schedulers" in kept else kept
+    inner = internals.INNER_SCHEDULERS
+    return kept | {inner: list(map(_scheduler, kept[inner]))} if inner in kept else kept
 
 
 def capture_state(state: dict[str, Any]) -> dict[str, Any]:

@@ -22,7 +22,7 @@ from paramserver.checkpoint import frames, order, samplers
 from paramserver.checkpoint.order import Order
 from paramserver.checkpoint.plain import from_plain, restored, to_plain
 from paramserver.protocol.errors import UsageError
-from paramserver.protocol.tensors import numerics
+from paramserver.protocol.tensors import internals, numerics
 from paramserver.worker.loops import seeding
 from paramserver.worker.loops.loading import ProcessStates
 from paramserver.worker.loops.sources import Loop
@@ -69,7 +69,7 @@ class Variables:
         if loop.source.kind == "own" or not isinstance(loader, DataLoader):
             return order.draw(loop, starts_processes=False)
         notes = self._notes_on(loader)
-        starts = not (loader.persistent_workers and (notes.processes or loader._iterator))
+        starts = not (loader.persistent_workers and (notes.processes or _running(loader)))
         if starts:
             notes.processes = None
         self.processes_of(loader).turns = 0
@@ -107,7 +107,7 @@ class Variables:
         for key, holder in self._holders.items():
             notes = self._notes.get(holder) or _Notes()
             processes = notes.processes and vars(notes.processes) | {"states": dict(notes.processes.states)}
-            started = isinstance(holder, DataLoader) and holder.persistent_workers and holder._iterator is not None
+            started = isinstance(holder, DataLoader) and holder.persistent_workers and _running(holder) is not None
             holders[key] = vars(notes) | {"class": type(holder).__name__, "processes": processes, "started": started}
         generators = {key: seeding.state_of(each) for key, each in self._generators.items()}
         return {"links": self._links, "generators": generators, "holders": holders}
@@ -135,7 +135,7 @@ class Variables:
         ]
         for kept, holder in holders:
             # Persistent processes take a seed only when they start, as for the first validation.
-            if kept["started"] and holder.persistent_workers and holder._iterator is None:
+            if kept["started"] and holder.persistent_workers and _running(holder) is None:
                 iter(holder)
         for kept, holder in holders:
             notes = self._notes_on(holder)
@@ -153,6 +153,10 @@ class Variables:
         for key, each in pairs:
             if key in saved["generators"] and issubclass(type(each), seeding.GENERATORS):
                 seeding.set_state(each, *from_plain(saved["generators"][key]))
+
+
+def _running(loader: DataLoader[Any]) -> Any:
+    return getattr(loader, internals.RUNNING_ITERATOR)
 
 
 def _seeds(loader: DataLoader[Any]) -> torch.Tensor:

@@ -1,102 +1,139 @@
-"""Which shares of a parallel call count as the workers', and which the server must compute itself.
+"""The scheduler of `parallel`: the script offers each task to one worker, and the server takes over what is not done.
 
-A call has two halves, forward and backward, and each share of each half is a lease. The rules:
-- A worker holds at most one lease, and keeps it until it answers or is lost, even if nobody waits for it any more.
-- A lease is answered in time or given up, never both. So each share of a half is computed into the result once.
-- Backward goes only to the connection that answered forward, since only that holds the activations.
+Its rules:
+- A task is answered in time or taken over, never both. So each share of a phase is computed into the result once.
+- A task that needs an earlier one's activations goes only to the connection that holds them.
+- A task has no deadline until the server has done its own share, since until then it could not take it over.
 """
 
-from dataclasses import dataclass, field
-from itertools import count
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 from paramserver.core import events as ev
-from paramserver.core.deadlines import UNTIMED
-from paramserver.core.roster import Member, Roster
-from paramserver.core.work import Lease, Task, TaskState, WorkerId
+from paramserver.core.cost import Timing
+from paramserver.core.deadlines import EVEN_SLACK, LATENESS_SLACK
+from paramserver.core.planner import TRIAL_TIME, Plan, Planner
+from paramserver.core.roster import Member
+from paramserver.core.scheduler import Assignments, Scheduler
+from paramserver.core.work import SERVER, Lease, Rules, Task, TaskState, WorkerId
+
+FIRST_SHARE = 20.0
+"""Seconds, beyond a multiple of the server's own time, for an even share that there is no timing of. It may compile."""
+
+_JITTER = 0.003
 
 
-@dataclass(eq=False)
-class Half:
-    leases: dict[WorkerId, Lease] = field(default_factory=dict)
-    members: dict[WorkerId, Member] = field(default_factory=dict)
+@dataclass(eq=False, kw_only=True)
+class CallTask(Task):
+    worker: WorkerId
+    after: "CallTask | None" = None
+    """The task whose activations it needs."""
+    planned: tuple[Planner, Plan] | None = None
+    """None for one that is no share of a call, and so is not timed."""
+    phase: int = 0
+    wire: float = 0.0
+    carried: float = 0.0
+    """As in Timing. The driver fills both in, as it learns what the lease moves."""
 
-    def _in(self, *states: TaskState) -> list[Lease]:
-        return [lease for lease in self.leases.values() if lease.task.state in states]
+    def allowance_after(self, own: float, rules: Rules) -> float:
+        """Its seconds, now that the server has taken `own` for its share."""
+        if not self.planned:
+            return 4 * own + 2 * self.wire + FIRST_SHARE
+        planner, plan = self.planned
+        takeover = own * self.size / plan.shares[SERVER]
+        estimates = {machine: phases[self.phase] for machine, phases in plan.estimates.items()}
+        # A batch that took the server longer than its size suggests takes the workers longer too.
+        timed = SERVER in estimates and planner.record(SERVER).costs[self.phase]
+        harder = max(1.0, own / estimates[SERVER].seconds(plan.shares[SERVER])) if timed else 1.0
+        if self.worker in plan.trials:
+            others = (harder * each.seconds(plan.shares[machine]) for machine, each in estimates.items() if timed)
+            return TRIAL_TIME * max([own, *others]) + _JITTER
+        if self.worker not in estimates:
+            return 4 * takeover + 2 * self.wire + FIRST_SHARE
+        expected = harder * estimates[self.worker]._replace(wire=self.wire, often=1.0).seconds(self.size)
+        # Waiting on is worth it for about as long as computing the share here would take.
+        return max(own, expected) + min(expected, 2 * takeover) + (EVEN_SLACK if rules.even else LATENESS_SLACK)
 
-    @property
-    def awaited(self) -> list[Lease]:
-        return self._in(TaskState.OPEN, TaskState.ANSWERED)
 
-    @property
-    def applied(self) -> list[Lease]:
-        return self._in(TaskState.APPLIED)
+class Calls(Scheduler):
+    def __init__(self, rules: Rules) -> None:
+        super().__init__(rules)
+        self.deadlines.of_their_own = False
+        self._offered: list[CallTask] = []
+        self._holders: WeakKeyDictionary[Task, Member] = WeakKeyDictionary()
 
+    def usable(self, worker: WorkerId, now: float) -> bool:
+        """For a new call. Even shares must not depend on timing, so they queue behind what is not yet late."""
+        if not (member := self.roster.members.get(worker)):
+            return False
+        return not (member.late(now) or member.stuck) if self.rules.even else worker in self.roster.idle
 
-class Calls:
-    def __init__(self) -> None:
-        self.roster = Roster()
-        self.half = Half()
-        """The latest."""
-        self._ids = count()
-
-    def begin(self, sizes: dict[WorkerId, int], now: float, *, after: Half | None = None) -> Half:
-        """Lease these shares to those of their workers that can take them. Backward comes `after` its forward."""
-        for lease in self.half.awaited:
-            self.give_up(lease)
-        half = self.half = Half()
-        for worker, size in sizes.items():
-            member = self.roster.idle.get(worker)
-            holds = after is None or (after.members.get(worker) is member and after.leases.get(worker) in after.applied)
-            if member and holds:
-                half.leases[worker], half.members[worker] = self.lease(member, size, now), member
-        return half
-
-    def lease(self, member: Member, size: int, now: float) -> Lease:
-        member.lease = Lease(next(self._ids), member.id, Task((range(size),), ()), granted_at=now)
-        self.roster.refile(member)
-        return member.lease
-
-    def handle(self, event: ev.Event, now: float) -> list[Lease]:
-        """Returns the leases that this gives up."""
+    def hear(self, event: ev.Event, now: float) -> None:
         match event:
-            case ev.Joined(worker, remote):
-                self.roster.refile(Member(worker, remote, ready=True))
-            case ev.Tick():
-                return [self.give_up(each) for each in self.half.awaited if each.due is not None and now > each.due]
-            case ev.Opened():
-                pass
-            case _ if member := self.roster.members.get(event.worker):
-                return self._hear(member, event)
-        return []
+            case ev.Joined(worker):
+                member = self.roster.members[worker]
+                member.ready = True
+                self.roster.refile(member)
+            case ev.Offered(tasks):
+                self._offered += [task for task in tasks if isinstance(task, CallTask)]
+            case ev.Awaited(tasks, own):
+                for task in tasks:
+                    assert isinstance(task, CallTask)
+                    task.allowance = task.allowance_after(own, self.rules)
+                    for lease in task.leases:
+                        self.deadlines.set(self.roster.members[lease.worker], lease)
 
-    def _hear(self, member: Member, event: ev.Event) -> list[Lease]:
-        awaited = [lease for lease in self.half.awaited if lease.worker == member.id]
-        match event:
-            case ev.Lost():
-                self.roster.remove(member)
-                return [self.give_up(lease) for lease in awaited]
-            case ev.Silent() | ev.Heard():
-                member.silent = isinstance(event, ev.Silent)
-            case ev.Pushed() if member.lease and member.lease.id == event.lease:
-                if member.lease.task.state is TaskState.OPEN:
-                    member.lease.task.state = TaskState.ANSWERED
-                member.lease, member.stuck = None, False
-            case ev.Completed() if awaited and awaited[0].id == event.lease and awaited[0] is not member.lease:
-                awaited[0].task.state = TaskState.APPLIED
-        self.roster.refile(member)
-        return [self.give_up(lease) for lease in awaited if member.silent]
+    def assign(self, now: float, *, settled: bool) -> Assignments:
+        offered, self._offered = self._offered, []
+        for task in offered:
+            member, after = self.roster.members.get(task.worker), task.after
+            holds = not after or (after.state is TaskState.APPLIED and self._holders.get(after) is member)
+            # A task with no samples, such as loading, is one that nobody waits for.
+            if member and holds and not (task.size and (member.late(now) or member.stuck)):
+                self._holders[task] = member
+                yield member, task
+            else:
+                self.abandon(task)
 
-    def newly_stuck(self, now: float, timeout: float) -> list[Lease]:
-        """Those that are still held long after their deadline, or that load a target and have none."""
-        found = []
-        for member in self.roster:
-            if (lease := member.lease) and not (member.stuck or member.silent) and lease not in self.half.awaited:
-                due = lease.granted_at + (UNTIMED - 1) * timeout if lease.due is None else lease.due
-                member.stuck = now > due + timeout
-                found += [lease] * member.stuck
-        return found
+    def timed(self, member: Member, lease: Lease, answer: ev.Pushed | ev.HandedBack, now: float) -> None:
+        task = lease.task
+        if isinstance(task, CallTask) and task.planned and isinstance(answer, ev.Pushed):
+            planner, plan = task.planned
+            # A sum is whole only after its slowest member's answer, and that wait is no cost of the others.
+            elapsed = max(now - max(lease.granted_at, member.free_since), 0.0 if answer.complete else task.wire)
+            timing = Timing(task.size * plan.demand.size, answer.busy, elapsed, task.wire, task.carried)
+            planner.timed(member.id, task.phase, timing, late=lease.overdue(now))
 
-    def give_up(self, lease: Lease) -> Lease:
-        assert lease.task.state is not TaskState.APPLIED
-        lease.task.state = TaskState.WITHDRAWN
-        return lease
+    def allow_for_direct_transfers(self) -> None:
+        """A chain has ended, so what it was to carry once now crosses the server's link for each worker."""
+        leases = [lease for member in self.roster for lease in member.leases.values()]
+        for lease in leases:
+            if isinstance(task := lease.task, CallTask):
+                task.wire += (longer := len(leases) * task.wire)
+                if task.allowance is not None:
+                    task.allowance += longer
+                    self.deadlines.set(self.roster.members[lease.worker], lease)
+
+    def stuck(self, member: Member, now: float) -> bool:
+        # However long a share takes, the server's own may take longer.
+        running = (lease := member.lease) and lease.task.size and lease.task.allowance is None and not lease.task.closed
+        return not running and super().stuck(member, now)
+
+    def accept(self, member: Member, lease: Lease) -> bool:
+        lease.task.state = TaskState.ANSWERED
+        return True
+
+    def reopen(self, task: Task) -> None:
+        task.state = TaskState.OPEN
+
+    def committed(self, lease: Lease, push: ev.Pushed, now: float) -> None:
+        lease.task.state = TaskState.APPLIED
+
+    def abandon(self, task: Task) -> None:
+        task.state = TaskState.WITHDRAWN
+        self.out.append(ev.TakeOver(task))
+
+    def pass_over(self, member: Member, now: float) -> bool:
+        if (lease := member.lease) and not member.silent:
+            self.out.append(ev.Stuck(member.id, now - lease.granted_at))
+        return not member.silent

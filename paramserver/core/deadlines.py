@@ -5,8 +5,7 @@ To be wrong about late only has a share computed twice. To be wrong about stuck 
 
 from collections import deque
 
-from paramserver.core.roster import Member, Roster
-from paramserver.core.speed import REMEMBERED, Speed
+from paramserver.core.roster import History, Member, Roster
 from paramserver.core.work import Lease, Rules
 
 LATENESS_SLACK = 0.3
@@ -32,35 +31,36 @@ LONGEST_QUIET = 600.0
 
 class Deadlines:
     def __init__(self, roster: Roster, rules: Rules) -> None:
-        self.latest = Speed()
+        self.latest = History()
         """Of the worker that answered last, which stands in for one that has not answered yet."""
+        self.of_their_own = True
+        """Whether a lease can be late without an allowance."""
         self._roster, self._rules = roster, rules
 
     def set(self, member: Member, lease: Lease) -> None:
         """For the part of the lease that is under way: its download, its computing or its upload."""
-        rules, timed = self._rules, bool(member.speed.measurements)
-        speed, slack = (member.speed, LATENESS_SLACK) if timed else (self.latest, WARM_UP_SLACK)
+        rules, timed = self._rules, bool(member.history)
+        history, slack = (member.history, LATENESS_SLACK) if timed else (self.latest, WARM_UP_SLACK)
         if lease.moving:
             # First downloads take turns on the server's link.
-            usual = longest = speed.worst_overhead * (1 if timed else len(self._roster))
+            usual = longest = history.worst_overhead * (1 if timed else len(self._roster))
         else:
-            usual = speed.per_sample * lease.task.size + speed.worst_delay
-            longest = speed.worst_per_sample * lease.task.size + speed.worst_delay
-        if speed.measurements:
+            usual = history.per_sample * lease.task.size + history.worst_delay
+            longest = history.worst_per_sample * lease.task.size + history.worst_delay
+        if history:
             late, stuck = 2 * usual + (EVEN_SLACK if rules.even else slack), STUCK_AFTER * longest + rules.timeout
         else:
             late, stuck = rules.timeout, UNTIMED * rules.timeout
-        if member.on_trial and lease.task.allowance is not None:
-            lease.due = lease.granted_at + lease.task.allowance
-        elif not lease.slowed:
+        if (allowance := lease.task.allowance) is not None:
+            lease.due = lease.granted_at + allowance
+            late, stuck = 0.0, stuck if history else allowance + rules.timeout
+        elif not lease.slowed and self.of_their_own:
             lease.due = lease.since + late
         # An upload that stops is a silence, which has a timeout of its own.
         lease.stuck_at = None if lease.uploading else lease.since + max(late, stuck)
 
     def stuck(self, member: Member, now: float) -> bool:
-        if lease := member.lease:
-            return lease.stuck_at is not None and now > lease.stuck_at
-        return not member.ready and now > member.awaited_since + UNTIMED * self._rules.timeout
+        return bool((lease := member.lease) and lease.stuck_at is not None and now > lease.stuck_at)
 
 
 class Stalls:
@@ -68,7 +68,7 @@ class Stalls:
 
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
-        self._gaps: deque[float] = deque(maxlen=REMEMBERED)
+        self._gaps: deque[float] = deque(maxlen=5)
         self._since = self._next = 0.0
 
     def restart(self, now: float) -> None:

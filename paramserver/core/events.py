@@ -1,5 +1,6 @@
 """What the core is told, and what it answers."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from paramserver.core.ledger import Ledger
@@ -11,6 +12,28 @@ class Opened:
     """The server's script entered `batches` or `steps`."""
 
     ledger: Ledger
+
+
+@dataclass(frozen=True)
+class Offered:
+    """The server's script has tasks for certain workers."""
+
+    tasks: Sequence[Task]
+
+
+@dataclass(frozen=True)
+class Awaited:
+    """The server has done its own share beside these tasks, in `own` seconds, and waits for them."""
+
+    tasks: Sequence[Task]
+    own: float
+
+
+@dataclass(frozen=True)
+class Withdrawn:
+    """Whatever comes for these tasks must not count."""
+
+    tasks: Sequence[Task]
 
 
 @dataclass(frozen=True)
@@ -76,6 +99,7 @@ class Began:
 @dataclass(frozen=True)
 class Uploading:
     worker: WorkerId
+    lease: int
 
 
 @dataclass(frozen=True)
@@ -127,6 +151,9 @@ class HandedBack:
 
 Event = (
     Opened
+    | Offered
+    | Awaited
+    | Withdrawn
     | Tick
     | Joined
     | AtLoop
@@ -150,8 +177,6 @@ class Grant:
 
     lease: Lease
     upcoming: tuple[Task, ...]
-    counted: bool
-    """Whether the worker's previous push was committed."""
 
 
 @dataclass(frozen=True)
@@ -166,6 +191,13 @@ class Recall:
     """Tell the worker that its answer is no longer needed."""
 
     lease: Lease
+
+
+@dataclass(frozen=True)
+class TakeOver:
+    """The server has to compute this task itself."""
+
+    task: Task
 
 
 @dataclass(frozen=True)
@@ -216,10 +248,17 @@ class LeftOut:
     """The worker would only delay the step. It will be tried again."""
 
     worker: WorkerId
-    per_sample: float
-    transfer: float
+    seconds: float
     without: float
-    """Seconds that a step takes without it."""
+    """What a call or a round takes with it, and without."""
+    samples: int
+    """Its share in that. With 0 it was not tried, since its bytes alone take `seconds`."""
+    computing: float
+    link: float
+    """Seconds for that share."""
+    rate: float | None = None
+    together: bool = False
+    """No one worker is to blame, and the times are those with all of them and with none."""
 
 
 @dataclass(frozen=True)
@@ -249,4 +288,4 @@ class Stalled:
 Notice = LeftOut | Stuck | Disputed | Stalled
 """For the user. Nothing needs doing."""
 
-Instruction = Grant | AwaitLink | Recall | Commit | Discard | Update | Finish | Halt | Dismiss | Notice
+Instruction = Grant | AwaitLink | Recall | TakeOver | Commit | Discard | Update | Finish | Halt | Dismiss | Notice

@@ -1,130 +1,126 @@
-"""The sizes of a parallel call's shares, given what each machine's forward and backward cost."""
+"""The sizes of the shares that end soonest, given what each machine is expected to take."""
 
-from collections import deque
 from collections.abc import Mapping, Sequence
 from itertools import product
-from statistics import median
-from typing import NamedTuple
+from statistics import NormalDist
 
-from paramserver.core import speed
-from paramserver.core.speed import REMEMBERED, Speed
+from paramserver.core.cost import Estimate, last_to_end
 from paramserver.core.work import WorkerId
 
-SERVER = -1
+Shares = dict[WorkerId, int]
+"""Samples by machine, in the batch's order."""
+
+Estimates = Mapping[WorkerId, Sequence[Estimate]]
+"""By machine and phase. Their sizes are in samples."""
 
 _MOVES = 4
+_quantile = NormalDist().inv_cdf
 
 
-class HalfSpeed(Speed):
-    """Of forward or of backward. Computing hides transfers, so a share that ends before them is no quicker."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._floors: deque[float] = deque([0.0], maxlen=REMEMBERED)
-
-    def timed(self, samples: int, busy: float, exposed: float, wire: float) -> None:
-        """`exposed` is the time beyond `busy`, and `wire` what the bytes alone take on the machine's link."""
-        overlapped = exposed < 0.95 * wire
-        floor = min(wire, busy + exposed) if overlapped else 0.0
-        if not self.measurements:
-            self._floors.clear()
-        self._floors.append(floor)
-        self.record(samples, busy, busy + exposed - max(busy, floor), exposed)
-
-    def seconds(self, samples: float) -> float:
-        return self.transfer + max(median(self._floors), self.per_sample * samples)
+def even(samples: int, least: int, machines: Sequence[WorkerId]) -> Shares:
+    """For as many of the machines as can have `least`."""
+    used = machines[: max(1, samples // least)]
+    each, extra = divmod(samples, len(used))
+    return {machine: each + (extra > place) for place, machine in enumerate(used)}
 
 
-class Cost:
-    """One machine's timings."""
-
-    def __init__(self) -> None:
-        self.forward, self.backward = HalfSpeed(), HalfSpeed()
-        self.rests_until: float | None = None
-
-    def seconds(self, samples: int) -> float:
-        return self.forward.seconds(samples) + self.backward.seconds(samples)
-
-    def whole(self) -> Speed:
-        """While computing takes longer than the transfers."""
-        total = Speed()
-        total.per_sample = self.forward.per_sample + self.backward.per_sample
-        total.transfer = self.forward.transfer + self.backward.transfer
-        return total
+def whole_parts(total: int, parts: Sequence[float], least: int) -> list[int]:
+    """Whole numbers of at least `least` that sum to `total`, close to the proportions of `parts`."""
+    scale = total / sum(parts)
+    extras = [max(0.0, part * scale - least) for part in parts]
+    if not any(extras):
+        extras = [1.0] * len(parts)
+    spare, all_extras = total - least * len(parts), sum(extras)
+    sizes, running, given = [], 0.0, 0
+    for extra in extras:
+        running += extra
+        size = round(spare * running / all_extras) - given
+        given += size
+        sizes.append(least + size)
+    return sizes
 
 
-class Split(NamedTuple):
-    own: int
-    workers: dict[WorkerId, int]
+def seconds(shares: Shares, estimates: Estimates) -> float:
+    """A phase starts only when every machine has ended the one before."""
+    phases = zip(*(estimates[machine] for machine in shares), strict=True)
+    return sum(last_to_end(list(zip(phase, shares.values(), strict=True))) for phase in phases)
 
 
-def even_split(samples: int, least: int, workers: Sequence[WorkerId]) -> Split:
-    used = workers[: max(0, samples // least - 1)]
-    each, extra = divmod(samples, len(used) + 1)
-    return Split(each + (extra > 0), {worker: each + (extra > place) for place, worker in enumerate(used, 1)})
-
-
-def seconds(split: Split, costs: Mapping[WorkerId, Cost]) -> float:
-    """Backward starts only when every forward has ended, so each half takes as long as its slowest machine."""
-    shares = [(costs[SERVER], split.own), *((costs[worker], size) for worker, size in split.workers.items())]
-    forward = max(cost.forward.seconds(size) for cost, size in shares)
-    return forward + max(cost.backward.seconds(size) for cost, size in shares)
-
-
-def quickest(samples: int, least: int, costs: Mapping[WorkerId, Cost]) -> Split:
-    """At least `least` samples for each. Only the server needs no transfer, so its share is searched for."""
-    workers = {worker: cost.whole() for worker, cost in costs.items() if worker != SERVER}
-    if not workers:
-        return Split(samples, {})
-    own = _balanced(samples, least, {SERVER: costs[SERVER].whole(), **workers})[SERVER]
-    found: dict[int, tuple[float, Split]] = {}
+def quickest(samples: int, least: int, estimates: Estimates) -> Shares:
+    """At least `least` samples for each. The first machine may be the server, so its share is searched for."""
+    first, *others = estimates
+    if not others:
+        return {first: samples}
+    lines = _lines(estimates)
+    own = _balanced(samples, least, lines)[first]
+    del lines[first]
+    found: dict[int, tuple[float, Shares]] = {}
 
     def time_with(own: int) -> float:
-        if not least <= own <= samples - least * len(workers):
+        if not least <= own <= samples - least * len(others):
             return float("inf")
         if own not in found:
-            split = Split(own, _balanced(samples - own, least, workers))
-            found[own] = seconds(split, costs), split
+            shares = {first: own} | _balanced(samples - own, least, lines)
+            found[own] = seconds(shares, estimates), shares
         return found[own][0]
 
-    step = max(1, samples // 8)
+    step = max(1, samples // (4 * len(estimates)))
     while step:
         best = min((own, own - step, own + step), key=time_with)
         own, step = best, step // 2 if best == own else step
-    # Rounding makes the times of near shares uneven, so the best few are all worth a closer look.
-    polished = (_polished(found[own][1], least, costs) for own in sorted(found, key=time_with)[:3])
-    return min(polished, key=lambda split: seconds(split, costs))
+    return _polished(found[own][1], least, estimates) if len(others) > 1 else found[own][1]
 
 
-def _polished(split: Split, least: int, costs: Mapping[WorkerId, Cost]) -> Split:
-    """With few samples each, one of them matters. Move one from the slowest of a half, while that helps."""
-    for _ in range(_MOVES):
-        sizes, moved = {SERVER: split.own, **split.workers}, []
-        givers = {
-            max(sizes, key=lambda each: costs[each].forward.seconds(sizes[each])),
-            max(sizes, key=lambda each: costs[each].backward.seconds(sizes[each])),
-        }
-        takers = sorted(sizes, key=lambda each: costs[each].seconds(sizes[each] + 1))[:2]
-        for giver, taker in product(givers, takers):
-            if giver != taker and sizes[giver] > least:
-                after = sizes | {giver: sizes[giver] - 1, taker: sizes[taker] + 1}
-                moved.append(Split(after.pop(SERVER), after))
-        if (best := min([split, *moved], key=lambda each: seconds(each, costs))) is split:
-            break
-        split = best
-    return split
+def _lines(estimates: Estimates) -> dict[WorkerId, tuple[float, float]]:
+    """Each machine's time as a start and a slope, with a margin for its swings.
+
+    A machine should end last about as often as its part of the speed. So a slow one gets less than its mean suggests.
+    """
+    slopes = {machine: sum(each.pace + each.carried for each in phases) for machine, phases in estimates.items()}
+    speed, lines = sum(1 / slope for slope in slopes.values()), {}
+    for machine, phases in estimates.items():
+        part = min(0.99, max(0.001, 1 / slopes[machine] / speed))
+        margin = max(0.5, 1 + 0.7 * _quantile(1 - part) * max(each.swing for each in phases))
+        start = sum(margin * each.fixed + max(0.0, each.delay) for each in phases)
+        lines[machine] = start, margin * slopes[machine]
+    return lines
 
 
-def _balanced(samples: int, least: int, speeds: Mapping[WorkerId, Speed]) -> dict[WorkerId, int]:
+def _balanced(samples: int, least: int, lines: Mapping[WorkerId, tuple[float, float]]) -> Shares:
     """Whole shares that end as nearly together as they can."""
-    finish = speed.finish_time(samples, list(speeds.values()))
-    sizes = {each: max(least, int((finish - cost.transfer) / cost.per_sample)) for each, cost in speeds.items()}
+    rate = head_start = 0.0
+    finish = float("inf")
+    for start, slope in sorted(lines.values()):
+        if start < finish:
+            rate, head_start = rate + 1 / slope, head_start + start / slope
+            finish = (samples + head_start) / rate
+    sizes = {machine: max(least, int((finish - start) / slope)) for machine, (start, slope) in lines.items()}
+
+    def end(machine: WorkerId, more: int) -> float:
+        return lines[machine][0] + lines[machine][1] * (sizes[machine] + more)
+
     while (left := samples - sum(sizes.values())) > 0:
-        ends = {each: speeds[each].seconds(size + 1) for each, size in sizes.items()}
         # Those whose next sample ends before anyone's second can all have one at once.
-        limit = min(speeds[each].seconds(size + 2) for each, size in sizes.items())
-        for each in sorted((each for each in ends if ends[each] <= limit), key=ends.__getitem__)[:left]:
-            sizes[each] += 1
-    for _ in range(sum(sizes.values()) - samples):
-        sizes[max(sizes, key=lambda each: (sizes[each] > least, speeds[each].seconds(sizes[each])))] -= 1
+        limit = min(end(machine, 2) for machine in sizes)
+        for machine in sorted((each for each in sizes if end(each, 1) <= limit), key=lambda each: end(each, 1))[:left]:
+            sizes[machine] += 1
+    for _ in range(-left):
+        sizes[max(sizes, key=lambda each: (sizes[each] > least, end(each, 0)))] -= 1
     return sizes
+
+
+def _polished(shares: Shares, least: int, estimates: Estimates) -> Shares:
+    """With few samples each, one of them matters. Move one from the slowest of a phase, while that helps."""
+    for _ in range(_MOVES):
+        ends = {machine: [each.seconds(size) for each in estimates[machine]] for machine, size in shares.items()}
+        givers = {max(zip(phase, shares, strict=True))[1] for phase in zip(*ends.values(), strict=True)}
+        longer = {each: sum(phase.seconds(size + 1) for phase in estimates[each]) for each, size in shares.items()}
+        moved = [
+            shares | {giver: shares[giver] - 1, taker: shares[taker] + 1}
+            for giver, taker in product(givers, sorted(longer, key=longer.__getitem__)[:2])
+            if giver != taker and shares[giver] > least
+        ]
+        if (best := min([shares, *moved], key=lambda each: seconds(each, estimates))) is shares:
+            break
+        shares = best
+    return shares

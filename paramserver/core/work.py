@@ -1,10 +1,13 @@
-"""The words of the core: the work of one loop, its tasks, and the leases on them."""
+"""The words of the core: the work of a loop, tasks, and the leases on them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, StrEnum, auto
 
 WorkerId = int
+
+SERVER: WorkerId = -1
+"""Where the server computes too, it is one of the machines."""
 
 
 class Kind(StrEnum):
@@ -69,13 +72,13 @@ class Task:
 
     turns: tuple[range, ...]
     """The offsets for each of the worker's steps. Without a dataset they number the steps."""
-    steps: tuple[int, ...]
+    steps: tuple[int, ...] = ()
     """The step whose learning rate each turn uses."""
     leases: list["Lease"] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
     state: TaskState = TaskState.OPEN
     allowance: float | None = None
-    """The seconds that it may take, if it is a worker's trial."""
+    """The seconds that it may take, if it is a trial or the server is waiting for it."""
 
     @property
     def closed(self) -> bool:
@@ -107,6 +110,9 @@ class Lease:
     started: bool = False
     uploading: bool = False
 
+    def overdue(self, now: float) -> bool:
+        return self.due is not None and now > self.due
+
     @property
     def moving(self) -> bool:
         return self.delivered_at is None or self.uploading
@@ -132,9 +138,3 @@ class Rules:
     even: bool = False
     """The run should repeat exactly."""
     timeout: float = 15.0
-    true_cost: bool = True
-
-    @property
-    def by_cost(self) -> bool:
-        """Whether shares follow the workers' speeds and links. If not, they are equal."""
-        return self.true_cost and not self.even

@@ -36,8 +36,7 @@ def main() -> None:
     model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
 
-    # By default a worker gets a share only if that makes the step shorter, which it cannot for so small a model.
-    model = paramserver.parallel(model, shares="even")
+    model = paramserver.parallel(model)
     for epoch in range(args.epochs):
         for images, labels in loader:
             optimizer.zero_grad()

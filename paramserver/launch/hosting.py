@@ -26,6 +26,7 @@ from paramserver.server.admission import Admission
 from paramserver.server.compression import Compression
 from paramserver.server.listener import Listener
 from paramserver.server.peer import Peer
+from paramserver.server.trace import Trace
 from paramserver.settings import Settings
 from paramserver.worker.threads import ThreadBudget
 
@@ -64,7 +65,7 @@ class Host:
         self.mode, self.timeout = MODES[settings.mode], settings.timeout
         self.closed_to_others = launch is not None and launch.command == "run"
         self.peers: dict[int, Peer] = {}
-        """The workers as far as the script's thread has heard, by id."""
+        """The workers as far as the driver has heard, by id."""
         self.children: WorkerGroup | None = None
         self.compression = Compression(settings.compress, local=self.mode.pushes is Pushes.MOVES)
         self.monitor = Monitor(figures, self.mode, self.compression, settings.local_steps)
@@ -75,7 +76,9 @@ class Host:
         self._announcement: Announcement | None = None
         self._machine = shared_memory.machine()
         self._machines: Counter[str] = Counter()
-        self._server_computes = False
+        self.server_computes = False
+        """It does so while its workers do, and so needs cores of its own."""
+        self.trace = Trace()
         self.listener = Listener(settings.bind, keys, admission, largest_bucket)
         self.listener.inquiries.figures = self._status
         self.monitor.connections = self.listener.connections
@@ -92,6 +95,8 @@ class Host:
         self.reporter = Reporter(self.monitor, directory, version, settings)
         log.info("Run directory: %s", directory, extra=UNLISTED)
         self._start_record()
+        if settings.trace:
+            self.trace.open(directory)
         return self.reporter
 
     def _start_record(self) -> None:
@@ -101,6 +106,7 @@ class Host:
 
     def end_record(self, error: BaseException | None) -> None:
         reporter, self.reporter = self.reporter, None
+        self.trace.close()
         if reporter:
             reporter.close(error)
 
@@ -133,29 +139,24 @@ class Host:
         log.info("Listening on port %d. %s:\n\n    %s\n%s", self.address.port, where, command, others, extra=UNLISTED)
         return words
 
-    def joined(self, peer: Peer, *, server_computes: bool) -> None:
-        """`server_computes` says that it does so while its workers do, and so needs cores of its own."""
+    def joined(self, peer: Peer) -> None:
         system.keep_freed_memory()
-        self.peers[peer.id] = peer
         self.monitor.joined(peer)
-        self._count(peer, 1, server_computes)
+        self.peers[peer.id] = peer
+        self._machines[peer.machine] += 1
 
-    def lost(self, peer: Peer, *, server_computes: bool) -> None:
+    def lost(self, peer: Peer) -> None:
         del self.peers[peer.id]
         self.monitor.lost(peer)
-        self._count(peer, -1, server_computes)
-
-    def _count(self, peer: Peer, change: int, server_computes: bool) -> None:
-        self._machines[peer.machine] += change
-        self._machines, self._server_computes = +self._machines, server_computes
-        self.share_cores(with_workers=True)
+        self._machines -= Counter([peer.machine])
 
     def share_cores(self, *, with_workers: bool) -> None:
+        """On the script's thread, since each thread has its own count."""
         self._threads.share_with(self.neighbours(self._machine) if with_workers else 1)
 
     def neighbours(self, machine: str) -> int:
         """How many processes of the run compute on a machine at once."""
-        return self._machines[machine] + (machine == self._machine and self._server_computes)
+        return self._machines[machine] + (machine == self._machine and self.server_computes)
 
     def close(self, error: BaseException | None, last_steps: ExitStack | None = None) -> None:
         """`last_steps` come once the workers have been told, and before they are waited for."""

@@ -1,6 +1,7 @@
 """Lets a signal stop a script only where the training state is whole, and sees that it does stop it."""
 
 import contextlib
+import importlib
 import os
 import signal
 import sys
@@ -19,6 +20,9 @@ POSTPONEMENT = 1.0
 
 _AGAIN = 0.02
 
+_signal: Any = importlib.import_module("_signal")
+"""`signal` tries to make an enum of each handler, which takes longer than a small call does."""
+
 
 class Terminated(SystemExit):
     def __init__(self, number: int = signal.SIGTERM) -> None:
@@ -35,15 +39,15 @@ def _signal_after(number: signal.Signals, seconds: float) -> threading.Timer:
 @contextlib.contextmanager
 def ctrl_c_postponed() -> Iterator[None]:
     """Until the end, or for POSTPONEMENT. A notebook sets its own handler for each cell, so this one cannot stay."""
-    handler = signal.getsignal(signal.SIGINT)
+    handler = _signal.getsignal(signal.SIGINT)
     if not callable(handler) or threading.current_thread() is not threading.main_thread():
         yield
         return
     held: list[threading.Timer] = []
 
     def release(frame: FrameType | None) -> None:
-        if signal.getsignal(signal.SIGINT) is hold:
-            signal.signal(signal.SIGINT, handler)
+        if _signal.getsignal(signal.SIGINT) is hold:
+            _signal.signal(signal.SIGINT, handler)
         if held:
             held.pop().cancel()
             handler(signal.SIGINT, frame)
@@ -55,7 +59,7 @@ def ctrl_c_postponed() -> Iterator[None]:
             held.append(_signal_after(signal.SIGINT, POSTPONEMENT))
 
     try:
-        signal.signal(signal.SIGINT, hold)
+        _signal.signal(signal.SIGINT, hold)
         yield
     finally:
         release(None)

@@ -6,11 +6,16 @@ from collections.abc import Callable
 import torch
 
 from paramserver.launch.discovery import Finder
+from paramserver.protocol import limits
 from paramserver.protocol.errors import UsageError
+from paramserver.protocol.release import PYTHON
+from paramserver.protocol.tensors import internals
 from paramserver.protocol.transport.addresses import Address
 from paramserver.protocol.transport.keys import Keys
 from paramserver.settings import Settings
 from paramserver.worker.call_worker import CallWorker
+from paramserver.worker.link import ServerLink
+from paramserver.worker.threads import ThreadBudget
 
 
 def device_for(name: str | None) -> torch.device:
@@ -36,9 +41,12 @@ def worker_for(settings: Settings, device: torch.device) -> CallWorker:
     if device.index is not None and device.type != "mps":
         getattr(torch, device.type).set_device(device)
     locate: Callable[[], Address] = (lambda: server) if server else Finder(keys).locate
-    return CallWorker(locate, keys, name=settings.name, wait=settings.wait, threads=settings.threads, device=device)
+    link = ServerLink(
+        locate, keys, name=settings.name, wait=settings.wait, largest=limits.CALL_BYTES, manifest=[], python=PYTHON
+    )
+    return CallWorker(link, ThreadBudget(settings.threads), device)
 
 
 def warm_up() -> None:
     """Torch imports this at the first operation that is watched, which would make the first answer seconds late."""
-    importlib.import_module("torch._dynamo")
+    importlib.import_module(internals.COMPILER)

@@ -35,7 +35,7 @@ _GIVE_UP = {1: 78, 2: 79}
 _POLL = 0.1
 _LOOK_AGAIN = 0.25
 _SILENCE = 60.0
-"""Seconds after which a run whose server does not answer is taken to be over."""
+"""Seconds after which a server that does not answer is looked for anew. Its run may well be going on."""
 
 _UNKNOWN_NAME_PATIENCE = 5.0
 _STEADY = 60.0
@@ -106,6 +106,7 @@ def _serve_for_supervisor(settings: Settings) -> int:
     except Error as error:
         console.show_error(error)
         return 1 if worker and worker.run else _GIVE_UP[exit_status(error)]
+    log.info("The run is over. Waiting for the next one.")
     return 0
 
 
@@ -129,7 +130,6 @@ class Supervisor:
                 with self._await_server() as server:
                     self._runs += 1
                     self._serve(server)
-                log.info("The run is over. Waiting for the next one.")
         except _ChildGaveUp as ending:
             return ending.status
         finally:
@@ -189,15 +189,15 @@ class Supervisor:
             raise Error("The process that would compute cannot start. Its message is above.")
 
     def _serve(self, server: StatusClient) -> None:
-        """Until that server has gone."""
+        """Until that server is lost."""
         early_crashes = 0
         while early_crashes < _MOST_EARLY_CRASHES:
             began = time.perf_counter()
             self._send_child_to(server.address)
-            while self._child.poll() is None and server.present(_SILENCE):
+            while self._child.poll() is None and not server.loss(_SILENCE):
                 time.sleep(_POLL)
             # Also one that the run has left stuck in its code.
-            if not (status := self._replace_child()) or not server.present(_SILENCE):
+            if not (status := self._replace_child()) or server.loss(_SILENCE):
                 break
             early_crashes = early_crashes + 1 if time.perf_counter() - began < _STEADY else 0
             how = f"signal {-status}" if status < 0 else f"status {status}"
@@ -205,9 +205,12 @@ class Supervisor:
             if early_crashes == _MOST_EARLY_CRASHES:
                 then = f"That is {early_crashes} in a row, so this worker waits for the next run."
             log.warning("This worker's process ended with %s. %s", how, then)
-        while server.present(_SILENCE):
+        while not (loss := server.loss(_SILENCE)):
             self._mind_idle_child()
             time.sleep(_POLL)
+        # A child that ends with 0 has heard that the run is over, and has said so.
+        if status:
+            log.warning("%s. Waiting for it to come back, or for the next run.", loss)
 
     def _send_child_to(self, address: Address) -> None:
         assert self._child.stdin

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from paramserver.protocol.errors import UsageError
-from paramserver.protocol.tensors import numerics
+from paramserver.protocol.tensors import internals, numerics
 from paramserver.protocol.tensors.model import ModelTensors
 from paramserver.protocol.tensors.optimizers import Optimizers
 from paramserver.server.training_state import TrainingState
@@ -140,7 +140,7 @@ class OptimizerCheck:
 
 
 def _with_children(schedulers: Sequence[Any]) -> list[Any]:
-    return [each for top in schedulers for each in (top, *_with_children(getattr(top, "_schedulers", ())))]
+    return [each for top in schedulers for each in (top, *_with_children(getattr(top, internals.INNER_SCHEDULERS, ())))]
 
 
 def _gradients(model: ModelTensors) -> list[Tensor]:

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 from paramserver.checkpoint.order import Order
 from paramserver.core import events as ev
@@ -29,20 +30,20 @@ class Notices:
     ) -> None:
         self._host, self._roster, self._order, self._timeout = host, roster, order, timeout
         self._step_bytes = step_bytes
+        self._told: set[Peer] = set()
 
     def give(self, notice: ev.Notice) -> None:
         host = self._host
         match notice:
-            case ev.LeftOut(worker, per_sample, transfer, without):
+            case ev.LeftOut(worker):
                 peer = host.peers[worker]
-                if peer.rate and transfer > without:
+                if peer.rate and notice.link > notice.computing:
                     # The link's rate is that of its best recent download, which a slow upload does not show in.
-                    rate = min(peer.rate, self._step_bytes(peer) / transfer)
-                    reason = unused.slow_link(transfer, rate, without, host.compression)
-                else:
-                    reason = unused.slow_machine(per_sample, transfer)
-                host.monitor.workers[worker].unused = reason
-                log.info(unused.NO_SHARE, peer, reason)
+                    notice = replace(notice, rate=min(peer.rate, self._step_bytes(peer) / notice.link))
+                reason = host.monitor.workers[worker].unused = unused.explain(notice, "step", host.compression)
+                if peer not in self._told:
+                    self._told.add(peer)
+                    log.info(unused.NO_SHARE, peer, reason)
             case ev.Stuck(worker, seconds, dropped):
                 lost = " No other worker can compute its turn, so that is left out of the update." if dropped else ""
                 if self._order.work.kind is Kind.OWN:

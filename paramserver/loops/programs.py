@@ -17,8 +17,8 @@ from paramserver.loops.run import choose_settings, join
 from paramserver.parallel import startup
 from paramserver.protocol.errors import UsageError
 from paramserver.protocol.tensors.optimizers import Optimizers
+from paramserver.worker.actions import RunOver
 from paramserver.worker.loops.loading import Feed
-from paramserver.worker.loops.place import RunOver
 from paramserver.worker.loops.turn_report import SKIP, TurnReport
 
 
@@ -113,9 +113,9 @@ class Worker:
         session = self._session
         try:
             while True:
-                while not session.state.opened:
+                while not session.opened:
                     session.listen()
-                epoch = session.state.opened.position[1]
+                epoch = session.opened.position[1]
                 if turn := session.pull(None, self._feed):
                     self._share = Share(turn.batch, epoch, session.version)
                     return self._share

@@ -60,7 +60,9 @@ class ModelPublisher(Publisher):
     def declared(self, worker: int, digests: Iterable[tuple[int, bytes]]) -> None:
         """The worker holds tensors with these digests, and nothing else that the server has sent."""
         same = [index for index, digest in digests if self._digests.get(index) == digest]
-        self.holds(worker, [key for key in same if self.held(key).data_ptr() == self._store.model[key].data_ptr()])
+        self.holdings.holds(
+            worker, [key for key in same if self.held(key).data_ptr() == self._store.model[key].data_ptr()]
+        )
 
     def weights_for(self, worker: int, *, shares_memory: bool = False, packs: bool = False) -> list[WeightBucket]:
         return self.buckets_for(worker, self._keys, shares_memory=shares_memory, packs=packs)

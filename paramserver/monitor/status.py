@@ -1,6 +1,6 @@
 """What the run is doing, as measured on the server. docs/monitoring.md lists the keys of `Monitor.snapshot()`.
 
-The script's thread only notes what happens. Whoever wants a snapshot works it out, on any thread.
+The driver and the script only note what happens. Whoever wants a snapshot works it out, on any thread.
 """
 
 import contextlib
@@ -130,7 +130,7 @@ class Monitor:
         self.waited = 0.0
         """Seconds for which a parallel script has waited for its workers."""
         self.connections: Callable[[], list[Peer]] = list
-        """The I/O thread's. The script's thread hears of a change only in a loop or a call."""
+        """The I/O thread's, which the driver may not have heard of yet."""
         self._in_call = self._awaiting = False
         self.figures = figures
         self._ledger: Ledger | None = None

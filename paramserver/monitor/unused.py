@@ -1,23 +1,34 @@
 """Why a worker gets no share, and what would make it useful, under `join` and `parallel` alike."""
 
+from paramserver.core.events import LeftOut
+from paramserver.core.policies.policy import SMALLEST_SHARE
 from paramserver.monitor import formatting
-from paramserver.monitor.formatting import duration
+from paramserver.monitor.formatting import counted, duration
 from paramserver.server.compression import Compression
 
 NO_SHARE = "%s would not shorten the step, and gets no share: %s"
 
 
-def slow_link(seconds: float, rate: float, step: float, compression: Compression) -> str:
-    remedy = "a faster link" if compression.scheme or compression.automatic else "--compress auto, a faster link"
+def explain(why: LeftOut, unit: str, compression: Compression) -> str:
+    """`unit` is what was timed: a step, or a call."""
+    without = duration(why.without)
+    link = f"its {formatting.rate(why.rate * 8e-6)} Mbit/s link" if why.rate else ""
+    codec = "" if compression.scheme or compression.automatic else "--compress auto, "
+    remedy = f"It would help with {codec}a faster link or a larger batch."
+    if not why.samples:
+        return (
+            f"weights and gradients take {duration(why.link)} on {link}, and a whole {unit} takes {without} without "
+            f"it. {remedy}"
+        )
+    times = f"a {unit} takes {duration(why.seconds)} with it, and {without} without."
+    if why.together:
+        times = f"a {unit} takes {duration(why.seconds)} with the workers, and {without} on the server alone."
+    share = f"{duration(why.computing)} to compute {counted(why.samples, 'sample')}"
+    if link and why.link > why.computing:
+        return f"{times} Its transfers take {duration(why.link)} on {link}, beside {share}. {remedy}"
+    if why.computing >= why.without and why.samples <= SMALLEST_SHARE:
+        return f"{times} It needs {share}. It would help with a larger batch."
     return (
-        f"weights and gradients take {duration(seconds)} on its {formatting.rate(rate * 8e-6)} Mbit/s link, and a "
-        f"whole step takes {duration(step)}. It would help with {remedy} or a batch {2 * seconds / step:.0f} times as "
-        "large."
-    )
-
-
-def slow_machine(per_sample: float, transfer: float) -> str:
-    return (
-        f"it needs {duration(per_sample)} a sample and {duration(transfer)} for transfers, and the others finish "
-        "sooner without it. It would help with a larger batch or a faster link."
+        f"{times} It needs {share}, and sharing out costs more than that saves. It would help with a larger batch"
+        + ("." if link else ", or with cores or a machine of its own.")
     )

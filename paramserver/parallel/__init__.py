@@ -67,5 +67,5 @@ def parallel(
     from paramserver.shares import options
 
     checked = options.Options.checked(target, **given)
-    engine = startup.engine_for(settings)
-    return targets.wrap(target, checked, engine, startup.at_end)
+    workforce = startup.workforce_for(settings)
+    return targets.wrap(target, checked, workforce, startup.at_end)

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from paramserver.core.sharing import Sharing
-from paramserver.core.splitting import SERVER
+from paramserver.core.planner import Planner
 from paramserver.launch.hosting import Host
 from paramserver.monitor.status import RECENT_SECONDS, Timing, UpdateRecord
 
@@ -38,8 +37,9 @@ class Accounting:
 
     def __init__(self, host: Host) -> None:
         self._host, self.monitor = host, host.monitor
-        self._sharing: Sharing | None = None
-        self._compared = Sharing()
+        self.steps = 0
+        """Of all optimizers."""
+        self._planner: Planner | None = None
         """That of the latest call with gradients, or else of any."""
         self._calls: defaultdict[str, Counter[str | None]] = defaultdict(Counter)
         self._recent: deque[_Call] = deque(maxlen=256)
@@ -70,12 +70,17 @@ class Accounting:
         self._stepped.clear()
         self.monitor.calling()
 
-    def planned(self, sharing: Sharing) -> None:
-        self._sharing = sharing
-
-    def called(self, name: str, samples: int, *, training: bool, whole_because: str | None) -> None:
-        sharing, self._sharing = self._sharing, None
-        spread = sum(sharing.split.workers.values()) if sharing and whole_because is None else 0
+    def called(
+        self,
+        name: str,
+        samples: int,
+        *,
+        training: bool,
+        whole_because: str | None,
+        spread: int = 0,
+        planner: Planner | None = None,
+    ) -> None:
+        """`spread` counts the samples that workers computed."""
         if name in self._calls or len(self._calls) < _TARGETS:
             counts = self._calls[name]
             listed = whole_because is None or whole_because in counts or len(counts) <= _REASONS
@@ -89,10 +94,10 @@ class Accounting:
                 self._by_hand = True
                 self._update()
             self._since_update += samples
-        if sharing and (training or not self._training_calls):
-            self._compared = sharing
-            if speedup := sharing.speedup():
-                self._speedup = speedup, sharing.period(spread=False) is not None
+        if planner and (training or not self._training_calls):
+            self._planner = planner
+            if planner.speedup:
+                self._speedup = planner.speedup, planner.gain.comparisons > 0
         self.monitor.called()
         self._tick()
 
@@ -103,7 +108,8 @@ class Accounting:
         # A subclass that calls its parent's `step` comes here twice.
         if (began := self._stepping.pop(id(optimizer), None)) is None:
             return
-        self._idle_since, self._by_hand = time.perf_counter(), False
+        self._idle_since, self._by_hand, self.steps = time.perf_counter(), False, self.steps + 1
+        self._host.trace.add("optimizer", began, self._idle_since)
         # With a closure, the step's own time cannot be told from that of backward.
         if began > self._call_began:
             self._server += self._idle_since - began
@@ -141,13 +147,13 @@ class Accounting:
 
     def figures(self) -> dict[str, Any]:
         """It may be called on any thread."""
-        calls, cost = list(self._recent.copy()), self._compared.costs.get(SERVER)
+        calls = list(self._recent.copy())
         recent = [call for call in calls[:-RECENT_CALLS] if call.ended > calls[-1].ended - RECENT_SECONDS]
         recent += calls[-RECENT_CALLS:]
         latest = ([call for call in recent if call.spread] or recent)[-1:]
         samples, spread = sum(call.samples for call in recent), sum(call.spread for call in recent)
         seconds = recent[-1].ended - recent[0].began if recent else 0.0
-        per_sample = cost.whole().per_sample if cost else 0.0
+        per_sample = self._planner and self._planner.own_pace
         speedup, timed = (spread and self._speedup) or (None, False)
         targets = [(name, dict(counts)) for name, counts in self._calls.copy().items()]
         return {

@@ -9,7 +9,7 @@ from paramserver.protocol.errors import UsageError
 
 log = logging.getLogger("paramserver")
 
-OF_RECORDS = frozenset({"run_dir", "checkpoint_every", "tensorboard", "page"})
+OF_RECORDS = frozenset({"run_dir", "checkpoint_every", "tensorboard", "page", "trace"})
 """A later `parallel`, or `join`, may still set these."""
 
 IGNORED = frozenset({"token"})

@@ -1,278 +1,244 @@
-"""The workers' shares of one call: sending each half, waiting for it within a deadline, and timing it."""
+"""The workers' shares of one call, as the script sees them. Each method returns within a deadline, whatever they do."""
 
-import contextlib
-import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from paramserver.core.calls import Half
-from paramserver.core.cost import exchange_seconds
-from paramserver.core.deadlines import EVEN_SLACK, LATENESS_SLACK
-from paramserver.core.sharing import Sharing
-from paramserver.core.speed import REMEMBERED, Speed
-from paramserver.core.splitting import SERVER, Cost, HalfSpeed
-from paramserver.core.work import Lease, WorkerId
-from paramserver.parallel.engine import Pushes, RemoteCall, Unanswered
-from paramserver.parallel.exchange import Exchange
-from paramserver.parallel.replicas import bucket_bytes
-from paramserver.parallel.workforce import Workforce
+from paramserver.core import events as ev
+from paramserver.core.work import TaskState, WorkerId
+from paramserver.parallel.dispatcher import Assignment, Dispatcher
+from paramserver.parallel.stopwatch import Stopwatch
 from paramserver.protocol import messages
 from paramserver.protocol.tensors import buckets, bundle
 from paramserver.protocol.tensors.bundle import Bundle
 from paramserver.protocol.transport.memory import Bucket
 from paramserver.protocol.transport.shared_memory import Pool
 from paramserver.server import link_schedule
-from paramserver.server.aggregator import Expected
-from paramserver.server.chain_sum import ChainSum, layout_for
-from paramserver.server.chains import Chain
+from paramserver.server.aggregator import Aggregator
+from paramserver.server.driver import Brief
 from paramserver.server.peer import Peer
+from paramserver.server.reduction import Reduction
 from paramserver.shares.program import Program
 
-FIRST_SHARE = 20.0
-"""Seconds, beyond a multiple of the server's own time, for a share that there is no timing of. It may compile."""
-
-NOT_FINITE_IN_A_ROW = 40
-"""More than a GradScaler needs to find its scale."""
+FORWARD, BACKWARD = range(2)
 
 
-class EngineState:
-    """What outlives a call."""
+class Unanswered(NamedTuple):
+    """The server has to compute this share itself."""
 
-    def __init__(self, workforce: Workforce) -> None:
-        self.workforce = workforce
-        self.pool = Pool()
-        self.not_finite: dict[WorkerId, int] = {}
-        self._lock = threading.RLock()
-        self._whole = True
-
-    @contextlib.contextmanager
-    def changing(self) -> Iterator[None]:
-        """An exception, as from a signal's handler, may break in between noting that weights are sent and sending them.
-
-        A script can go on after one, and then nothing that was noted of the workers can be relied on.
-        """
-        with self._lock:
-            was_whole, self._whole = self._whole, False
-            if not was_whole:
-                self.workforce.start_over()
-            yield
-            self._whole = True
+    error: str | None = None
+    """What the worker raised. None if it was lost or late, which says nothing against it."""
 
 
-class NetworkCall(RemoteCall):
-    def __init__(self, state: EngineState, program: Program, sharing: Sharing | None, *, backward: bool) -> None:
-        """A trial has no `sharing`."""
-        self._state, self._workforce, self._host = state, state.workforce, state.workforce.host
-        self._program, self._sharing, self._keeps = program, sharing, backward
-        self._own = sharing.split.own if sharing else 0
-        self._sizes = dict(sharing.split.workers) if sharing else {}
-        self._scheme = self._host.compression.scheme if sharing else None
-        self._peers: dict[WorkerId, Peer] = {}
-        self._forward = Half()
-        self._exchange: Exchange | None = None
-        self._asked: list[WorkerId] = []
-        self._began = self._sent = self._packed = 0.0
+class Pushed(NamedTuple):
+    sums: dict[int, Tensor]
+    """Summed over the workers, by key, each like its tensor and the caller's to keep. Some may be sparse."""
+    replies: dict[WorkerId, Bundle | Unanswered]
+    """A share whose gradient is not finite counts as unanswered."""
+    counted: dict[WorkerId, set[int]]
+    """For each unanswered share, the keys whose gradient is in `sums` already. A replay must add only the others."""
+
+
+class RemoteCall:
+    def __init__(
+        self, dispatcher: Dispatcher, pool: Pool, program: Program, stopwatch: Stopwatch | None, *, keeps: bool
+    ) -> None:
+        """`keeps` says that backward may follow. A first answer has no `stopwatch`, and is never compressed."""
+        self._dispatcher, self._driver, self._replicas = dispatcher, dispatcher.driver, dispatcher.replicas
+        self._host, self._pool, self._program = dispatcher.host, pool, program
+        self._stopwatch, self._planned, self._keeps = stopwatch, stopwatch and stopwatch.planned, keeps
+        self._requests: dict[WorkerId, Bucket] = {}
+        self._forward: dict[WorkerId, Assignment] = {}
+        self._tasks: dict[WorkerId, Assignment] = {}
+        """Of the latest phase."""
+        self._reduction: Reduction | None = None
+        self._began = 0.0
         self._publication = 0
-        self._presumed: dict[int, Tensor] = {}
-        """Taken to be unchanged, as a frozen model's are. Reading them through waits until the workers are busy."""
         self._stale = False
-        self._requests: Mapping[WorkerId, Bundle] = {}
-        self._busy: dict[WorkerId, float] = {}
-
-    # Forward
+        """A tensor that was taken to be unchanged was not, so the workers have computed on its old values."""
 
     def forward(self, requests: Mapping[WorkerId, Bundle]) -> None:
-        workforce, replicas, program = self._workforce, self._workforce.replicas, self._program
-        self._asked, self._requests = list(requests), requests
-        self._sizes = {worker: self._sizes.get(worker, 1) for worker in requests}
-        self._exchange = workforce.begin(self._sizes, {})
-        self._forward = half = self._exchange.half
-        self._peers = {worker: self._host.peers[worker] for worker in half.leases}
-        if not half.leases:
-            return
-        codec = self._host.compression.scheme
+        """Send each its share, with the weights that it lacks."""
+        self._requests = self._packed(requests)
+        self._start(self._offer_forward)
+
+    def _packed(self, bundles: Mapping[WorkerId, Bundle]) -> dict[WorkerId, Bucket]:
+        local = {worker for worker, peer in self._host.peers.copy().items() if not peer.remote}
+        return {w: buckets.pack(bundle.to_items(b), self._pool if w in local else None) for w, b in bundles.items()}
+
+    def _start(self, offer: Callable[[], None]) -> None:
+        with self._host.trace.span("send"):
+            self._synchronize()
+            self._driver.ask(offer)
+        self._began = time.perf_counter()
+
+    def _synchronize(self) -> None:
+        """The driver's thread has a stream of its own, which does not wait for the script's."""
+        for device in self._program.accelerators:
+            torch.accelerator.synchronize(device)
+
+    def _offer(self, phase: int, briefs: Mapping[WorkerId, Callable[[Assignment, Peer], Brief]]) -> None:
+        planned = self._planned if self._planned and phase < self._planned[0].phases else None
+        beside = [self._host.peers[worker] for worker in briefs if worker in self._host.peers]
+        self._tasks, place = {}, 0
+        for worker, brief in briefs.items():
+            size = self._planned[1].shares[worker] if self._planned else 1
+            self._tasks[worker] = Assignment(
+                (range(place, place := place + size),),
+                worker=worker,
+                after=self._forward[worker] if phase else None,
+                planned=planned,
+                phase=phase,
+                program=self._program,
+                brief=brief,
+                beside=beside,
+            )
+        self._dispatcher.offer(list(self._tasks.values()))
+        for task in self._tasks.values():
+            task.brief = None
+
+    def _offer_forward(self) -> None:
+        replicas, program, scheme = self._replicas, self._program, self._host.compression.scheme
+        # A frozen model's tensors are taken to be unchanged. Reading them through waits until the workers are busy.
+        presumed: dict[int, Tensor] | None = {} if self._planned else None
         # Compression may cost training a little, but must not change what an evaluation reports.
-        exact, presumed = not (self._sharing and self._keeps), self._presumed if self._sharing else None
-        keys = replicas.publish(program, codec.down if codec else None, exact=exact, presumed=presumed)
-        self._publication = replicas.publications
-        lacking = {peer: replicas.publisher.lacking(peer.id, keys) for peer in self._peers.values()}
-        if any(key in self._presumed for each in lacking.values() for key in each):
-            self._confirm()
-        needed = {peer: replicas.weights_for(peer, keys) for peer in self._peers.values()}
-        size = max(link_schedule.link_bytes(peer, weights) for peer, weights in needed.items())
-        delivery = workforce.routes.weights(self._chain(size), needed)
-        for worker, peer in self._peers.items():
-            replicas.send_code(peer, program)
-            overlaps = (
-                link_schedule.OVERLAP and peer.remote and len(needed[peer]) > 1 and self._sharing and not self._scheme
-            )
-            order = messages.Forward(
-                half.leases[worker].id,
-                program.target,
-                delivery.listed(peer),
-                self._host.neighbours(peer.machine),
-                self._keeps,
-                arriving=tuple(lacking[peer]) if overlaps else (),
-            )
-            self._send(peer, half.leases[worker], order, requests[worker], lambda cost: cost.forward)
-        delivery.send({peer: half.leases[worker].id for worker, peer in self._peers.items()})
-        replicas.publisher.settle()
-        self._began, self._sent = time.perf_counter(), size
-        self._packed = min(peer.link_bytes(0, size)[1] for peer in self._peers.values())
+        exact = not (self._planned and self._keeps)
+        keys = replicas.publish(program, scheme.down if scheme else None, exact=exact, presumed=presumed)
+        self._publication, now = replicas.publications, time.perf_counter()
+        peers = [peer for worker in self._requests if (peer := self._host.peers.get(worker))]
+        lacking = {
+            p.id: replicas.holdings.lacking(p.id, keys) for p in peers if self._dispatcher.usable(p, program, now)
+        }
+        if presumed and any(not presumed.keys().isdisjoint(each) for each in lacking.values()):
+            self._confirm(presumed)
+        elif presumed:
+            self._driver.post(partial(self._confirm, presumed))
+        for peer in peers:
+            if peer.id in lacking and not replicas.has_code(peer, program):
+                self._dispatcher.send_code(peer, program)
+
+        def brief(task: Assignment, peer: Peer) -> Brief:
+            weights, timed = replicas.weights_for(peer, keys), bool(self._planned and not scheme)
+            size = link_schedule.link_bytes(peer, weights)
+            task.wire = self._driver.routes.seconds(peer, peer.link_bytes(0, size)[1], task.beside)
+            arriving = tuple(lacking[peer.id]) if timed and peer.remote and len(weights) > 1 else ()
+            forward = messages.Forward(program.target, self._keeps)
+            return Brief([forward], self._requests[peer.id], weights, arriving, chains=timed)
+
+        self._offer(FORWARD, dict.fromkeys(lacking, brief))
+        self._forward = self._tasks
+
+    def _confirm(self, presumed: dict[int, Tensor]) -> None:
+        with self._host.trace.span("hash resting tensors", "engine"):
+            self._stale |= not self._replicas.changes.confirm(presumed)
+
+    @property
+    def answered(self) -> bool:
+        return all(task.state in (TaskState.APPLIED, TaskState.WITHDRAWN) for task in self._tasks.values())
 
     def outputs(self) -> dict[WorkerId, Bundle | Unanswered]:
-        with self._state.changing():
-            self._confirm()
-            exchange = self._wait(lambda cost: cost.forward)
-            while self._stale:
-                self._stale, self._busy = False, {}
-                self.free()
-                self.forward(self._requests)
-                self._confirm()
-                exchange = self._wait(lambda cost: cost.forward, own_share=False)
-            self._requests = {}
-            if not self._keeps:
-                self._report(exchange)
-            return {worker: exchange.reply(worker) for worker in self._asked}
+        """Call it straight after computing the server's share, since that is how the server's speed is measured."""
+        own = self._own_share(FORWARD)
+        self._wait(own)
+        while self._stale:
+            self._stale = False
+            self._driver.ask(self._free)
+            self._start(self._offer_forward)
+            self._wait(own)
+        asked, self._requests = list(self._requests), {}
+        if not self._keeps:
+            self._driver.post(partial(self._report, self._tasks), urgent=False)
+        return {worker: self._reply(worker) for worker in asked}
 
-    def _confirm(self) -> None:
-        presumed, self._presumed = self._presumed, {}
-        self._stale |= not self._workforce.replicas.changes.confirm(presumed)
+    def _own_share(self, phase: int) -> float:
+        now = time.perf_counter()
+        if self._stopwatch:
+            self._host.trace.add("backward" if phase else "forward", self._began, now)
+            self._stopwatch.own[phase:] = [now - self._began]
+        return now - self._began
 
-    # Backward
+    def _wait(self, own: float) -> None:
+        tasks = list(self._tasks.values())
+
+        def awaited() -> None:
+            self._driver.tell(ev.Awaited(tasks, own))
+            self._driver.mind_deadlines([lease for task in tasks for lease in task.leases])
+
+        with self._host.monitor.awaiting_workers(), self._host.trace.span("wait for workers"):
+            self._driver.post(awaited, urgent=False)
+            self._driver.until(lambda: self.answered)
+
+    def _reply(self, worker: WorkerId) -> Bundle | Unanswered:
+        if not (task := self._tasks.get(worker)):
+            reply: Bundle | Unanswered = Unanswered()
+        else:
+            reply, task.reply = (
+                task.reply if task.reply and task.state is TaskState.APPLIED else Unanswered(task.error),
+                None,
+            )
+        if self._stopwatch and isinstance(reply, Unanswered):
+            self._stopwatch.taken_over = True
+        return reply
+
+    def _report(self, tasks: Mapping[WorkerId, Assignment]) -> None:
+        for worker, task in tasks.items() if self._planned else ():
+            if task.state is TaskState.APPLIED and task.peer and not task.peer.gone:
+                busy = task.busy + (task.after.busy if isinstance(task.after, Assignment) else 0.0)
+                self._host.monitor.accepted(worker, task.size, busy, 0.0, 0, task.granted_at)
 
     def overwritten(self) -> set[int]:
-        replicas = self._workforce.replicas
+        """The keys of the program's tensors for which a later call has given workers other values."""
+        replicas = self._replicas
         keys = self._program.tensors if replicas.publications > self._publication else ()
         return {key for key in keys if replicas.changed_in.get(key, 0) > self._publication}
 
     def backward(self, seeds: Mapping[WorkerId, Bundle]) -> None:
-        with self._state.changing():
-            workforce, program = self._workforce, self._program
-            workforce.catch_up()
-            expected = {key: Expected(program.name, like) for key, like in program.differentiable.items()}
-            self._asked = list(seeds)
-            sizes = {worker: size for worker, size in self._sizes.items() if worker in seeds}
-            exchange = self._exchange = workforce.begin(sizes, expected, after=self._forward)
-            order = workforce.replicas.gradient_order
-            dense = {} if self._scheme else {key: expected[key].like for key in order if key in expected}
-            self._sent = sum(like.nbytes for like in (dense or program.differentiable).values())
-            self._packed = min((peer.link_bytes(self._sent, 0)[0] for peer in self._peers.values()), default=0.0)
-            layout = layout_for(dense, bucket_bytes(self._sent))
-            if layout and (chain := self._chain(self._sent)):
-                leases = [exchange.half.leases[member.id].id for member in chain.members]
-                exchange.sum = ChainSum(workforce.listener, exchange.aggregator, chain, layout, leases)
-            for worker, lease in exchange.half.leases.items():
-                peer, member = self._peers[worker], exchange.half.members[worker]
-                message = messages.Backward(lease.id, self._forward.leases[worker].id, overlap=link_schedule.OVERLAP)
-                message.codec, message.counted, member.counted = self._scheme and self._scheme.up, member.counted, False
-                if exchange.sum and lease.id in exchange.sum.pending:
-                    message.summing = exchange.sum.request
-                else:
-                    message.layout = layout if peer.remote else layout_for(dense)
-                self._send(peer, lease, message, seeds[worker], lambda cost: cost.backward)
-            self._began = time.perf_counter()
+        """With `retain_graph` it may come more than once."""
+        self._start(partial(self._offer_backward, self._packed(seeds)))
 
-    def gradients(self) -> Pushes:
-        with self._state.changing():
-            exchange, like = self._wait(lambda cost: cost.backward), self._program.differentiable
-            self._workforce.replicas.gradient_order |= exchange.dense
-            for lease in exchange.half.applied:
-                exchange.half.members[lease.worker].counted = True
-            self._note_not_finite(exchange)
-            self._report(exchange)
-            sums = {key: total.to(like[key].dtype) for key, total in exchange.aggregator.take().items()}
-            replies = {worker: exchange.reply(worker) for worker in self._asked}
-            unanswered = [worker for worker, reply in replies.items() if isinstance(reply, Unanswered)]
-            return Pushes(sums, replies, {worker: exchange.counted[worker] for worker in unanswered})
+    def _offer_backward(self, seeds: Mapping[WorkerId, Bucket]) -> None:
+        program, scheme = self._program, self._host.compression.scheme
+        pushing = self._replicas.pushing(program)
+        aggregator = Aggregator(mean=False, ordered=self._dispatcher.calls.rules.even)
+        aggregator.expected, layout = pushing.expected, [] if scheme else pushing.layout
+        reduction = self._reduction = Reduction(aggregator, scheme.up if scheme else None, layout, early=True)
+        pushed = self._dispatcher.usual_bytes(program, trains=True)[1] if scheme else pushing.size
 
-    def _note_not_finite(self, exchange: Exchange) -> None:
-        counts, program = self._state.not_finite, self._program
-        for worker in exchange.half.leases:
-            counts[worker] = counts.get(worker, 0) + 1 if worker in exchange.not_finite else 0
-            if counts[worker] >= NOT_FINITE_IN_A_ROW:
-                reason = f"its last {NOT_FINITE_IN_A_ROW} gradients held NaN or Inf."
-                self._workforce.set_aside(self._peers[worker], program.target, program.name, reason)
+        def brief(task: Assignment, peer: Peer) -> Brief:
+            task.wire = self._driver.routes.seconds(peer, peer.link_bytes(pushed, 0)[0], task.beside)
+            backward = messages.Backward(self._forward[peer.id].lease)
+            own_layout = layout if peer.remote or scheme else pushing.local_layout
+            return Brief(
+                [backward], seeds[peer.id], reduction=reduction, layout=own_layout, chains=pushing.known and not scheme
+            )
+
+        self._offer(BACKWARD, dict.fromkeys(seeds, brief))
+
+    def gradients(self) -> Pushed:
+        """Call it straight after the server's own backward."""
+        self._wait(self._own_share(BACKWARD))
+        reduction, self._reduction, like = self._reduction, None, self._program.differentiable
+        assert reduction
+        self._driver.post(partial(self._replicas.gradient_order.update, reduction.dense), urgent=False)
+        self._driver.post(partial(self._report, self._tasks), urgent=False)
+        self._synchronize()
+        sums = reduction.aggregator.take()
+        sums |= {key: total.to(like[key].dtype) for key, total in sums.items() if total.dtype != like[key].dtype}
+        replies = {worker: self._reply(worker) for worker in self._tasks}
+        unanswered = [worker for worker, reply in replies.items() if isinstance(reply, Unanswered)]
+        return Pushed(sums, replies, {worker: reduction.counted[self._tasks[worker].lease] for worker in unanswered})
 
     def free(self) -> None:
-        leases, self._forward = self._forward.leases, Half()
-        if self._keeps:
-            for worker, lease in leases.items():
-                self._workforce.listener.send(self._peers[worker], messages.Free([lease.id]))
+        """Let the workers drop their activations. It may come from a finalizer, on any thread, and more than once."""
+        self._driver.post(self._free)
 
-    # Both halves
-
-    def _chain(self, size: float) -> Chain | None:
-        assert self._exchange
-        if not self._sharing or self._scheme:
-            return None
-        peers = [self._peers[worker] for worker in self._exchange.half.leases]
-        chain = self._workforce.routes.chain_for(peers, int(size))
-        # The server sums from the last share to the first, and only a chain of the last shares gives the same bits.
-        return None if chain and self._workforce.even and list(chain.members) != peers[-len(chain.members) :] else chain
-
-    def _send(
-        self, peer: Peer, lease: Lease, order: messages.Message, sent: Bundle, half: Callable[[Cost], Speed]
-    ) -> None:
-        bucket: Bucket = buckets.pack(bundle.to_items(sent), None if peer.remote else self._state.pool)
-        if self._sharing:
-            self._workforce.on_answer[peer] = partial(_time_if_late, lease, half(self._sharing.costs[peer.id]))
-        self._workforce.listener.send(peer, order, bucket)
-
-    def _wait(self, half: Callable[[Cost], HalfSpeed], *, own_share: bool = True) -> Exchange:
-        """`own_share` says that the server has computed its share since this half began."""
-        exchange, sharing = self._exchange, self._sharing
-        assert exchange
-        own = time.perf_counter() - self._began
-        for lease in exchange.half.awaited:
-            lease.due = self._began + self._allowance(lease, half, own)
-        self._workforce.wait_until(lambda: not exchange.half.awaited)
-        self._exchange = None
-        if sharing and exchange.half.leases:
-            if own_share:
-                half(sharing.costs[SERVER]).timed(self._own, own, 0.0, 0.0)
-            chained = {member.id for member in exchange.sum.chain.members} if exchange.sum else set()
-            # A sum is whole only after its slowest member's answer, and that wait is no cost of the others.
-            last = max((exchange.answered_at.get(worker, 0.0) for worker in chained), default=0.0)
-            for lease in exchange.half.applied:
-                worker, busy = lease.worker, exchange.busy(lease.worker)
-                waited = last - exchange.answered_at[worker] if worker in chained else 0.0
-                exposed = (
-                    max(0.0, exchange.whole_at[worker] - waited - self._began - busy)
-                    if link_schedule.TRUE_COST
-                    else 0.0
-                )
-                peer = self._peers[worker]
-                wire = self._packed / peer.rate if link_schedule.OVERLAP and peer.remote and peer.rate else 0.0
-                half(sharing.costs[worker]).timed(lease.task.size, busy, exposed, wire)
-                self._busy[worker] = self._busy.get(worker, 0.0) + busy
-        return exchange
-
-    def _allowance(self, lease: Lease, half: Callable[[Cost], Speed], own: float) -> float:
-        remote = [peer for peer in self._peers.values() if peer.remote and peer.rate]
-        transfers = exchange_seconds(self._sent, 0, self._workforce.routes.links(remote)) if remote else 0.0
-        theirs = self._sharing and half(self._sharing.costs[lease.worker])
-        if not self._sharing or not theirs or not theirs.measurements:
-            return 4 * own * lease.task.size / max(1, self._own) + 2 * transfers + FIRST_SHARE
-        # A batch that took the server longer than usual, as one of long sequences does, takes the workers longer too.
-        harder = max(1.0, own / max(1e-9, half(self._sharing.costs[SERVER]).seconds(self._own)))
-        expected = harder * theirs.per_sample * lease.task.size + max(theirs.worst_delay, transfers)
-        return max(own, 2 * expected) + (EVEN_SLACK if self._workforce.even else LATENESS_SLACK)
-
-    def _report(self, exchange: Exchange) -> None:
-        busy, self._busy = self._busy, {}
-        for lease in exchange.half.applied if self._sharing else ():
-            if not self._peers[lease.worker].gone:
-                self._host.monitor.accepted(lease.worker, lease.task.size, busy[lease.worker], 0.0, 0, lease.granted_at)
-
-
-def _time_if_late(lease: Lease, speed: Speed, answer: messages.Answer, now: float) -> None:
-    """An answer that comes too late still tells how slow the worker is."""
-    if lease.due is not None and now > lease.due and answer.error is None:
-        exposed = max(0.0, now - lease.granted_at - answer.busy)
-        # The median of its recent timings must follow at once, or the next steps would wait for it too.
-        for _ in range(REMEMBERED // 2 + 1):
-            speed.record(lease.task.size, answer.busy, exposed, 0.0)
+    def _free(self) -> None:
+        tasks, forward, self._forward, self._reduction = self._tasks, self._forward, {}, None
+        self._driver.tell(ev.Withdrawn(list(tasks.values())))
+        for task in forward.values() if self._keeps else ():
+            if task.peer:
+                self._host.listener.send(task.peer, messages.Free([task.lease]))

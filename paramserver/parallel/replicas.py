@@ -1,27 +1,34 @@
-"""What each worker holds of each target, and the messages that bring it up to date."""
+"""The targets' tensors on their way to workers: what has changed in them, and the actions that bring a worker up."""
 
-import logging
-from collections import defaultdict
-from collections.abc import Collection
-from dataclasses import dataclass
-from enum import Enum, auto
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
+import torch
+import xxhash
 from torch import Tensor
 
+from paramserver.core.holdings import HeldTarget
 from paramserver.protocol import messages
 from paramserver.protocol.tensors import buckets, bundle, numerics
+from paramserver.protocol.tensors.buckets import SLICE, Item
 from paramserver.protocol.tensors.bundle import Bundle
-from paramserver.server import link_schedule
+from paramserver.server.aggregator import Expected
+from paramserver.server.chain_sum import layout_for
 from paramserver.server.changes import Changes
+from paramserver.server.driver import Brief
 from paramserver.server.listener import Listener
 from paramserver.server.peer import Peer
 from paramserver.server.publisher import Publisher, WeightBucket
 from paramserver.shares.program import Program
 
-log = logging.getLogger("paramserver")
-
 SMALLEST_BUCKET = 512 << 10
 MOST_BUCKETS = 64
+
+FIRST_COPY_STEP = 4 << 20
+"""Bytes of a target's first copy that are under way at once, so that neither machine holds a second model for it."""
+
+STILL_CHANGING = 32
+"""Publications for which a tensor that has changed is expected to change again."""
 
 
 def bucket_bytes(total: int) -> int:
@@ -29,42 +36,39 @@ def bucket_bytes(total: int) -> int:
     return max(SMALLEST_BUCKET, total // MOST_BUCKETS)
 
 
-class Standing(Enum):
-    LOADING = auto()
-    UNTRIED = auto()
-    APPROVED = auto()
-    SET_ASIDE = auto()
+class Pushing(NamedTuple):
+    """How a target's gradients come."""
 
-
-@dataclass
-class Replica:
-    program: Program | None = None
-    """As last sent."""
-    standing: Standing = Standing.LOADING
-    reload_at: float | None = None
-    """Set while its link is too slow. Only a download shows whether that is still so."""
+    expected: dict[int, Expected]
+    layout: list[list[int]]
+    local_layout: list[list[int]]
+    """For shared memory, where fewer buckets are quicker."""
+    size: int
+    known: bool
+    """From an earlier push. Until then, the last parameters' gradients are taken to come first."""
 
 
 class Replicas:
-    def __init__(self, listener: Listener) -> None:
-        self.of: defaultdict[int, dict[Peer, Replica]] = defaultdict(dict)
-        """By target."""
+    def __init__(self, listener: Listener, peers: Mapping[int, Peer]) -> None:
         self.gradient_order: dict[int, None] = {}
         """The keys of dense gradients, in the order that backward gives them."""
         self.publications = 0
         self.changed_in: dict[int, int] = {}
-        """By key, the latest publication that found the tensor changed."""
-        self._listener = listener
+        """By key, the latest publication that found the tensor other than it had been."""
+        self._listener, self._peers = listener, peers
         self._tensors: dict[int, Tensor] = {}
         self._programs: dict[int, Program] = {}
+        self._pushing: dict[int, tuple[Program, int, Pushing]] = {}
         self.changes = Changes()
-        self.publisher = Publisher(lambda key: self._tensors[key].detach())
+        self.publisher = Publisher(self._tensors.__getitem__)
+        self.holdings = self.publisher.holdings
 
     def publish(
         self, program: Program, codec: str | None, *, exact: bool = False, presumed: dict[int, Tensor] | None = None
     ) -> list[int]:
         """Take note of what has changed in a target, and return the keys in the order that forward should need them."""
         earlier, self._programs[program.target] = self._programs.get(program.target), program
+        new = program.tensors.keys() - self._tensors.keys() if earlier is not program else set()
         self._tensors |= program.tensors
         if not earlier or earlier.tensors.keys() != program.tensors.keys():
             self._forget_unused()
@@ -72,13 +76,13 @@ class Replicas:
         publisher.compress(codec, {})
         changed = self.changes.since_last(program.tensors, presumed)
         self.publications += 1
-        self.changed_in |= dict.fromkeys(changed, self.publications)
+        self.changed_in |= dict.fromkeys(set(changed) - new, self.publications)
         mirrored = publisher.mirror.tensors if publisher.mirror else {}
         # Only what training moves is compressed, since later steps make up what a codec leaves out of that.
         lossy = {key for key in changed if codec and not exact and key in self.gradient_order}
         lossy = {key for key in lossy if key in program.differentiable and numerics.finite(program.tensors[key])}
         continued = lossy & mirrored.keys()
-        frozen = [key for key in program.tensors if key in mirrored and (exact or key not in self.gradient_order)]
+        frozen = [key for key in mirrored if key in program.tensors and (exact or key not in self.gradient_order)]
         if changed or frozen:
             publisher.resend({*changed, *frozen} - continued)
             publisher.prepare(lossy)
@@ -86,37 +90,79 @@ class Replicas:
         late = [key for key in reversed(self.gradient_order) if key in program.tensors]
         return [key for key in program.tensors if key not in self.gradient_order] + late
 
+    def changing(self, program: Program) -> list[int]:
+        """The keys that an update is expected to leave every worker lacking."""
+        since = self.publications - STILL_CHANGING
+        return [key for key, publication in self.changed_in.items() if publication > since and key in program.tensors]
+
+    def pushing(self, program: Program) -> Pushing:
+        kept = self._pushing.get(program.target)
+        if not (kept and kept[0] is program and kept[1] == len(self.gradient_order)):
+            trained = program.differentiable
+            known = {key: trained[key] for key in self.gradient_order if key in trained}
+            dense = known or dict(reversed(list(trained.items())))
+            size = sum(like.nbytes for like in dense.values())
+            expected = {key: Expected(program.name, like) for key, like in trained.items()}
+            layouts = layout_for(dense, bucket_bytes(size)), layout_for(dense)
+            kept = program, len(self.gradient_order), Pushing(expected, *layouts, size, bool(known))
+            self._pushing[program.target] = kept
+        return kept[2]
+
     def weights_for(self, peer: Peer, keys: list[int]) -> list[WeightBucket]:
-        total = sum(self._tensors[key].nbytes for key in keys)
-        least = bucket_bytes(total) if peer.remote and link_schedule.OVERLAP else 0
+        least = bucket_bytes(sum(self._tensors[key].nbytes for key in keys)) if peer.remote else 0
         return self.publisher.buckets_for(peer.id, keys, shares_memory=not peer.remote, packs=peer.packs, least=least)
 
-    def send_code(
-        self, peer: Peer, program: Program, lease: int | None = None, weights: Collection[WeightBucket] = ()
-    ) -> None:
-        """Unless the worker has it already."""
-        replica = self.of[program.target].setdefault(peer, Replica())
-        held, replica.program = replica.program, program
-        if held and (held is program or _alike(held, program)):
-            return
+    def has_code(self, peer: Peer, program: Program) -> bool:
+        held = self.holdings.of[peer.id].targets[program.target].code
+        return held is program or (isinstance(held, Program) and _alike(held, program))
+
+    def code(self, peer: Peer, program: Program) -> Brief:
+        self.holdings.of[peer.id].targets.setdefault(program.target, HeldTarget()).code = program
         tensors = [(key, _part(tensor), tensor.stride()) for key, tensor in program.tensors.items()]
         differentiable = [(key, _part(tensor)) for key, tensor in program.differentiable.items()]
-        listed: messages.WeightList = [(each.id, None) for each in weights]
-        load = messages.Load(program.target, program.name, tensors, differentiable, lease, listed)
-        self._listener.send(peer, load, buckets.pack(bundle.to_items(Bundle(program.code, ()))))
+        load = messages.Load(program.target, program.name, tensors, differentiable)
+        return Brief([load], buckets.pack(bundle.to_items(Bundle(program.code, ()))))
 
-    def lost(self, peer: Peer) -> None:
-        self.publisher.lacks(peer.id)
-        for replicas in self.of.values():
-            replicas.pop(peer, None)
+    def first_copy(self, peer: Peer, views: Mapping[int, Tensor]) -> Iterator[WeightBucket]:
+        """From the live tensors, while the script goes on. One counts as held only if it was not changed meanwhile."""
+        held, items, room = self.holdings.of[peer.id].revisions, list[Item](), FIRST_COPY_STEP
+        for key, view in views.items():
+            whole, digest = buckets.sliceable(view), xxhash.xxh3_128()
+            rows = max(1, FIRST_COPY_STEP // 4 // max(1, whole[:1].nbytes))
+            for start in range(0, max(1, len(whole)), rows):
+                # Another target's share may have brought it, or the script may have dropped it.
+                if key in held or key not in self._tensors:
+                    break
+                values = whole[start : start + rows].to("cpu", memory_format=torch.contiguous_format, copy=True)
+                digest.update(numerics.bytes_of(values))
+                items.append(Item(key, SLICE, (torch.tensor(start, device="cpu"), values)))
+                mirrored = self.publisher.mirror and key in self.publisher.mirror.tensors
+                if start + rows >= len(whole) and digest.digest() == self.changes.digest(key) and not mirrored:
+                    held[key] = self.holdings.revisions[key]
+                if (room := room - values.nbytes) <= 0:
+                    bucket = self.publisher.bucket_of(items, shares_memory=not peer.remote)
+                    items, room = [], FIRST_COPY_STEP
+                    yield bucket
+        if items:
+            yield self.publisher.bucket_of(items, shares_memory=not peer.remote)
+
+    def unload(self, peer: Peer, target: int, reason: str) -> None:
+        """The worker drops the target, and the tensors that no other of its targets has."""
+        targets = self.holdings.of[peer.id].targets
+        targets[target].code = None
+        kept = {key for each in targets.values() if isinstance(each.code, Program) for key in each.code.tensors}
+        dropped = [key for key in self._tensors if key not in kept]
+        self.holdings.forget(dropped, [peer.id])
+        self._listener.send(peer, messages.Unload(target, reason))
+        self._listener.send(peer, messages.Free([], dropped))
 
     def forget(self, target: int) -> None:
         self._programs.pop(target, None)
-        peers = list(self.of.get(target, ()))
-        for peer in peers:
-            self._listener.send(peer, messages.Unload(target))
+        self._pushing.pop(target, None)
+        for worker, holding in self.holdings.of.items():
+            if holding.targets.pop(target, None):
+                self._listener.send(self._peers[worker], messages.Unload(target))
         self._forget_unused()
-        self.of.pop(target, None)
 
     def _forget_unused(self) -> None:
         used = {key for program in self._programs.values() for key in program.tensors}
@@ -125,14 +171,14 @@ class Replicas:
             return
         self.publisher.forget(unused)
         self.changes.forget(unused)
-        for key in unused:
-            del self._tensors[key], self.changed_in[key]
-            self.gradient_order.pop(key, None)
-        for peer in {peer for replicas in self.of.values() for peer in replicas}:
-            self._listener.send(peer, messages.Free([], sorted(unused)))
-        for replica in (replica for replicas in self.of.values() for replica in replicas.values()):
-            if replica.program and not unused.isdisjoint(replica.program.tensors):
-                replica.program = None
+        for table in (self._tensors, self.changed_in, self.gradient_order):
+            for key in unused:
+                table.pop(key, None)
+        for worker, holding in self.holdings.of.items():
+            self._listener.send(self._peers[worker], messages.Free([], sorted(unused)))
+            for held in holding.targets.values():
+                if isinstance(held.code, Program) and not unused.isdisjoint(held.code.tensors):
+                    held.code = None
 
 
 def _alike(one: Program, other: Program) -> bool:

@@ -19,8 +19,6 @@ from paramserver.launch.interrupts import Interrupts
 from paramserver.launch.trust import ServerKey
 from paramserver.monitor import console, figures, metrics
 from paramserver.parallel import applicable
-from paramserver.parallel.engine import Engine
-from paramserver.parallel.network import NetworkEngine
 from paramserver.parallel.workforce import Workforce
 from paramserver.protocol import limits
 from paramserver.protocol.errors import MISUSE_STATUS, Error, UsageError, WorkersMisuse
@@ -39,7 +37,7 @@ left_for_join: dict[str, Any] = {}
 _reports: list[Callable[[], None]] = []
 
 
-def engine_for(keywords: dict[str, Any]) -> Engine | None:
+def workforce_for(keywords: dict[str, Any]) -> Workforce | None:
     """None if the script runs alone. On a launcher's other ranks it works until the run is over, and exits."""
     global current
     console.plain_errors()
@@ -52,13 +50,13 @@ def engine_for(keywords: dict[str, Any]) -> Engine | None:
         current.close(None)
     if current:
         current.adopt(script)
-        return current.engine
+        return current.workforce
     settings = ranks.choose_settings(script, trusted=True)
     if settings.role != "server":
         left_for_join.update(script)
         return None
     current = ParallelServer(settings, context.current)
-    return current.engine
+    return current.workforce
 
 
 def at_end(report: Callable[[], None]) -> None:
@@ -92,7 +90,8 @@ class ParallelServer:
                 settings, launch, self, keys=key.keys, admission=admission, largest_bucket=limits.CALL_BYTES
             )
             undo.push(lambda kind, error, traceback: host.close(error))
-            self.engine = NetworkEngine(host, even=settings.shares == "even", before_first_call=self._begin)
+            self.workforce = Workforce(host, even=settings.shares == "even", before_first_call=self._begin)
+            undo.callback(self.workforce.close)
             host.invite(key.text, ["--trust", key.text], trusted=True)
             undo.pop_all()
         # So that a signal ends the script by an exception, and the run can say how it ended.
@@ -166,7 +165,7 @@ class ParallelServer:
         if self._log_first in figures.takers:
             figures.takers.remove(self._log_first)
 
-    def _begin(self, workforce: Workforce) -> None:
+    def _begin(self) -> None:
         if not self._host.reporter:
             self.record()
         if not self._joined and self.settings.checkpoint_every != options.Settings.checkpoint_every:
@@ -174,17 +173,17 @@ class ParallelServer:
                 "--checkpoint-every has no effect, since parallel() writes no checkpoints. Keep the script's own, or "
                 "call join() after parallel()."
             )
-        self._await_workers(workforce)
+        self._await_workers()
 
-    def _await_workers(self, workforce: Workforce) -> None:
+    def _await_workers(self) -> None:
         host, needed = self._host, self.settings.min_workers
         if needed is None:
             needed = self.settings.workers if host.closed_to_others else 0
         remind_at = time.perf_counter() + _QUIET_WAIT * (8 if host.children and self.settings.workers else 1)
-        workforce.catch_up()
         while len(host.peers) < needed:
             host.monitor.state = "waiting"
-            workforce.wait_until(lambda: len(host.peers) >= needed, 0.2)
+            with host.monitor.awaiting_workers():
+                self.workforce.driver.until(lambda: len(host.peers) >= needed, 0.2)
             statuses = host.children.statuses() if host.children else []
             if host.closed_to_others and statuses.count(None) < needed:
                 kind = WorkersMisuse if set(statuses) - {None} == {MISUSE_STATUS} else Error
@@ -202,18 +201,18 @@ class ParallelServer:
 
     def close(self, error: BaseException | None) -> None:
         global current
-        if self.engine.closed:
+        if self.workforce.closed:
             return
-        self.engine.closed, current = True, None
+        current = None
         atexit.unregister(self._close_at_exit)
         self._stop_awaiting_log()
         self._interrupts.release()
-        self.engine.accounting.close()
         with ExitStack() as steps:
             if self._directory:
                 steps.callback(self._directory.close)
             steps.callback(self._host.close, None if isinstance(error, SystemExit) and not error.code else error)
-            _report()
+            steps.callback(_report)
+            self.workforce.close()
 
 
 def _key_for(settings: options.Settings, launch: context.Launch | None) -> ServerKey:

@@ -13,10 +13,12 @@ from torch import nn
 
 from paramserver.launch.interrupts import ctrl_c_postponed
 from paramserver.parallel import one_thread
-from paramserver.parallel.engine import Engine
 from paramserver.parallel.report import Report
 from paramserver.parallel.spreading import Spreader
+from paramserver.parallel.stopwatch import Stopwatch
+from paramserver.parallel.workforce import Workforce
 from paramserver.protocol.errors import UsageError
+from paramserver.protocol.tensors import internals
 from paramserver.shares import keeping, reachable
 from paramserver.shares.batch import Batch
 from paramserver.shares.compute import running
@@ -30,17 +32,17 @@ _names: collections.Counter[str] = collections.Counter()
 
 
 class Target:
-    def __init__(self, target: Any, inner: Callable[..., Any], options: Options, engine: Engine | None) -> None:
+    def __init__(self, target: Any, inner: Callable[..., Any], options: Options, workforce: Workforce | None) -> None:
         """`inner` computes a call as plain PyTorch would."""
-        self.inner, self._options, self._engine = inner, options, engine
+        self.inner, self._options, self._workforce = inner, options, workforce
         self._signature_of = target.forward if isinstance(target, nn.Module) else target
-        self.compiled = isinstance(target, nn.Module) and inner != target._call_impl
+        self.compiled = isinstance(target, nn.Module) and inner != internals.plain_call(target)
         self.report = Report(_name(target))
         self._lock = threading.RLock()
         """Keeps other threads out while the target is changed for a check, a share or a replay."""
-        self._spreader = Spreader(target, options, engine, self.report, self._lock)
+        self._spreader = Spreader(target, options, workforce, self.report, self._lock)
         self._untraced: Callable[..., Any] | None = None
-        self._plain = engine is None and options.max_share is None and options.keep is None
+        self._plain = workforce is None and options.max_share is None and options.keep is None
 
     def __reduce__(self) -> Any:
         """A copy of a parallel module is a plain one, also where its class copies every attribute."""
@@ -53,17 +55,17 @@ class Target:
             self.report.nested = True
             return self.inner(*args, **kwargs)
         if self._untraced is None:
-            if "torch._dynamo" not in sys.modules:
+            if internals.COMPILER not in sys.modules:
                 return self._call(args, kwargs)
             # `torch.compile` around a parallel call must not trace our own code.
             self._untraced = torch.compiler.disable(self._call)
         return self._untraced(args, kwargs)
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if torch._C._current_graph_task_id() != -1:
+        if internals.in_backward():
             self.report.nested = True
             return self._whole(args, kwargs)
-        if self._engine is None and self._options.max_share is None:
+        if self._workforce is None and self._options.max_share is None:
             return self._whole(args, kwargs)
         self.report.called = True
         # The target and torch's modes are changed for a while, and an exception could break off putting them back.
@@ -71,16 +73,16 @@ class Target:
             return self._spread_or_not(args, kwargs)
 
     def _spread_or_not(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        options, engine, began = self._options, self._engine, time.perf_counter()
-        with_workers = engine is not None and engine.has_workers()
-        size, doubt = 0, None
+        options, workforce = self._options, self._workforce
+        with_workers = workforce is not None and workforce.has_workers()
+        size, by_workers, doubt, stopwatch, began = 0, 0, None, Stopwatch(), time.perf_counter()
         try:
             batch = Batch(args, kwargs, options.dim, self._signature_of)
             size = batch.size
             if not with_workers and size <= (options.max_share or size):
                 raise Unready(_NO_WORKER)
             one_thread.refuse_another()
-            output, by_workers = self._spreader.spread(batch, with_workers=with_workers)
+            output, by_workers = self._spreader.spread(batch, stopwatch if with_workers else None)
         except Doubt as found:
             # Without its traceback, which holds the shares' activations.
             doubt = type(found)(*found.args) if with_workers or options.max_share else Unready(_NO_WORKER)
@@ -93,9 +95,17 @@ class Target:
             self.report.spread += 1
             self.report.samples += size
             self.report.by_workers += by_workers
-        if engine:
-            seconds, training = time.perf_counter() - began, torch.is_grad_enabled()
-            engine.record(self.report.name, size, seconds=seconds, training=training, whole_because=cause)
+        if workforce and not workforce.closed:
+            planner, plan = stopwatch.planned or (None, None)
+            # A call that was to be spread and fell back times neither way.
+            if plan and not (doubt and plan.workers):
+                stopwatch.forward_done(output, (args, kwargs), workforce.note)
+            shares = list(plan.shares.values()) if plan and not doubt else [size]
+            workforce.trace.add(self.report.name, began, time.perf_counter(), shares=shares, alone_because=cause)
+            training = torch.is_grad_enabled()
+            workforce.accounting.called(
+                self.report.name, size, training=training, whole_because=cause, spread=by_workers, planner=planner
+            )
         return output
 
     def _fall_back(self, args: tuple[Any, ...], kwargs: dict[str, Any], doubt: Doubt, size: int) -> Any:
@@ -126,7 +136,7 @@ def _name(target: Any) -> str:
     while isinstance(target, functools.partial):
         target = target.func
     if reachable.is_compiled(target):
-        target = target._orig_mod
+        target = internals.uncompiled_module(target)
     name = (
         type(target).__name__ if isinstance(target, nn.Module) else getattr(target, "__name__", type(target).__name__)
     )
@@ -135,22 +145,24 @@ def _name(target: Any) -> str:
     return name if _names[name] == 1 else f"{name}#{_names[name]}"
 
 
-def wrap(target: Any, options: Options, engine: Engine | None, at_end: Callable[[Callable[[], None]], None]) -> Any:
+def wrap(
+    target: Any, options: Options, workforce: Workforce | None, at_end: Callable[[Callable[[], None]], None]
+) -> Any:
     if isinstance(target, nn.Module):
         # The hook that `Module.compile` uses. It changes neither the class nor `forward`, and copies leave it out.
-        inner = vars(target).get("_compiled_call_impl") or target._call_impl
-        call = Target(target, inner.inner if isinstance(inner, Target) else inner, options, engine)
-        vars(target)["_compiled_call_impl"] = call
+        inner = vars(target).get(internals.CALL) or internals.plain_call(target)
+        call = Target(target, inner.inner if isinstance(inner, Target) else inner, options, workforce)
+        vars(target)[internals.CALL] = call
         wrapped = target
     else:
         function = target.__wrapped__ if target in reachable.WRAPPERS else target
-        call = Target(function, function, options, engine)
+        call = Target(function, function, options, workforce)
 
         @functools.wraps(function, updated=())
         def wrapped(*args: Any, **kwargs: Any) -> Any:
             return call(*args, **kwargs)
 
         reachable.WRAPPERS.add(wrapped)
-    if engine:
+    if workforce:
         at_end(call.report.close)
     return wrapped

@@ -1,143 +1,122 @@
-"""The workers as a parallel script's thread knows them: it hears them only while it is inside a call."""
+"""The workers, as a parallel script's thread reaches them. All that changes the engine runs on the driver's thread."""
 
-import logging
+import os
 import time
-from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
 
-from paramserver.core import events as ev
-from paramserver.core.calls import Calls, Half
-from paramserver.core.deadlines import EVEN_SLACK
+from paramserver.core.holdings import Standing
+from paramserver.core.planner import Demand, Plan, Planner
 from paramserver.core.work import WorkerId
 from paramserver.launch.hosting import Host
-from paramserver.monitor.formatting import duration
-from paramserver.parallel.exchange import Exchange
-from paramserver.parallel.replicas import Replicas, Standing
-from paramserver.protocol import messages
-from paramserver.protocol.text import printable
-from paramserver.server.aggregator import Expected
-from paramserver.server.chains import ChainEnded
-from paramserver.server.listener import FromPeer
+from paramserver.parallel.accounting import Accounting
+from paramserver.parallel.dispatcher import Dispatcher
+from paramserver.parallel.remote import RemoteCall
+from paramserver.parallel.stopwatch import Stopwatch
+from paramserver.protocol.tensors.bundle import Bundle
+from paramserver.protocol.transport.shared_memory import Pool
 from paramserver.server.peer import Peer
-from paramserver.server.routes import Routes
+from paramserver.shares.program import Program
 
-log = logging.getLogger("paramserver")
+LOADING = 600.0
+"""Seconds that even shares wait for a worker to import a target's packages and receive its weights."""
 
-TICK = 0.02
-
-OnAnswer = Callable[[messages.Answer, float], None]
+NO_GAIN = "no worker would shorten the step"
+NOT_READY = "no worker was ready"
 
 
 class Workforce:
-    def __init__(self, host: Host, *, even: bool) -> None:
-        self.host, self.listener, self.even = host, host.listener, even
-        self.calls = Calls()
-        self.replicas = Replicas(host.listener)
-        self.routes = Routes(host.listener)
-        self.exchange = Exchange(self.calls, self.calls.half, {}, ordered=even)
-        self.on_answer: dict[Peer, OnAnswer] = {}
-        """For the lease that each worker holds, also if that is given up."""
-        self.later: deque[Callable[[], None]] = deque()
-        """From finalizers, which may run on any thread and in the middle of anything."""
+    def __init__(self, host: Host, *, even: bool, before_first_call: Callable[[], None] | None = None) -> None:
+        self.even, self.trace = even, host.trace
+        self.accounting = Accounting(host)
+        self._host, self._before_first_call = host, before_first_call
+        self._dispatcher, self._pool = Dispatcher(host, even=even), Pool()
+        self.driver = self._dispatcher.driver
+        self._process: int | None = os.getpid()
+        """None once it is closed. A forked child, such as a loader's process, has no driver either."""
+        host.server_computes = True
+        self.driver.start()
 
-    def idle(self, peer: Peer) -> bool:
-        return peer.id in self.calls.roster.idle
+    @property
+    def closed(self) -> bool:
+        return self._process != os.getpid()
 
-    def begin(
-        self, sizes: dict[WorkerId, int], expected: Mapping[int, Expected], after: Half | None = None
-    ) -> Exchange:
-        if self.exchange.sum:
-            self.exchange.sum.close()
-        half = self.calls.begin(sizes, time.perf_counter(), after=after)
-        self.exchange = Exchange(self.calls, half, expected, ordered=self.even)
-        return self.exchange
+    def close(self) -> None:
+        self._process = None
+        self.accounting.close()
+        self.driver.finish()
 
-    def start_over(self) -> None:
-        """Have every worker connect again. A new connection holds nothing, and owes nothing."""
-        connected = self.listener.connected()
-        self.listener.expire_all("is to connect again, since a call was broken off")
-        self.begin({}, {})
-        self.calls, self.replicas, self.on_answer = Calls(), Replicas(self.listener), {}
-        for peer in list(self.host.peers.values()):
-            self.host.lost(peer, server_computes=True)
-        if self.even:
-            self.wait_until(lambda: sum(not peer.gone for peer in self.host.peers.values()) >= connected, EVEN_SLACK)
+    def has_workers(self) -> bool:
+        """Quick. While it is false, nothing need be pickled or checked."""
+        if self.closed:
+            return False
+        if first := self._before_first_call:
+            self._before_first_call = None
+            first()
+        self.accounting.calling()
+        if not self._host.peers:
+            self._host.share_cores(with_workers=False)
+        return bool(self._host.peers)
 
-    def catch_up(self) -> None:
-        while self.later:
-            self.later.popleft()()
-        while received := self.listener.receive(0):
-            self._hear(received)
-        self._name_the_stuck()
+    def why_nobody(self, target: int, planner: Planner) -> str | None:
+        """Quick. The reason, if no worker could be loaded, tried or given a share now."""
+        dispatcher, now, reasons = self._dispatcher, time.perf_counter(), set()
+        for worker in list(self._host.peers):
+            if not (held := dispatcher.held(worker, target)):
+                return None
+            if held.standing is Standing.SET_ASIDE:
+                continue
+            if planner.resting(worker, now):
+                reasons.add(NO_GAIN)
+            elif self.even or (held.standing is Standing.LOADED and dispatcher.calls.usable(worker, now)):
+                return None
+            else:
+                reasons.add(NOT_READY)
+        self._host.share_cores(with_workers=False)
+        return max(reasons, default="every worker is set aside")
 
-    def wait_until(self, done: Callable[[], bool], seconds: float = float("inf")) -> None:
-        end = time.perf_counter() + seconds
-        with self.host.monitor.awaiting_workers():
-            while not done() and time.perf_counter() < end:
-                if received := self.listener.receive(TICK):
-                    self._hear(received)
-                # Only with nothing unread, since what is unread may be the answer that looks late.
-                if self.listener.all_read():
-                    if self.exchange.sum:
-                        self.exchange.sum.check(time.perf_counter())
-                    self._tell(ev.Tick())
-                    self._name_the_stuck()
+    def loaded(self, program: Program) -> list[Peer]:
+        """The workers that hold this target, and could take a lease. The others are sent it."""
+        dispatcher = self._dispatcher
 
-    def _name_the_stuck(self) -> None:
+        def standings() -> set[Standing | None]:
+            holders = (dispatcher.held(worker, program.target) for worker in list(self._host.peers))
+            return {held.standing if held else None for held in holders}
+
+        if None in standings():
+            self.driver.ask(partial(dispatcher.load, program))
+        if self.even and Standing.LOADING in standings():
+            with self._host.monitor.awaiting_workers():
+                self.driver.until(lambda: Standing.LOADING not in standings(), LOADING)
         now = time.perf_counter()
-        for lease in self.calls.newly_stuck(now, self.host.timeout):
-            log.warning(
-                "%s has been %s for %s, and gets no share until it is done. If it is stuck, look at its output, and "
-                "start it again.",
-                self.host.peers[lease.worker],
-                "computing one share" if lease.task.size else "loading the target",
-                duration(now - lease.granted_at),
-            )
+        return [peer for peer in list(self._host.peers.values()) if dispatcher.usable(peer, program, now)]
 
-    def _tell(self, event: ev.Event) -> None:
-        for lease in self.calls.handle(event, time.perf_counter()):
-            self.exchange.give_up(lease)
+    def plan(
+        self, planner: Planner, program: Program, demand: Demand, peers: Collection[Peer], *, trains: bool
+    ) -> Plan:
+        """For these workers, whose first answers have passed."""
+        plan = self.driver.ask(partial(self._dispatcher.plan, planner, program, demand, peers, trains=trains))
+        self._host.share_cores(with_workers=bool(plan.workers))
+        return plan
 
-    def _hear(self, received: FromPeer) -> None:
-        peer = received.peer
-        match received.what:
-            case ev.Joined() as joined:
-                self.host.joined(peer, server_computes=True)
-                self._tell(joined)
-            case _ if self.host.peers.get(peer.id) is not peer:
-                # From before `start_over`.
-                pass
-            case ev.Lost() as lost:
-                self._tell(lost)
-                self.replicas.lost(peer)
-                self.on_answer.pop(peer, None)
-                self.host.lost(peer, server_computes=True)
-            case ev.Silent() | ev.Heard() as event:
-                self._tell(event)
-            case messages.Answer() as answer:
-                self._tell(ev.Pushed(peer.id, answer.lease, 1.0, answer.busy))
-                if on_answer := self.on_answer.pop(peer, None):
-                    on_answer(answer, received.time)
-                self.exchange.take(received, answer)
-            case messages.Gradients() as gradients:
-                self.exchange.take(received, gradients)
-            case ChainEnded(chain):
-                if self.exchange.sum and self.exchange.sum.chain.id == chain:
-                    self.exchange.sum.fall_back()
-                self._allow_for_direct_transfers()
+    def start(
+        self, program: Program, requests: Mapping[WorkerId, Bundle], stopwatch: Stopwatch | None, *, backward: bool
+    ) -> RemoteCall:
+        call = RemoteCall(self._dispatcher, self._pool, program, stopwatch, keeps=backward)
+        try:
+            call.forward(requests)
+        except BaseException:
+            call.free()
+            raise
+        return call
 
-    def _allow_for_direct_transfers(self) -> None:
-        awaited = self.calls.half.awaited
-        peers = [self.host.peers[lease.worker] for lease in awaited]
-        size = self.exchange.sum.size if self.exchange.sum else max((peer.download_bytes for peer in peers), default=0)
-        if capacity := self.listener.schedule.capacity:
-            for lease in awaited:
-                if lease.due is not None:
-                    lease.due += 2 * len(peers) * size / capacity
+    def set_aside(self, worker: WorkerId, program: Program, reason: str) -> None:
+        self.driver.ask(partial(self._dispatcher.set_aside, worker, program, reason))
 
-    def set_aside(self, peer: Peer, target: int, name: str, reason: str) -> None:
-        if (replica := self.replicas.of[target].get(peer)) and replica.standing is not Standing.SET_ASIDE:
-            replica.standing, replica.program, reason = Standing.SET_ASIDE, None, printable(reason)
-            log.warning("%s is set aside for %s: %s", peer, name, reason)
-            self.host.monitor.workers[peer.id].unused = reason
-            self.listener.send(peer, messages.Unload(target, reason))
+    def note(self, job: Callable[[], None]) -> None:
+        """Something for the planner, which need not know before its next plan."""
+        self.driver.post(job, urgent=False)
+
+    def forget(self, target: int) -> None:
+        """The target has been collected. It may come from a finalizer, on any thread."""
+        self.driver.post(partial(self._dispatcher.replicas.forget, target))

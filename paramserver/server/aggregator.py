@@ -58,8 +58,10 @@ class Aggregator:
         """
         staged = self._staged.pop(push, None) or _Staged()
         into, dense = staged.weighted if weighted else staged.gradients, []
-        for item in buckets.unpack(bucket) if bucket else []:
-            if item.tensor not in self.expected or any(item.tensor in each for each in (into, staged.buffers, counted)):
+        items, whole = (buckets.unpack(bucket), buckets.as_one(bucket)) if bucket else ([], None)
+        finite = whole is not None and numerics.finite(whole)
+        for item in items:
+            if (key := item.tensor) not in self.expected or key in into or key in staged.buffers or key in counted:
                 raise ProtocolError("an unknown or repeated tensor")
             name, like, buffer, wanted = self.expected[item.tensor]
             value: Tensor | Product
@@ -72,6 +74,8 @@ class Aggregator:
             else:
                 raise ProtocolError(f"a gradient for {name}, which is not trained")
             # The codec bounds finite factors so that their product is finite too.
+            if finite and item.form == SET:
+                continue
             if not all(map(numerics.finite, value[:2] if isinstance(value, Product) else [value])):
                 raise NotFinitePush(f"NaN or Inf in {'the buffer' if buffer else 'the gradient of'} {name}")
         self._staged[push] = staged
@@ -116,7 +120,8 @@ def _gradient(item: Item, like: Tensor) -> Tensor | Product:
         indices, values = buckets.rows(item, like)
         return torch.sparse_coo_tensor(indices, values, like.shape, check_invariants=False).to(like.device)
     if item.form == SET:
-        return buckets.to_device(buckets.whole(item, like), like.device)
+        value = buckets.whole(item, like)
+        return value if like.is_cpu else buckets.to_device(value, like.device)
     parts = tuple(buckets.to_device(part, like.device) for part in item.parts)
     encoded = coding.Encoded(item.form, parts)
     if factors := coding.factors(encoded, like.shape, like.dtype):

@@ -1,4 +1,4 @@
-"""One sum along a chain, as the script's thread follows it.
+"""One sum along a chain, as the driver follows it.
 
 The server alone decides what counts: either the whole sum, or each member's own part, pushed directly. Never both.
 """

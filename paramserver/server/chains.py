@@ -43,7 +43,7 @@ class ChainEnded(NamedTuple):
 
 
 class Chains:
-    """It runs on the I/O thread. The script's thread reads `ready`."""
+    """It runs on the I/O thread. The driver reads `ready`."""
 
     def __init__(self, schedule: LinkSchedule, tell: Callable[[Peer, ChainEnded], None]) -> None:
         self.ready: Chain | None = None

@@ -23,6 +23,8 @@ class _Seen:
     digest: bytes | None
     changes_in_a_row: int = 0
     rests: float = 0
+    pauses: bool = False
+    """It has stood still after a run of changes, as for an evaluation. Only a digest shows that."""
 
 
 class Changes:
@@ -42,7 +44,12 @@ class Changes:
             if presumed is not None and not differs and seen.rests >= _AT_REST:
                 presumed[key] = tensor
                 continue
-            digest = None if differs and seen.changes_in_a_row >= _ALWAYS_CHANGES else numerics.digest(tensor)
+            digest = (
+                None
+                if differs and seen.changes_in_a_row >= _ALWAYS_CHANGES and not seen.pauses
+                else numerics.digest(tensor)
+            )
+            seen.pauses |= not differs and seen.digest is None
             if differs or digest != seen.digest:
                 changed.append(key)
                 seen.rests = min(seen.rests, 0)
@@ -60,13 +67,17 @@ class Changes:
             seen.digest, seen.rests = None, float("-inf")
         return not wrong
 
+    def digest(self, key: int) -> bytes | None:
+        """Of the tensor at the latest look, if it was read in full."""
+        return seen.digest if (seen := self._seen.get(key)) else None
+
     def forget(self, keys: Iterable[int]) -> None:
         for key in keys:
             self._seen.pop(key, None)
 
 
 def _excerpt(tensor: Tensor) -> bytes:
-    if tensor.is_cpu and tensor.is_contiguous() and tensor.nbytes:
-        size = min(_EXCERPT, tensor.nbytes)
-        return ctypes.string_at(tensor.data_ptr() + (tensor.nbytes - size) // 2, size)
+    if tensor.is_cpu and tensor.is_contiguous() and (nbytes := tensor.nbytes):
+        size = _EXCERPT if nbytes > _EXCERPT else nbytes
+        return ctypes.string_at(tensor.data_ptr() + (nbytes - size) // 2, size)
     return numerics.digest(tensor.detach()[(slice(0, 2),) * tensor.dim()])

@@ -14,9 +14,6 @@ from paramserver.protocol.transport.transfers import CREDIT_EVERY, INLINE, Incom
 from paramserver.server.peer import Peer
 from paramserver.server.publisher import WeightBucket
 
-PACKING = CHAIN = OVERLAP = TRUE_COST = True
-"""Always on. The benchmarks turn each off, to measure its part in the speed."""
-
 STALLED = 1.0
 """Seconds without a chunk after which a worker's uploads no longer keep others from memory."""
 
@@ -45,6 +42,8 @@ UNPACKED_EVERY = 64
 
 _MEASURABLE = 32 << 10
 """A smaller bucket's time says more about latency than about the link's rate."""
+
+_MEASURABLE_PACKING = 1 / PACKING_LEAD
 
 
 def link_bytes(connection: Peer, weights: Sequence[WeightBucket]) -> int:
@@ -151,15 +150,17 @@ class LinkSchedule:
         if channel.outgoing or not (download := self._under_way.pop(connection, None)):
             return
         seconds = max(now - download.began, 1e-4)
-        rate = (channel.delivered - download.own_before) / seconds
-        if download.size <= INLINE:
-            if not connection.rates:
-                connection.rate = max(rate, 0.9 * (connection.rate or 0.0))
-            return
-        self._capacities.append((self._total - download.total_before) / seconds)
-        self.capacity = max(self._capacities)
-        self._measured(connection, rate)
-        self._tell(connection, ev.Delivered(connection.id, download.lease))
+        crossed = channel.delivered - download.own_before
+        # Bytes that pack to next to nothing, as zeros do, time the packing and not the link.
+        if crossed >= download.size * _MEASURABLE_PACKING:
+            if download.size > INLINE:
+                self._capacities.append((self._total - download.total_before) / seconds)
+                self.capacity = max(self._capacities)
+                self._measured(connection, crossed / seconds)
+            elif not connection.rates:
+                connection.rate = max(crossed / seconds, 0.9 * (connection.rate or 0.0))
+        if download.size > INLINE:
+            self._tell(connection, ev.Delivered(connection.id, download.lease))
 
     def _measured(self, connection: Peer, rate: float) -> None:
         # Sharing the server's link makes a link look a little slower than it is. A tenth of the rate is real.
@@ -167,7 +168,7 @@ class LinkSchedule:
             connection.rates.clear()
         connection.rates.append(rate)
         connection.rate = max(connection.rates)
-        packs = PACKING and connection.remote and PACKING_LEAD * connection.rate < packing.speed()
+        packs = connection.remote and PACKING_LEAD * connection.rate < packing.speed()
         channel, large = connection.channel, connection.rate >= FAST
         if (packs, large) != (connection.packs, channel.large):
             connection.packs, channel.packs, channel.large = packs, packs, large

@@ -1,11 +1,12 @@
 """The server's I/O thread: the socket, admission, transfers and liveness. It never touches the model."""
 
+import contextlib
 import errno
 import logging
-import queue
 import socket
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -37,9 +38,6 @@ log = logging.getLogger("paramserver")
 
 _TICK = 0.05
 
-
-_LEASES = messages.Compute | messages.Load | messages.Forward | messages.Backward
-_ANSWERS = messages.Push | messages.HandBack | messages.Answer
 _FROM_WORKERS = (
     messages.Heartbeat
     | messages.Chunk
@@ -57,21 +55,51 @@ _FROM_WORKERS = (
 
 
 class FromPeer(NamedTuple):
-    """For the script's thread, in the order it happened."""
+    """For the driver, in the order it happened."""
 
     peer: Peer
     what: ev.Event | messages.Message | ChainEnded
     time: float
     bucket: Bucket | None = None
+    taken: Callable[[], None] | None = None
+    """Frees its place in the staging memory."""
 
 
-class Listener:
+class Inbox:
+    def __init__(self) -> None:
+        self._inbox: deque[FromPeer | BaseException] = deque()
+        self._bell = threading.Lock()
+        """Released to end a wait. A queue's own locks can be left held by a signal's handler."""
+
+    def put(self, item: FromPeer | BaseException) -> None:
+        self._inbox.append(item)
+        self.wake()
+
+    def receive(self, timeout: float) -> FromPeer | None:
+        """None after the timeout, or after `wake`."""
+        if not self._inbox:
+            self._bell.acquire(timeout=max(0.0, timeout))
+        item = self._inbox.popleft() if self._inbox else None
+        if isinstance(item, BaseException):
+            raise item
+        if item and item.taken:
+            item.taken()
+        return item
+
+    def all_read(self) -> bool:
+        return not self._inbox
+
+    def wake(self) -> None:
+        with contextlib.suppress(RuntimeError):
+            self._bell.release()
+
+
+class Listener(Inbox):
     def __init__(self, bind: Address, keys: Keys, admission: Admission, largest_bucket: int) -> None:
+        super().__init__()
         self.schedule = LinkSchedule(self._tell)
         self.chains = Chains(self.schedule, self._tell)
         self.inquiries = Inquiries()
-        self._inbox: queue.Queue[tuple[FromPeer, Incoming | None] | BaseException] = queue.Queue()
-        """No SimpleQueue, whose timeout becomes endless if a signal's handler runs past it."""
         self._keys, self._admission, self._largest = keys, admission, largest_bucket
         self._peers: dict[bytes, Peer] = {}
         self._silences: dict[bytes, Silences] = {}
@@ -94,22 +122,10 @@ class Listener:
         self._thread = threading.Thread(target=self._run, name="paramserver-io", daemon=True)
         self._thread.start()
 
-    # These are called from the script's thread.
+    # Any thread may call these.
 
-    def receive(self, timeout: float) -> FromPeer | None:
-        try:
-            item = self._inbox.get(timeout=timeout) if timeout > 0 else self._inbox.get_nowait()
-        except queue.Empty:
-            return None
-        if isinstance(item, BaseException):
-            raise item
-        received, incoming = item
-        if incoming:
-            self._orders.post(partial(self.schedule.consumed, incoming))
-        return received
-
-    def all_read(self) -> bool:
-        return self._inbox.empty()
+    def after_sending(self, then: Callable[[], None]) -> None:
+        self._orders.post(then)
 
     def send(self, peer: Peer, message: messages.Message, bucket: Bucket | None = None) -> None:
         self._orders.post(partial(self._send, peer, message, bucket))
@@ -141,15 +157,10 @@ class Listener:
     def dismiss(self, peer: Peer, reason: str) -> None:
         self._orders.post(partial(self._refuse_member, peer, reason))
 
-    def expire_all(self, what: str) -> None:
-        """End every connection, in the way that has its worker make another."""
-        self._orders.post(partial(self._expire_all, what))
-
     def connected(self) -> int:
         return len(self._peers)
 
     def connections(self) -> list[Peer]:
-        """Any thread may ask."""
         return list(self._peers.copy().values())
 
     def close(self, goodbye: messages.Goodbye | None) -> None:
@@ -180,14 +191,14 @@ class Listener:
                     self.chains.check(now)
                     checked = now
         except BaseException as error:
-            self._inbox.put(error)
+            self.put(error)
         finally:
             system.ports_kept_from_forks.discard(self.address.port)
             self._context.destroy(0)
             self._orders.close()
 
     def _tell(self, peer: Peer, what: ev.Event | messages.Message | ChainEnded) -> None:
-        self._inbox.put((FromPeer(peer, what, time.perf_counter()), None))
+        self.put(FromPeer(peer, what, time.perf_counter()))
 
     def _stop(self, goodbye: messages.Goodbye | None) -> None:
         self._goodbye = goodbye
@@ -204,10 +215,10 @@ class Listener:
         if peer.gone:
             return
         peer.channel.send(message, bucket)
-        if isinstance(message, _LEASES) and message.lease is not None:
+        if isinstance(message, messages.Orders):
             peer.leased(message.lease)
-        if isinstance(message, messages.Compute) and message.suspect:
-            peer.suspect = message.lease
+            if any(isinstance(action, messages.RunTurns) and action.suspect for action in message.actions):
+                peer.suspect = message.lease
 
     def _transmit(self, route: bytes, message: messages.Message, data: bytes | memoryview | None = None) -> None:
         peer, sent = self._peers.get(route), 0
@@ -274,11 +285,11 @@ class Listener:
         if peer.silent:
             peer.silent = False
             self._tell(peer, ev.Heard(peer.id))
-        if isinstance(message, _ANSWERS | messages.Gradients):
+        if isinstance(message, messages.Answer | messages.Gradients):
             unanswered = peer.leases.get(message.lease)
-            if unanswered is None or (isinstance(message, _ANSWERS) and not unanswered):
+            if unanswered is None or (isinstance(message, messages.Answer) and not unanswered):
                 raise ProtocolError("an answer to no lease")
-            if isinstance(message, _ANSWERS):
+            if isinstance(message, messages.Answer):
                 peer.leases[message.lease] = False
         elif not isinstance(message, _FROM_WORKERS):
             raise ProtocolError(f"a {type(message).__name__} message, which is not a worker's to send")
@@ -286,7 +297,7 @@ class Listener:
         match message:
             case messages.Credit():
                 self.schedule.credited(peer, now)
-            case messages.Chunk() | messages.Push() | messages.HandBack() | messages.Answer() | messages.Gradients():
+            case messages.Chunk() | messages.Answer() | messages.Gradients():
                 assert incoming
                 self._take(peer, incoming, now)
             case messages.Abort() if incoming:
@@ -313,13 +324,11 @@ class Listener:
     def _take(self, peer: Peer, incoming: Incoming, now: float) -> None:
         message, bucket = incoming.message, incoming.bucket
         self.schedule.uploading(peer, incoming, now)
-        if incoming.offer and isinstance(message, messages.Push):
-            self._tell(peer, ev.Uploading(peer.id))
+        if incoming.offer and isinstance(message, messages.Gradients) and message.bucket is None:
+            self._tell(peer, ev.Uploading(peer.id, message.lease))
         if incoming.complete:
-            peer.answers += isinstance(message, messages.Push | messages.Answer)
-            self._inbox.put(
-                (FromPeer(peer, message, now, bucket), incoming if self.schedule.staged(incoming) else None)
-            )
+            taken = partial(self._orders.post, partial(self.schedule.consumed, incoming))
+            self.put(FromPeer(peer, message, now, bucket, taken if self.schedule.staged(incoming) else None))
 
     def _check_liveness(self, now: float, *, absent: bool) -> None:
         """`absent` says that this thread was not running, so the silence was its own."""
@@ -351,10 +360,6 @@ class Listener:
         if not peer.gone:
             self._transmit(peer.route, messages.Refusal(reason))
             self._drop(peer, f"was refused: {reason.removesuffix('.')}")
-
-    def _expire_all(self, what: str) -> None:
-        for peer in list(self._peers.values()):
-            self._drop(peer, what, level=logging.INFO)
 
     def _drop(self, peer: Peer, what: str, failure: Failure | None = None, level: int = logging.WARNING) -> None:
         peer.gone = True

@@ -1,4 +1,4 @@
-"""One connection of one worker. The I/O thread writes this record, and the script's thread only reads it."""
+"""One connection of one worker. The I/O thread writes this record, and the driver reads it."""
 
 from collections import deque
 from dataclasses import dataclass, field
@@ -29,6 +29,7 @@ class Peer:
     suspect: int | None = None
     """The lease whose Started must be echoed."""
     answers: int = 0
+    """Those that were committed, as the driver counts them."""
     bytes_up: int = 0
     bytes_down: int = 0
     downloads: int = 0
@@ -52,8 +53,8 @@ class Peer:
 
     def leased(self, lease: int) -> None:
         self.leases[lease] = True
-        if len(self.leases) > _LEASES_REMEMBERED:
-            del self.leases[next(iter(self.leases))]
+        if len(self.leases) > _LEASES_REMEMBERED and not self.leases[oldest := next(iter(self.leases))]:
+            del self.leases[oldest]
 
     def link_bytes(self, up: float, down: float) -> tuple[float, float]:
         """What these become on its link. The server may never see its gradients, which pack less well than weights."""

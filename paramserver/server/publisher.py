@@ -14,6 +14,7 @@ from itertools import count
 import torch
 from torch import Tensor
 
+from paramserver.core.holdings import Holdings
 from paramserver.protocol.codecs import coding
 from paramserver.protocol.codecs.feedback import Mirror
 from paramserver.protocol.tensors import buckets
@@ -52,10 +53,13 @@ class _History:
     def revision(self) -> int:
         return self.changes[-1][0] if self.changes else self.oldest
 
+    def restart(self, revision: int) -> None:
+        self.oldest, self.nbytes = revision, 0
+        self.changes.clear()
+
     def add(self, revision: int, change: Tensor | coding.Encoded, nbytes: int, whole_bytes: int) -> None:
         if self.changes and isinstance(self.changes[-1][1], Tensor) != isinstance(change, Tensor):
-            self.oldest, self.nbytes = self.revision, 0
-            self.changes.clear()
+            self.restart(self.revision)
         self.changes.append((revision, change, nbytes))
         self.nbytes += nbytes
         while len(self.changes) > LONGEST_HISTORY or self.nbytes > whole_bytes:
@@ -93,9 +97,7 @@ class Publisher:
         self._revision = 0
         self._histories: defaultdict[int, _History] = defaultdict(lambda: _History(0))
         self._bases: dict[int, _Base] = {}
-        self._held: defaultdict[int, dict[int, int]] = defaultdict(dict)
-        """By worker and tensor, the revision that it holds."""
-        self._held_bases: defaultdict[int, dict[int, int]] = defaultdict(dict)
+        self.holdings = Holdings()
         self._buckets: dict[tuple[tuple[int, _Need], ...], WeightBucket] = {}
         self._ids = count()
         self._pool = shared_memory.Pool()
@@ -124,14 +126,15 @@ class Publisher:
         self._revision += 1
         self._buckets.clear()
         for key, rows in changes.items():
-            served, history = self._served(key), self._histories[key]
+            history, self.holdings.revisions[key] = self._histories[key], self._revision
             if self.mirror and key in self.mirror.tensors:
-                encoded = self.mirror.advance(key, served)
+                encoded = self.mirror.advance(key, served := self._served(key))
                 history.add(self._revision, encoded, sum(part.nbytes for part in encoded.parts), served.nbytes)
             elif rows is not None:
+                served = self._served(key)
                 history.add(self._revision, rows, len(rows) * (served.nbytes // len(served) + 8), served.nbytes)
             else:
-                self._histories[key] = _History(self._revision)
+                history.restart(self._revision)
 
     def resend(self, keys: Collection[int]) -> None:
         """Publish these exactly."""
@@ -155,25 +158,19 @@ class Publisher:
             self._histories.pop(key, None)
             self._bases.pop(key, None)
             mirrored.pop(key, None)
-        for worker in list(self._held):
-            self.lacks(worker, keys)
+        self.holdings.forget(keys)
 
-    def holds(self, worker: int, keys: Iterable[int]) -> None:
-        """The worker has these as they are now, and no others."""
-        self.lacks(worker)
-        if held := {key: self._histories[key].revision for key in keys}:
-            self._held[worker] = held
+    def forget_buckets(self) -> None:
+        self._buckets.clear()
 
-    def lacks(self, worker: int, keys: Collection[int] | None = None) -> None:
-        for table in (self._held, self._held_bases):
-            if keys is None:
-                table.pop(worker, None)
-            for key in keys or ():
-                table[worker].pop(key, None)
+    def release(self) -> None:
+        """No other worker is about to ask for the same differences, so their memory is free once they are sent."""
+        self.settle()
+        for base in self._bases.values():
+            base.previous, base.difference = -1, None
 
-    def lacking(self, worker: int, keys: Iterable[int]) -> list[int]:
-        held = self._held[worker]
-        return [key for key in keys if held.get(key) != self._histories[key].revision]
+    def bucket_of(self, items: Sequence[Item], *, shares_memory: bool) -> WeightBucket:
+        return WeightBucket(next(self._ids), buckets.pack(items, self._pool if shares_memory else None))
 
     def held(self, key: int) -> Tensor:
         """What a worker that is up to date holds."""
@@ -186,18 +183,18 @@ class Publisher:
         self, worker: int, keys: Iterable[int], *, shares_memory: bool = False, packs: bool = False, least: int = 0
     ) -> list[WeightBucket]:
         """In one bucket, or in several of `least` bytes. Workers that need the same tensors get the same buckets."""
-        held, bases = self._held[worker], self._held_bases[worker]
+        held, bases = self.holdings.of[worker].revisions, self.holdings.of[worker].bases
         needs: dict[int, _Need] = {}
+        current = self.holdings.revisions
         for key in keys:
-            history, had = self._histories[key], held.get(key, -1)
-            if had == history.revision:
+            if (had := held.get(key, -1)) == (revision := current[key]):
                 continue
-            need = needs[key] = history.needed_since(had)
-            held[key] = history.revision
+            need, held[key] = self._histories[key].needed_since(had), revision
+            needs[key] = need
             # Only a tensor that has changed since it was sent is likely to change again, and so worth a base.
             if need == SET and packs and had >= 0 and self._has_differences(key):
-                needs[key] = DIFFERENCE if self._rebase(key, history.revision, bases.get(key)) else BASE
-                bases[key] = history.revision
+                needs[key] = DIFFERENCE if self._rebase(key, revision, bases.get(key)) else BASE
+                bases[key] = revision
         groups = [list(needs)]
         if least:
             # Cut from the end, so that a layer's small tensors come with its large one, and not with the next layer's.
@@ -221,16 +218,18 @@ class Publisher:
         return held == base.previous
 
     def _bits(self, key: int) -> Tensor:
-        served = self._served(key)
+        served = self._served(key).detach()
         return served.view(INTEGERS[served.itemsize]).cpu()
 
     def _bucket(self, needs: tuple[tuple[int, _Need], ...], shares_memory: bool) -> WeightBucket:
-        if needs not in self._buckets:
+        if shared := self._buckets.get(needs):
+            shared.bucket.packed = shared.bucket.packed or {}
+        else:
             items = [item for key, need in needs for item in self._items(key, need)]
-            bucket = buckets.blank(items, self._pool if shares_memory else None)
-            for item, slots in zip(items, buckets.unpack(bucket), strict=True):
+            pool, differences = self._pool if shares_memory else None, any(need == DIFFERENCE for _, need in needs)
+            bucket = buckets.blank(items, pool) if differences else buckets.pack(items, pool)
+            for item, slots in zip(items, buckets.unpack(bucket), strict=True) if differences else ():
                 self._fill(item, slots.parts)
-            bucket.packed = {}
             self._buckets[needs] = WeightBucket(next(self._ids), bucket)
         return self._buckets[needs]
 

@@ -4,7 +4,7 @@ import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from statistics import mean
 
-from paramserver.core.cost import Links
+from paramserver.core.cost import Links, exchange_seconds
 from paramserver.protocol.messages import WeightList
 from paramserver.protocol.transport.transfers import INLINE
 from paramserver.server import link_schedule
@@ -25,7 +25,7 @@ class Routes:
 
     def chain_for(self, peers: Sequence[Peer], size: int) -> Chain | None:
         """The chain for a step that moves `size` bytes to or from each, if it is ready. If not, one starts to form."""
-        if not link_schedule.CHAIN or size <= INLINE or len(peers) < 2:
+        if size <= INLINE or len(peers) < 2:
             return None
         chains, now = self._listener.chains, time.perf_counter()
         ready = chains.ready
@@ -41,6 +41,20 @@ class Routes:
             self._listener.form_chain(wanted)
             return None
         return ready if set(members) <= set(peers) else None
+
+    def would_chain(self, peer: Peer, size: float) -> bool:
+        """Whether a chain will carry steps of this size to the worker, once it has formed."""
+        now = time.perf_counter()
+        return size > INLINE and max(peer.direct_until, self._listener.chains.paused_until) <= now
+
+    def seconds(self, peer: Peer, size: float, peers: Collection[Peer], *, direct: bool = False) -> float:
+        """For `size` bytes on the link to one of these workers, while the others move as many."""
+        if not (peer.remote and peer.rate):
+            return 0.0
+        chain, remote = self._listener.chains.ready, [each for each in peers if each.remote and each.rate]
+        chained = not direct and chain is not None and set(chain.members) <= set(remote) and size > INLINE
+        links = self.links(remote or [peer])._replace(slowest=peer.rate)
+        return exchange_seconds(size, 0, links, chained=chained)
 
     def weights(self, chain: Chain | None, needed: Mapping[Peer, Sequence[WeightBucket]]) -> "Delivery":
         return Delivery(self._listener, chain, needed)

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from paramserver.core.modes import Mode, Pushes
 from paramserver.protocol.errors import Error
-from paramserver.protocol.tensors import buckets, numerics
+from paramserver.protocol.tensors import buckets, internals, numerics
 from paramserver.protocol.tensors.average import Totals
 from paramserver.protocol.tensors.buckets import SET, Item
 from paramserver.protocol.tensors.optimizers import is_stock
@@ -98,7 +98,7 @@ class PublishedRule(UpdateRule):
                     assert index is not None
                     if (mean := means.get(index)) is not None:
                         rows_only = by_row and mean.is_sparse and changes.get(index, True) is not None
-                        changes[index] = mean._indices()[0].unique() if rows_only else None
+                        changes[index] = internals.sparse_indices(mean)[0].unique() if rows_only else None
                     elif not stock and parameter.requires_grad:
                         changes[index] = None
         return changes
@@ -148,7 +148,7 @@ class OuterRule(UpdateRule):
             if move.is_sparse:
                 # Momentum would move every row that was ever touched, in every round.
                 weight.add_(move.to(weight.dtype))
-                changes[index] = move._indices()[0].unique()
+                changes[index] = internals.sparse_indices(move)[0].unique()
                 continue
             changes[index] = None
             # Momentum would carry weights past a clamp, and away from their moving average. A plain mean does not.

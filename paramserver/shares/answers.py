@@ -1,5 +1,6 @@
 """What a share gives back, as tensors and plain values. A worker's is decoded into these types and no others."""
 
+import operator
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from paramserver.protocol.tensors.buckets import NAMES
-from paramserver.shares import trees
+from paramserver.shares import tolerance, trees
 from paramserver.shares.denominators import Denominators
 from paramserver.shares.doubt import Doubt
 from paramserver.shares.keeping import NotKept
@@ -63,15 +64,12 @@ class Reply(msgspec.Struct, array_like=True):
     """In a trial, the packages whose versions differ from the server's."""
 
 
-class GradientPlaces(msgspec.Struct, array_like=True):
-    places: list[tuple[Index, Index]]
-    """For each tensor, the piece and the number of the input. Or of the target's tensor, for a late part of its own."""
+class Places(msgspec.Struct, array_like=True):
+    """Describes the gradients of backward, both ways."""
 
-
-class Seeds(msgspec.Struct, array_like=True):
     places: list[tuple[Index, Index]]
-    """For each tensor, the piece and the index of the output whose gradient it is."""
-    retain: bool
+    """For each, the piece and an index. To a worker that is an output's, and from one it is as in `reached`."""
+    retain: bool = False
 
 
 def describe(value: Any, tensors: list[Tensor], scalars: Denominators | None = None, name: str = "its output") -> Node:
@@ -103,14 +101,14 @@ def describe(value: Any, tensors: list[Tensor], scalars: Denominators | None = N
 
 def sketch(tensor: Tensor) -> list[float]:
     """Its norm, and then sums of its elements, which stand for it where two machines' results are compared."""
-    flat = tensor.detach()
-    flat = flat if flat.layout == torch.strided else flat.to_dense()
-    flat = (torch.view_as_real(flat.resolve_conj()) if flat.is_complex() else flat).flatten()
+    flat = tolerance.flat(tensor)
     flat = flat if flat.dtype == torch.float64 else flat.float()
-    whole = len(flat) - len(flat) % _BINS
-    sums = flat[:whole].view(-1, _BINS).sum(0)
-    sums[: len(flat) - whole] += flat[whole:]
-    return [float(torch.linalg.vector_norm(flat)), *sums[: len(flat)].tolist()]
+    rows, rest = divmod(flat.numel(), _BINS)
+    sums = flat[rows * _BINS :].tolist()
+    if rows:
+        whole = flat[: rows * _BINS].view(rows, _BINS).sum(0).tolist()
+        sums = [*map(operator.add, whole, sums), *whole[rest:]]
+    return [float(torch.linalg.vector_norm(flat)), *sums]
 
 
 def digest(value: Any, found: list[Tensor]) -> Digest:

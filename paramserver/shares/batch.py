@@ -1,6 +1,7 @@
 """Finds the batch in a call's arguments, and cuts it."""
 
 import inspect
+import math
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -59,6 +60,10 @@ class Batch:
     def device(self) -> torch.device:
         devices = (each.device for each in _leaves(self.roots) if isinstance(each, Tensor))
         return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+
+    def sample_size(self) -> float:
+        """The elements of one sample in all that is cut, such as its tokens or pixels."""
+        return max(1.0, _elements(self.roots, self._cut) / self.size)
 
     def kind(self, *, values: bool) -> object:
         """What the check has to see once: the structure, and with `values` also the switches among the arguments."""
@@ -151,6 +156,13 @@ def _leaves(value: Any) -> Iterator[Any]:
 
 def _values(container: Any) -> list[Any]:
     return list((trees.children(container) or {}).values())
+
+
+def _elements(value: Any, cut: Cut) -> int:
+    if isinstance(cut, tuple):
+        return sum(_elements(part, inner) for part, inner in zip(_values(value), cut, strict=True))
+    leaves = () if cut is None else _leaves(value)
+    return sum(math.prod(getattr(each, "shape", (len(each),) if isinstance(each, str) else ())) for each in leaves)
 
 
 def _whole(value: Any, cut: Cut) -> Iterator[Any]:

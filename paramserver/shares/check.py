@@ -1,5 +1,6 @@
 """Compares a few samples computed whole with uneven shares of them, and learns from that how to join shares."""
 
+import contextlib
 import functools
 import itertools
 import random
@@ -10,15 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from paramserver.protocol.tensors import numerics
 from paramserver.shares import answers, compute, counting, graphs, intermediates, joined_outputs, merging, randomness
 from paramserver.shares.batch import Batch
 from paramserver.shares.compute import Computed, Conditions, Piece
 from paramserver.shares.doubt import Doubt, side_effect
 from paramserver.shares.held import Held
-from paramserver.shares.joined_outputs import MIXES, Mismatch, ShareOutput
+from paramserver.shares.joined_outputs import MIXES, Mismatch
 from paramserver.shares.options import Options
 from paramserver.shares.reachable import State
-from paramserver.shares.tolerance import Tolerance, close, norm
+from paramserver.shares.tolerance import Tolerance, close, folded, norm
 
 FEW = 5
 
@@ -34,7 +36,7 @@ class Verdict:
     reentrant: bool = False
     made_differentiable: list[int] = field(default_factory=list)
     drawn: set[int] = field(default_factory=set)
-    sources: intermediates.Sources = field(default_factory=list)
+    sources: intermediates.Sources = field(default_factory=dict)
 
     @functools.cached_property
     def scalars(self) -> bool:
@@ -90,16 +92,17 @@ class _Comparison:
         self._held, self._machine, self._batch = held, held.machine, batch
         self._conditions, self._options, self._leaves, self._names = conditions, options, leaves, names
         self._others: list[tuple[Tensor, Tensor | None]] = []
+        self._folds: dict[int, bool] = {}
 
-    def _forward(self, samples: list[int]) -> tuple[Piece, Computed, ShareOutput]:
+    def _forward(self, samples: list[int]) -> tuple[Piece, Computed]:
         piece = self._batch.piece(samples, self._held.state.names)
         computed = self._machine.forward(piece, self._conditions)
-        counts = counting.counts(self._options.count, piece, computed.output)
-        return piece, computed, ShareOutput(len(samples), computed.answer, computed.tensors, counts)
+        computed.size, computed.counts = len(samples), counting.counts(self._options.count, piece, computed.output)
+        return piece, computed
 
     def run(self, groups: Sequence[list[int]]) -> Verdict:
         machine = self._machine
-        _, whole, whole_share = self._forward(list(itertools.chain(*groups)))
+        _, whole = self._forward(list(itertools.chain(*groups)))
         reach = graphs.reach(whole.tensors, self._leaves)
         sources = intermediates.sources(whole.output)
         self._others = [(leaf, leaf.grad) for leaf in reach.others]
@@ -108,24 +111,24 @@ class _Comparison:
         outputs: list[Tensor] = []
         answers.describe(whole.output, outputs)
         probes = compute.probes(outputs) if self._conditions.modes.gradients else {}
-        self._backward(whole, probes, with_stored=True)
-        expected = self._take_gradients()
+        with self._gradients() as expected:
+            self._backward(whole, probes, with_stored=True)
 
-        pieces, computed, shares = zip(*map(self._forward, groups), strict=True)
-        if set(map(id, reach.others)) & set(map(id, graphs.reach(computed[0].tensors, self._leaves).others)):
+        pieces, shares = zip(*map(self._forward, groups), strict=True)
+        if set(map(id, reach.others)) & set(map(id, graphs.reach(shares[0].tensors, self._leaves).others)):
             cause = "it uses a tensor that needs a gradient and that would not travel with it"
             raise Mismatch(cause, "Make that tensor an attribute or an argument of the target.")
         dtypes = whole.dtypes | {each.dtype for each in whole.tensors}
         tolerance = Tolerance.of(dtypes, [machine.device.type])
-        merging.refuse_unequal_changes([whole_share, *shares], None, min(tolerance.values, 1e-6))
-        self._refuse_counters(pieces[0], computed[0])
-        rules = joined_outputs.learn(whole.output, whole_share, shares, tolerance)
-        buffers = merging.learn(machine.buffers(), whole_share, shares, tolerance)
+        merging.refuse_unequal_changes([whole, *shares], None, min(tolerance.values, 1e-6))
+        self._refuse_counters(pieces[0], shares[0])
+        rules = joined_outputs.learn(whole, shares, tolerance)
+        buffers = merging.learn(machine.buffers(), whole, shares, tolerance)
 
-        apart = [s._replace(tensors=[t.detach().requires_grad_(t.requires_grad) for t in s.tensors]) for s in shares]
+        apart = [replace(s, tensors=[t.detach().requires_grad_(t.requires_grad) for t in s.tensors]) for s in shares]
         with self._conditions.modes.applied(machine.device):
             try:
-                output = joined_outputs.join(computed[0].output, apart, rules, tolerance, finite=False)
+                output = joined_outputs.join(apart, rules, tolerance, finite=False)
             except joined_outputs.Undecided as doubt:
                 raise Doubt(*doubt.args) from None
         joined: list[Tensor] = []
@@ -134,13 +137,14 @@ class _Comparison:
             raise Mismatch("its output for a sample depends on the other samples", MIXES)
         if seeded := [index for index in probes if joined[index].requires_grad]:
             torch.autograd.backward([joined[index] for index in seeded], [probes[index] for index in seeded])
-        for each, share in zip(computed, apart, strict=True):
-            seeds = {index: tensor.grad for index, tensor in enumerate(share.tensors) if tensor.grad is not None}
-            self._backward(each, seeds, with_stored=each is computed[0])
-        for name in self._unequal(self._take_gradients(), expected, tolerance):
+        with self._gradients() as found:
+            for each, share in zip(shares, apart, strict=True):
+                seeds = {index: tensor.grad for index, tensor in enumerate(share.tensors) if tensor.grad is not None}
+                self._backward(each, seeds, with_stored=each is shares[0])
+        for name in self._unequal(found, expected, tolerance):
             raise Mismatch(f"the gradient of {name} from shares is not the whole batch's", MIXES)
         harmless, differentiated = set(whole.answer.changes), whole.answer.made_differentiable
-        drawn = {index for each in (whole, *computed) for index in each.answer.drawn}
+        drawn = {index for each in (whole, *shares) for index in each.answer.drawn}
         return Verdict(rules, buffers, harmless, dtypes, reach.reentrant, differentiated, drawn, sources)
 
     def _backward(self, computed: Computed, seeds: dict[int, Tensor], *, with_stored: bool) -> None:
@@ -153,12 +157,19 @@ class _Comparison:
         if seeds:
             self._machine.backward(computed, seeds, self._conditions)
 
-    def _take_gradients(self) -> dict[int, Tensor]:
-        found = {}
-        for index, leaf in enumerate(self._leaves):
-            if leaf.requires_grad and leaf.grad is not None:
-                found[index], leaf.grad = leaf.grad, None
-        return found
+    @contextlib.contextmanager
+    def _gradients(self) -> Iterator[dict[int, Tensor]]:
+        """By the leaf's index. A large one is folded, unless an element that is not finite would hide the others."""
+        found: dict[int, Tensor] = {}
+
+        def add(index: int, gradient: Tensor) -> None:
+            if index not in self._folds:
+                self._folds[index] = gradient.numel() > graphs.LARGE and numerics.finite(gradient)
+            gradient = folded(gradient) if self._folds[index] else gradient
+            found[index] = found[index].to_dense() + gradient if index in found else gradient
+
+        with graphs.gradients_to(add, self._leaves, rare=True):
+            yield found
 
     def _unequal(self, found: dict[int, Tensor], expected: dict[int, Tensor], tolerance: Tolerance) -> Iterator[str]:
         norms = {index: norm(gradient) for index, gradient in expected.items()}
@@ -167,7 +178,7 @@ class _Comparison:
             if index in found and index in expected:
                 same = close(found[index], expected[index], 0.0, noise + tolerance.gradients * norms[index])
             else:
-                same = norm((found | expected)[index]) <= noise
+                same = norm(found[index] if index in found else expected[index]) <= noise
             if not same:
                 yield self._names[index]
 

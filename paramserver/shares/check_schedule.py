@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from paramserver.core.work import WorkerId
 from paramserver.shares.check import Verdict
 from paramserver.shares.doubt import Doubt
 
@@ -22,20 +21,19 @@ _EXCERPT = 4096
 
 def _is_zero(tensor: Tensor) -> bool:
     """By its first elements. Taking too many tensors for zero costs at most one more check."""
+    tensor = tensor.detach()
     while tensor.numel() > _EXCERPT:
-        tensor = tensor.detach()[0] if tensor.ndim > 1 else tensor.detach()[:_EXCERPT]
-    return not tensor.detach().any()
+        tensor = tensor[0] if tensor.ndim > 1 else tensor[:_EXCERPT]
+    return not tensor.any()
 
 
-@dataclass
+@dataclass(eq=False)
 class Checks:
     """Of one kind of call, with the target in one form."""
 
     verdict: Verdict | None = None
     calls: int = 0
     spread_since_pass: int = 0
-    tried: set[WorkerId] = field(default_factory=set)
-    tried_code: bytes = b""
     chance: random.Random = field(default_factory=lambda: random.Random(0))
     _next: int = 1
     _passes: int = 0
@@ -60,11 +58,10 @@ class Checks:
             self._next = doubled if doubled <= _DOUBLING_ENDS else self.calls + self.chance.randint(*_LATER_GAPS)
 
 
-@dataclass
+@dataclass(eq=False)
 class CallKind:
     """Calls whose arguments have one structure, under the same modes."""
 
-    number: int
     least: int = 1
     """Samples in a share."""
     _checks: dict[int | None, Checks] = field(default_factory=dict)
@@ -73,8 +70,8 @@ class CallKind:
     _failures: int = 0
 
     def checks(self, signature: int) -> Checks:
-        known = signature in self._checks or len(self._checks) < _SIGNATURES
-        return self._checks.setdefault(signature if known else None, Checks())
+        key = signature if signature in self._checks or len(self._checks) < _SIGNATURES else None
+        return self._checks.get(key) or self._checks.setdefault(key, Checks())
 
     def paused(self) -> Doubt | None:
         """Why this call is not even tried."""

@@ -4,13 +4,14 @@ import contextlib
 import operator
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
 
 from paramserver.protocol.errors import Error
+from paramserver.protocol.tensors import internals
 from paramserver.shares import answers, fixed_draws, graphs, keeping, randomness
 from paramserver.shares.answers import Outcome
 from paramserver.shares.doubt import Doubt, side_effect
@@ -19,7 +20,7 @@ from paramserver.shares.reachable import State
 from paramserver.shares.torch_modes import Modes
 from paramserver.shares.watch import Saved, Watch, is_dense
 
-_version = operator.attrgetter("_version")
+_MARK = "raised_by_a_parallel_target"
 _SMALL_BUFFER = 1 << 16
 """Elements. Such a buffer is copied before each share, in case an operation writes to it that the watch cannot read."""
 _LARGE_BUFFER = 32 << 20
@@ -32,6 +33,21 @@ class _Running(threading.local):
 
 
 running = _Running()
+
+
+@contextlib.contextmanager
+def _the_targets_turn() -> Iterator[None]:
+    """Marks what is raised within it, and leaves its type and traceback for the script to see."""
+    try:
+        yield
+    except Exception as error:
+        vars(error)[_MARK] = True
+        raise
+
+
+def raised_by_the_target(error: Exception) -> bool:
+    """Or by torch on its behalf. Any other error is a fault of ours, which no fallback should hide."""
+    return _MARK in vars(error)
 
 
 class Conditions(NamedTuple):
@@ -74,7 +90,6 @@ class _LeftOut(keeping.Unusable):
 class Moment(NamedTuple):
     """Some of the target's tensors as they are now, and its Python objects if there is a snapshot."""
 
-    state: State
     saved: Sequence[Saved]
     snapshot: Snapshot | None
 
@@ -87,7 +102,7 @@ class Moment(NamedTuple):
     @contextlib.contextmanager
     def revisited(self) -> Iterator[None]:
         saved = [Saved.of(each.tensor) for each in self.saved]
-        present = Moment(self.state, saved, self.snapshot and Snapshot(self.state))
+        present = Moment(saved, self.snapshot and Snapshot(self.snapshot.state))
         self.restore()
         try:
             yield
@@ -97,14 +112,20 @@ class Moment(NamedTuple):
 
 @dataclass
 class Computed:
-    output: Any
+    """What one piece gave. Of a worker's, the server has only the answer and its tensors."""
+
     answer: Outcome
     tensors: list[Tensor]
-    after: Moment
+    output: Any = None
+    after: Moment = Moment((), None)  # noqa: RUF009
     """What forward changed in the target, as it left it, which is how backward must find it."""
-    dtypes: set[torch.dtype]
-    stored: list[Tensor]
+    dtypes: set[torch.dtype] = field(default_factory=set)
+    stored: list[Tensor] = field(default_factory=list)
     """The tensors that forward left in the target's attributes."""
+    draws_in_backward: bool = False
+    size: int = 0
+    counts: float | Mapping[Any, float] | None = None
+    """What `count` gave for its arguments. The server sets this and `size` before it joins the pieces."""
 
 
 class Machine:
@@ -133,7 +154,7 @@ class Machine:
                 if self._copies.get(id(buffer), (None,))[0] != version(buffer):
                     self._copies[id(buffer)] = (version(buffer), Saved.of(buffer))
                 saved.append(self._copies[id(buffer)][1])
-        return Moment(self.state, saved, snapshot)
+        return Moment(saved, snapshot)
 
     def wrote_buffers(self) -> None:
         self._copies.clear()
@@ -173,14 +194,15 @@ class Machine:
             node = answers.describe(output, tensors, watch.denominators)
             changed = {key: saved for key, saved in watch.saved.items() if saved.differs()}
             # An output may be a view of a buffer, which is about to be put back.
-            written = {saved.tensor.untyped_storage()._cdata for saved in changed.values()}
-            tensors = [each.clone() if each.untyped_storage()._cdata in written else each for each in tensors]
+            written = {internals.storage_of(saved.tensor) for saved in changed.values()}
+            tensors = [each.clone() if internals.storage_of(each) in written else each for each in tensors]
             answer = Outcome(node, {}, {}, drawn, watch.made_differentiable)
             differences = before.differences() if before in to_restore else []
             stored = self._record_changes(answer, tensors, differences, changed, buffers, watched)
             written_now = [Saved.of(saved.tensor) for saved in changed.values()]
-            after = Moment(state, written_now, Snapshot(state) if differences else None)
-            return Computed(output, answer, tensors, after, mode.dtypes if mode else set(), stored)
+            after = Moment(written_now, Snapshot(state) if differences else None)
+            dtypes, draws = (mode.dtypes, mode.needed_in_backward) if mode else (set(), False)
+            return Computed(answer, tensors, output, after, dtypes, stored, draws)
         finally:
             for snapshot in to_restore:
                 snapshot.restore()
@@ -193,14 +215,14 @@ class Machine:
     def _run(self, arguments: State, conditions: Conditions, watch: Watch, mode: Any) -> Any:
         target = next(iter(self.state.roots.values()))
         if isinstance(target, nn.Module):
-            call = vars(target).get("_compiled_call_impl") or target._call_impl
+            call = vars(target).get(internals.CALL) or internals.plain_call(target)
             target = getattr(call, "inner", call)
         hidden = [(holder, key, holder.get(key), _LeftOut(name, watch)) for holder, key, name in self.state.left_out]
         for holder, key, _, stand_in in hidden:
             holder[key] = stand_in
         was_inside, running.inside = running.inside, True
         try:
-            with conditions.modes.applied(self.device), mode or contextlib.nullcontext(), watch:
+            with conditions.modes.applied(self.device), mode or contextlib.nullcontext(), watch, _the_targets_turn():
                 return target(*arguments.roots["args"], **arguments.roots["kwargs"])
         finally:
             running.inside = was_inside
@@ -221,9 +243,9 @@ class Machine:
     ) -> list[Tensor]:
         stored: list[Tensor] = []
         new = {name: buffer for name, buffer in buffers.items() if id(buffer) in changed}
-        of_buffers = {buffer.untyped_storage()._cdata for buffer in new.values()}
+        of_buffers = {internals.storage_of(buffer) for buffer in new.values()}
         for tensor, name in watched if changed else ():
-            if id(tensor) in changed and (tensor.requires_grad or tensor.untyped_storage()._cdata not in of_buffers):
+            if id(tensor) in changed and (tensor.requires_grad or internals.storage_of(tensor) not in of_buffers):
                 raise side_effect(name)
         for name, _, _, value in differences:
             if name in buffers and isinstance(value, Tensor) and is_dense(value) and not value.requires_grad:
@@ -251,8 +273,26 @@ class Machine:
             if conditions.constant:
                 stack.enter_context(self._refusing_changes(computed.answer))
                 stack.enter_context(randomness.seeded(self.generators, conditions.seeds, 0))
-                stack.enter_context(fixed_draws.FixedDraws(self.generators))
-            torch.autograd.backward(outputs, gradients, retain_graph=retain)
+                # Seeing each operation takes several times as long as a small one does.
+                if computed.draws_in_backward or graphs.has_python_in_backward(outputs):
+                    stack.enter_context(fixed_draws.FixedDraws(self.generators))
+            with _the_targets_turn():
+                torch.autograd.backward(outputs, gradients, retain_graph=retain)
+
+    def trial(self, piece: Piece, conditions: Conditions, leaves: Sequence[Tensor]) -> Computed:
+        """With a sketch of each leaf's gradient, which costs the link and the memory next to nothing."""
+        with self.fixed(conditions):
+            computed = self.forward(piece, conditions)
+            sketches = computed.answer.sketches
+
+            def add(index: int, gradient: Tensor) -> None:
+                sketch = answers.sketch(gradient)
+                sketches[index] = list(map(operator.add, sketches[index], sketch)) if index in sketches else sketch
+
+            if conditions.modes.gradients and (seeds := probes(computed.tensors)):
+                with graphs.gradients_to(add, leaves, rare=True):
+                    self.backward(computed, seeds, conditions)
+        return computed
 
     @contextlib.contextmanager
     def _refusing_changes(self, forward: Outcome) -> Iterator[None]:
@@ -275,12 +315,12 @@ def probes(tensors: Sequence[Tensor]) -> dict[int, Tensor]:
 
 
 def version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
+    return 0 if tensor.is_inference() else internals.version(tensor)
 
 
 def versions(tensors: Sequence[Tensor]) -> list[int]:
     try:
-        return list(map(_version, tensors))
+        return list(map(internals.version, tensors))
     except RuntimeError:  # A tensor from inference mode has none.
         return list(map(version, tensors))
 
@@ -294,8 +334,8 @@ def _refuse_unseen_writes(
 ) -> None:
     for (tensor, name), old in zip(watched, old_versions, strict=True):
         if version(tensor) != old and is_dense(tensor):
-            storage = tensor.untyped_storage()._cdata
-            if not any(each.memory.untyped_storage()._cdata == storage for each in saved.values()):
+            storage = internals.storage_of(tensor)
+            if not any(internals.storage_of(each.memory) == storage for each in saved.values()):
                 raise Error(
                     f"A parallel target changed {name} in compiled code or an extension, where that cannot be taken "
                     "back. Change it outside the target, or register it as a buffer."

@@ -108,21 +108,11 @@ class Executor:
 
     def _remap_devices(self, state: State) -> None:
         if (servers := self._header.device_type) != self._device.type:
-            replace_everywhere(state, functools.partial(rebuild.on_device, servers=servers, device=self._device))
+            replace_everywhere(state, str, functools.partial(rebuild.on_device, servers=servers, device=self._device))
 
     def _try(self, piece: Piece, conditions: Conditions) -> Computed:
-        """A trial's gradients are compared by their sketches, so that it costs the link next to nothing."""
-        machine = self._machine
-        leaves = [*machine.tensors, *piece.inputs]
-        with machine.fixed(conditions), _cleared(leaves):
-            computed = machine.forward(piece, conditions)
-            if conditions.modes.gradients and (seeds := compute.probes(computed.tensors)):
-                machine.backward(computed, seeds, conditions)
-            gradients = {index: leaf.grad for index, leaf in enumerate(leaves)}
-        computed.answer.sketches = {
-            index: answers.sketch(each) for index, each in gradients.items() if each is not None
-        }
-        return computed
+        with _cleared(leaves := [*self._machine.tensors, *piece.inputs]):
+            return self._machine.trial(piece, conditions, leaves)
 
 
 class _Emitter:
@@ -171,7 +161,7 @@ class Activations:
         self._moment, self._early = moment, early
 
     def backward(self, seeds: Bundle, emit: Callable[[int, Tensor], None]) -> Bundle:
-        asked = msgspec.msgpack.decode(seeds.description, type=answers.Seeds)
+        asked = msgspec.msgpack.decode(seeds.description, type=answers.Places)
         held = self._machine.tensors
         inputs = [each for piece in self._pieces for each in piece.inputs]
         with _importable(self._imported), _cleared([*held, *inputs]):
@@ -185,7 +175,7 @@ class Activations:
             for number, piece in enumerate(self._pieces):
                 found |= {(number, len(held) + index): each.grad for index, each in enumerate(piece.inputs)}
         dense = {place: each.to_dense().resolve_conj() for place, each in found.items() if each is not None}
-        return Bundle(msgspec.msgpack.encode(answers.GradientPlaces(list(dense))), list(dense.values()))
+        return Bundle(msgspec.msgpack.encode(answers.Places(list(dense))), list(dense.values()))
 
     def _backward(self, number: int, seeds: Mapping[int, Tensor], retain: bool) -> None:
         machine, conditions = self._machine, self._conditions

@@ -1,12 +1,23 @@
-"""What a share's autograd graph leads to."""
+"""What a share's autograd graph leads to, and the gradients that it leaves there."""
 
-from collections.abc import Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+
+from paramserver.protocol import system
+from paramserver.protocol.tensors import internals
 
 _PERIOD = 8191
+_FREED = 8 << 20
+LARGE = 1 << 15
+"""Elements. A smaller gradient takes too little memory to be worth the time of a hook."""
+HUGE = 1 << 18
+"""Elements. One so large is worth a walk through the graph on every call."""
 
 
 class Reach(NamedTuple):
@@ -18,11 +29,16 @@ class Reach(NamedTuple):
 
 
 def reach(outputs: Sequence[Tensor], tensors: Sequence[Tensor]) -> Reach:
+    return _walk(outputs, tensors)[0]
+
+
+def _walk(outputs: Sequence[Tensor], tensors: Sequence[Tensor]) -> tuple[Reach, set[Any]]:
+    """With the nodes on the way, which hold the activations for as long as they are kept."""
     by_id = {id(tensor): index for index, tensor in enumerate(tensors)}
     by_edge = {(t.grad_fn, t.output_nr): index for index, t in enumerate(tensors) if t.grad_fn is not None}
     indices = {by_id[id(output)] for output in outputs if output.requires_grad and id(output) in by_id}
     edges: list[tuple[Any, int]] = [(output.grad_fn, output.output_nr) for output in outputs]
-    seen, others, reentrant = set(), [], False
+    seen, others = set(), []
     while edges:
         edge = edges.pop()
         if by_edge and edge in by_edge:
@@ -31,10 +47,60 @@ def reach(outputs: Sequence[Tensor], tensors: Sequence[Tensor]) -> Reach:
             seen.add(node)
             if following := node.next_functions:
                 edges += following
-                reentrant = reentrant or "Checkpoint" in type(node).__name__
             elif (leaf := getattr(node, "variable", None)) is not None:
                 indices.add(by_id[id(leaf)]) if id(leaf) in by_id else others.append(leaf)
-    return Reach(sorted(indices), others, reentrant)
+    reentrant = any("Checkpoint" in kind.__name__ for kind in set(map(type, seen)))
+    return Reach(sorted(indices), others, reentrant), seen
+
+
+def has_python_in_backward(outputs: Sequence[Tensor]) -> bool:
+    return any(issubclass(kind, BackwardCFunction) for kind in set(map(type, _walk(outputs, ())[1])))
+
+
+def sum_in_place(outputs: Sequence[Tensor], tensors: Sequence[Tensor]) -> None:
+    """Lets autograd add other shares' gradients into those that this graph gives, and not into a third copy.
+
+    It does so only where nothing else holds the memory. A linear layer's gradient is a view, whose base does.
+    """
+    for node in _walk(outputs, tensors)[1]:
+        if len(following := node.next_functions) == 1:
+            leaf = getattr(following[0][0], "variable", None)
+            if leaf is not None and leaf.numel() > HUGE:
+                node.register_hook(_without_base)
+
+
+def _without_base(gradients: tuple[Tensor | None], _: Any) -> tuple[Tensor] | None:
+    [gradient] = gradients
+    return None if gradient is None or gradient.requires_grad or internals.is_batched(gradient) else (gradient.data,)
+
+
+@contextlib.contextmanager
+def gradients_to(take: Callable[[int, Tensor], None], leaves: Sequence[Tensor], *, rare: bool) -> Iterator[None]:
+    """Moves each leaf's gradient to `take`, with its index. A large one goes as soon as it is made, perhaps in parts.
+
+    So a backward inside it never holds a whole model of gradients. If it is `rare`, as a check is, the memory that
+    they took also goes back to the system, which costs the next step some time.
+    """
+    freed = 0
+
+    def move(index: int, leaf: Tensor) -> None:
+        nonlocal freed
+        if rare and freed > _FREED:
+            freed = 0
+            system.give_back_freed_memory()
+        if (gradient := leaf.grad) is not None:
+            freed += leaf.nbytes
+            leaf.grad = None
+            take(index, gradient)
+
+    wanted = [(index, leaf) for index, leaf in enumerate(leaves) if leaf.requires_grad]
+    with contextlib.ExitStack() as hooks:
+        for index, leaf in wanted:
+            if leaf.numel() > LARGE:
+                hooks.enter_context(leaf.register_post_accumulate_grad_hook(functools.partial(move, index)))
+        yield
+    for index, leaf in wanted:
+        move(index, leaf)
 
 
 def probe(output: Tensor, number: int) -> Tensor:

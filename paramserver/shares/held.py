@@ -5,15 +5,15 @@ import ctypes
 import functools
 import threading
 from collections.abc import Iterator, Sequence
+from itertools import compress
 from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_modules
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parameter import is_lazy
 
+from paramserver.protocol.tensors import internals
 from paramserver.shares import compute, pickling, randomness
 from paramserver.shares.compute import Machine
 from paramserver.shares.doubt import Doubt
@@ -25,9 +25,6 @@ from paramserver.shares.watch import BACKWARD_HOOKS
 
 _TRAITS: tuple[Any, ...] = (Tensor.data_ptr, Tensor.stride, *map(attrgetter, ("shape", "dtype", "requires_grad")))
 _EXCERPT = 16
-_GLOBAL_HOOKS = [
-    getattr(torch_modules, f"_global_{way}{when}_hooks") for way in ("forward", "backward") for when in ("", "_pre")
-]
 
 
 class Unready(Doubt):
@@ -50,9 +47,9 @@ class Held:
         self.snapshot = Snapshot(state)
         self._layouts = self._layouts_now()
         self.differentiable = [tensor.requires_grad for tensor in self.tensors]
-        self.norms = [module for module in state.modules if isinstance(module, _BatchNorm)]
+        self.norms = [module for module in state.modules if isinstance(module, internals.BatchNorm)]
         self._addresses: list[int] = []
-        self._starts: list[Any] = []
+        self._starts: list[memoryview] = []
         named = {name.partition(".")[0] for name in state.packages}
         self.unnamed_generators = {index for name, index in randomness.BY_PACKAGE.items() if name not in named}
         """The global generators of packages that the script's own code in the target does not mention."""
@@ -72,11 +69,13 @@ class Held:
 
     def excerpts(self) -> list[bytes]:
         """The first bytes of each parameter. Reading those on another device would mean waiting for it."""
-        if list(map(Tensor.data_ptr, self.parameters)) != self._addresses:
-            self._addresses = list(map(Tensor.data_ptr, self.parameters))
+        if (addresses := list(map(Tensor.data_ptr, self.parameters))) != self._addresses:
+            self._addresses = addresses
             sizes = [min(p.nbytes, _EXCERPT) if p.is_cpu and p.is_contiguous() else 0 for p in self.parameters]
-            self._starts = [(ctypes.c_char * n).from_address(at) for n, at in zip(sizes, self._addresses, strict=True)]
-        return list(map(bytes, self._starts))
+            self._starts = [
+                memoryview((ctypes.c_char * n).from_address(at)) for n, at in zip(sizes, addresses, strict=True)
+            ]
+        return list(map(memoryview.tobytes, self._starts))
 
     def keys_of(self, tensors: Sequence[Tensor]) -> set[int]:
         if self.keys is None:
@@ -90,15 +89,18 @@ class Held:
     @functools.cached_property
     def signature(self) -> int:
         """The same while only numbers change, unless one leaves zero or comes to it, as a gate does."""
-        traits = (
-            repr(each) if isinstance(each, bool | str) else each == 0 if isinstance(each, int | float) else type(each)
-            for each in self.snapshot.contents
-        )
-        return hash((*traits, *self.differentiable))
+        contents = self.snapshot.contents
+        kinds = list(map(type, contents))
+        plain = {kind for kind in set(kinds) if issubclass(kind, str | int | float)}
+        values = compress(contents, map(plain.__contains__, kinds))
+        traits = (repr(each) if isinstance(each, bool | str) else each == 0 for each in values)
+        # An integer that becomes a float is still only a number.
+        shape = map(dict.fromkeys(plain).get, kinds, kinds)
+        return hash((*traits, *shape, *self.differentiable))
 
     @functools.cached_property
     def _hooked(self) -> nn.Module | None:
-        return next((each for each in self.state.modules if each._backward_hooks or each._backward_pre_hooks), None)
+        return next(filter(internals.has_backward_hooks, self.state.modules), None)
 
     def refuse_what_cannot_be_shared(self) -> None:
         names = self.state.names
@@ -106,7 +108,7 @@ class Held:
             raise Doubt(
                 f"{names[id(self._hooked)]} has a backward hook, which must see the whole batch", BACKWARD_HOOKS
             )
-        if any(_GLOBAL_HOOKS):
+        if any(internals.GLOBAL_MODULE_HOOKS):
             raise Doubt("a hook is registered for all modules", "Remove it, or register it on the target's modules.")
         for iterator in self.state.iterators:
             raise Doubt(f"it holds the iterator {names[id(iterator)]}", "Take from it outside the target.")

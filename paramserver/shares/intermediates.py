@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 
 from paramserver.protocol.errors import UsageError
+from paramserver.protocol.tensors import internals
 from paramserver.shares import graphs, trees
 
-Sources = list[list[int]]
-"""For each differentiable output, the others that its graph leads to."""
+Sources = dict[int, list[int]]
+"""For each differentiable output, the others that its graph leads to, which come before it here."""
 
 
 def _differentiable(output: Any) -> list[Tensor]:
@@ -32,7 +33,8 @@ def sources(output: Any) -> Sources:
         others = [at for at, each in enumerate(tensors) if each is not tensor and each.grad_fn is not None]
         reach = graphs.reach([tensor], [tensors[at] for at in others]) if others else None
         found.append([others[at] for at in reach.indices] if reach else [])
-    return found if any(found) else []
+    order = TopologicalSorter(dict(enumerate(found))).static_order()
+    return {at: found[at] for at in order} if any(found) else {}
 
 
 def guarded(output: Any, learned: Sources) -> Any:
@@ -41,9 +43,9 @@ def guarded(output: Any, learned: Sources) -> Any:
         return output
     made: dict[int, Tensor] = {}
     """By the id of the joined tensor, so that one which is returned twice stays one."""
-    for at in TopologicalSorter(dict(enumerate(learned))).static_order():
+    for at, earlier in learned.items():
         if id(tensor := tensors[at]) not in made:
-            before = [made[id(tensors[source])] for source in learned[at]]
+            before = [made[id(tensors[source])] for source in earlier]
             made[id(tensor)] = _Guard.apply(tensor, *before) if before else tensor
     return trees.mapped(output, lambda leaf: made.get(id(leaf), leaf))
 
@@ -51,7 +53,7 @@ def guarded(output: Any, learned: Sources) -> Any:
 def _hooks(tensor: Tensor) -> Any:
     """The table that its hooks will go in, which outlasts the tensor."""
     tensor.register_hook(lambda _: None).remove()
-    return tensor._backward_hooks
+    return internals.backward_hooks(tensor)
 
 
 class _Guard(torch.autograd.Function):
@@ -65,7 +67,7 @@ class _Guard(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor | None) -> Sequence[Tensor | None]:
         watched = any(hooks or getattr(source(), "retains_grad", False) for source, hooks in ctx.sources)
         # If the tensor's own graph is not wanted, autograd has come here only on its way to a source.
-        if watched or not torch._C._will_engine_execute_node(ctx.next_functions[0][0]):
+        if watched or not internals.will_run(ctx.next_functions[0][0]):
             raise UsageError(
                 "The script asks for the gradient of a parallel call's output from which another of its outputs was "
                 "computed, by a hook, retain_grad or autograd.grad. That part of the graph is on the workers. For this "

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from paramserver.protocol.tensors import numerics
 from paramserver.shares import keeping, trees
-from paramserver.shares.answers import Node, Outcome
+from paramserver.shares.answers import Node
+from paramserver.shares.compute import Computed
 from paramserver.shares.doubt import Doubt
 from paramserver.shares.tolerance import Tolerance, close, norm
 
@@ -36,14 +37,6 @@ class Mismatch(Doubt):
 
 class NotFinite(Doubt):
     pass
-
-
-class ShareOutput(NamedTuple):
-    size: int
-    answer: Outcome
-    tensors: Sequence[Tensor]
-    counts: float | Mapping[Any, float] | None
-    """What `count` gave for its arguments."""
 
 
 class Rule(NamedTuple):
@@ -98,7 +91,7 @@ class _Leaf:
     """One tensor or number of the output, in every share."""
 
     def __init__(
-        self, nodes: Sequence[Node], shares: Sequence[ShareOutput], names: Sequence[Any], tolerance: float
+        self, nodes: Sequence[Node], shares: Sequence[Computed], names: Sequence[Any], tolerance: float
     ) -> None:
         self.nodes, self.sizes, self._tolerance = nodes, [share.size for share in shares], tolerance
         own = _tensor(nodes[0], shares[0].tensors)
@@ -219,8 +212,8 @@ def _candidates(leaf: _Leaf, node: Node, whole: Tensor) -> Iterator[Rule]:
     yield Rule("sum", constants=constants)
 
 
-def learn(template: Any, whole: ShareOutput, shares: Sequence[ShareOutput], tolerance: Tolerance) -> Rules:
-    """The rules by which these shares' outputs give the whole's. `template` is the whole's real output."""
+def learn(whole: Computed, shares: Sequence[Computed], tolerance: Tolerance) -> Rules:
+    """The rules by which these shares' outputs give the whole's."""
     rules: Rules = {}
 
     def visit(path: Path, names: Sequence[Any], template: Any, node: Node, nodes: Sequence[Node]) -> None:
@@ -244,14 +237,14 @@ def learn(template: Any, whole: ShareOutput, shares: Sequence[ShareOutput], tole
             visit((*path, key), _inner_names(template, index, names), part, node.children[index], inner)
 
     with torch.no_grad():
-        visit((), (), template, whole.answer.output, [share.answer.output for share in shares])
+        visit((), (), whole.output, whole.answer.output, [share.answer.output for share in shares])
     counted = [path for path, fitting in rules.items() if Rule("count") in fitting]
     if len(counted) == 1:
         rules[counted[0]] = [Rule("count")]
     return rules
 
 
-def _fitting(path: Path, leaf: _Leaf, node: Node, whole: ShareOutput, tolerance: Tolerance) -> list[Rule]:
+def _fitting(path: Path, leaf: _Leaf, node: Node, whole: Computed, tolerance: Tolerance) -> list[Rule]:
     expected = _tensor(node, whole.tensors)
     if expected.isnan().any() or (leaf.is_scalar and not numerics.finite(expected)):
         raise NotFinite(f"{name_of(path)} was not finite")
@@ -282,19 +275,19 @@ def _parts(template: Any) -> list[Any]:
     return list((trees.children(template, fields=True) or {}).values())
 
 
-def join(template: Any, shares: Sequence[ShareOutput], rules: Rules, tolerance: Tolerance, *, finite: bool) -> Any:
-    """`template` is the first share's real output, which gives the containers their types.
+def join(shares: Sequence[Computed], rules: Rules, tolerance: Tolerance, *, finite: bool) -> Any:
+    """The first share is the server's, whose real output gives the containers their types.
 
     With `finite`, a result that is not finite raises NotFinite.
     """
     joining = _Joining(shares, rules, tolerance, finite, {})
-    return joining.visit((), (), template, [share.answer.output for share in shares])
+    return joining.visit((), (), shares[0].output, [share.answer.output for share in shares])
 
 
 class _Joining(NamedTuple):
     """Not a recursive closure, whose cycle would keep the graph and the workers' activations until a collection."""
 
-    shares: Sequence[ShareOutput]
+    shares: Sequence[Computed]
     rules: Rules
     tolerance: Tolerance
     finite: bool

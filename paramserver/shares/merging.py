@@ -1,15 +1,15 @@
-"""Makes one change to the target out of those that the shares made. Rules are learned and used as in `joining`."""
+"""Makes one change to the target out of those that the shares made. Rules are learned and used as for outputs."""
 
 import functools
 from collections.abc import Collection, Mapping, Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.modules.batchnorm import _BatchNorm
 
+from paramserver.protocol.tensors import internals
 from paramserver.shares.compute import Computed, Machine
 from paramserver.shares.doubt import Doubt, side_effect
-from paramserver.shares.joined_outputs import Mismatch, ShareOutput, Undecided
+from paramserver.shares.joined_outputs import Mismatch, Undecided
 from paramserver.shares.tolerance import Tolerance, close, norm, sketches_agree
 
 Rules = dict[str, list[str]]
@@ -19,7 +19,7 @@ _RULES = ("same", "mean", "sum", "max", "min")
 _REMEDY = "Return what it needs, and update it outside the target."
 
 
-def _values(name: str, old: Tensor, shares: Sequence[ShareOutput]) -> list[Tensor]:
+def _values(name: str, old: Tensor, shares: Sequence[Computed]) -> list[Tensor]:
     places = [share.answer.buffers.get(name) for share in shares]
     return [old if at is None else share.tensors[at].to(old.device) for at, share in zip(places, shares, strict=True)]
 
@@ -49,21 +49,19 @@ def _merged(rule: str, old: Tensor, values: Sequence[Tensor], sizes: Sequence[in
     return None
 
 
-def _changed(shares: Sequence[ShareOutput]) -> list[str]:
+def _changed(shares: Sequence[Computed]) -> list[str]:
     return list(dict.fromkeys(name for share in shares for name in share.answer.buffers))
 
 
 def statistics(machine: Machine) -> Rules:
     """BatchNorm's, which the check holds fixed. The mean is the whole batch's, and the variance that within shares."""
     name = machine.state.name_of
-    norms = [module for module in machine.state.modules if isinstance(module, _BatchNorm)]
+    norms = [module for module in machine.state.modules if isinstance(module, internals.BatchNorm)]
     known = {"running_mean": "mean", "running_var": "mean", "num_batches_tracked": "same"}
-    return {name(module._buffers, key): [rule] for module in norms for key, rule in known.items()}
+    return {name(getattr(module, internals.BUFFERS), key): [rule] for module in norms for key, rule in known.items()}
 
 
-def learn(
-    buffers: Mapping[str, Tensor], whole: ShareOutput, shares: Sequence[ShareOutput], tolerance: Tolerance
-) -> Rules:
+def learn(buffers: Mapping[str, Tensor], whole: Computed, shares: Sequence[Computed], tolerance: Tolerance) -> Rules:
     rules, sizes = {}, [share.size for share in shares]
     for name in _changed([whole, *shares]):
         old = buffers[name].detach()
@@ -80,7 +78,7 @@ def learn(
 
 
 def merge(
-    buffers: Mapping[str, Tensor], shares: Sequence[ShareOutput], rules: Rules, tolerance: Tolerance
+    buffers: Mapping[str, Tensor], shares: Sequence[Computed], rules: Rules, tolerance: Tolerance
 ) -> dict[str, Tensor]:
     new, sizes = {}, [share.size for share in shares]
     for name in _changed(shares):
@@ -93,7 +91,7 @@ def merge(
     return new
 
 
-def refuse_unequal_changes(shares: Sequence[ShareOutput], harmless: Collection[str] | None, tolerance: float) -> None:
+def refuse_unequal_changes(shares: Sequence[Computed], harmless: Collection[str] | None, tolerance: float) -> None:
     """Of anything but buffers. One that is not known to be `harmless` has to be checked first."""
     for name in dict.fromkeys(name for share in shares for name in share.answer.changes):
         first, *others = digests = [share.answer.changes.get(name) for share in shares]

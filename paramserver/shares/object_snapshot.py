@@ -5,17 +5,19 @@ import functools
 import operator
 import types
 import weakref
-from collections.abc import Callable, Iterator, MutableMapping
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, compress
 from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
+from torch import Tensor
 
+from paramserver.protocol.tensors import internals
 from paramserver.shares.reachable import PLAIN, State
 
 ABSENT: Any = type("Absent", (), {})()
-_values = operator.methodcaller("values")
 _WRAPPERS = (tuple, functools.partial, weakref.ref, types.BuiltinMethodType)
 _OPAQUE_BYTES = 1 << 16
 """A larger object, such as a tokenizer, takes too long to pickle for each call. Each check compares it."""
@@ -29,8 +31,17 @@ class Difference(NamedTuple):
     new: Any
 
 
-def _contents(mappings: list[Any], collections: list[Any]) -> Iterator[Any]:
-    return chain.from_iterable(chain(mappings, map(_values, mappings), collections))
+def _values(mapping: Any) -> Iterable[Any]:
+    """A view that follows the mapping. A subclass's own method may return a list."""
+    return mapping.values() if type(mapping) in (dict, OrderedDict) else _Values(mapping)
+
+
+class _Values:
+    def __init__(self, mapping: Any) -> None:
+        self._mapping = mapping
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self._mapping.values()
 
 
 def _pickled(thing: Any) -> bytes | None:
@@ -50,17 +61,19 @@ def _same(old: Any, new: Any) -> bool:
 
 def _is_compilers(key: Any) -> bool:
     """`torch.compile` leaves notes for itself on tensors."""
-    return isinstance(key, str) and key.startswith("_dynamo")
+    return isinstance(key, str) and key.startswith(internals.COMPILERS_NOTES)
 
 
 class Snapshot:
     def __init__(self, state: State) -> None:
-        self._state = state
-        self._lengths = list(map(len, state.mappings))
-        self._collection_lengths = list(map(len, state.collections))
-        self._filled = list(compress(state.mappings, self._lengths))
-        self._occupied = list(compress(state.collections, self._collection_lengths))
-        self.contents = list(_contents(self._filled, self._occupied))
+        self.state = state
+        # Most are a module's tables of hooks, which are empty.
+        self._empty = [each for each in (*state.mappings, *state.collections) if not len(each)]
+        self._mappings, self._collections = list(filter(len, state.mappings)), list(filter(len, state.collections))
+        self._filled = [*self._mappings, *self._collections]
+        self._lengths = list(map(len, self._filled))
+        self._views = [*self._mappings, *map(_values, self._mappings), *self._collections]
+        self.contents = list(chain.from_iterable(self._views))
         self._arrays = [(array, _bytes(array), _copy_of_objects(array)) for array in state.arrays]
         pickles = [(thing, _pickled(thing)) for thing in state.opaque]
         self._opaque = [(thing, data) for thing, data in pickles if data and len(data) <= _OPAQUE_BYTES]
@@ -72,34 +85,34 @@ class Snapshot:
 
     def holds(self) -> bool:
         """Whether every object still holds the very same things."""
-        state = self._state
         return (
-            self._lengths == list(map(len, state.mappings))
-            and self._collection_lengths == list(map(len, state.collections))
-            and all(map(operator.is_, self.contents, _contents(self._filled, self._occupied)))
+            not any(map(len, self._empty))
+            and self._lengths == list(map(len, self._filled))
+            and all(map(operator.is_, self.contents, chain.from_iterable(self._views)))
             and all(_bytes(array) == data for array, data, _ in self._arrays)
             and all(_pickled(thing) == data for thing, data in self._opaque)
         )
 
     def _changed(self) -> Iterator[tuple[Any, Any]]:
         """Each mapping or collection that changed, with what it held."""
-        total, at = sum(self._lengths), 0
-        for mapping, length in zip(self._state.mappings, self._lengths, strict=True):
-            if length or len(mapping):
-                keys, values = self.contents[at : at + length], self.contents[total + at : total + at + length]
-                now = [*mapping, *mapping.values()]
-                if len(now) != 2 * length or not all(map(operator.is_, keys + values, now)):
-                    yield mapping, dict(zip(keys, values, strict=True))
-                at += length
+        for holder in filter(len, self._empty):
+            yield holder, [] if isinstance(holder, list | set | deque) else {}
+        lengths = iter(self._lengths)
+        total, at = sum(self._lengths[: len(self._mappings)]), 0
+        for mapping, length in zip(self._mappings, lengths, strict=False):
+            keys, values = self.contents[at : at + length], self.contents[total + at : total + at + length]
+            if len(mapping) != length or not all(map(operator.is_, keys + values, chain(mapping, mapping.values()))):
+                yield mapping, dict(zip(keys, values, strict=True))
+            at += length
         at = 2 * total
-        for collection, length in zip(self._state.collections, self._collection_lengths, strict=True):
+        for collection, length in zip(self._collections, lengths, strict=True):
             items = self.contents[at : at + length]
             if len(collection) != length or not all(map(operator.is_, items, collection)):
                 yield collection, items
             at += length
 
     def differences(self) -> list[Difference]:
-        state, found = self._state, []
+        state, found = self.state, []
         for holder, old in self._changed():
             if isinstance(old, list):
                 found.append(Difference(state.names[id(holder)], holder, ABSENT, list(holder)))
@@ -170,12 +183,14 @@ def _replaced(value: Any, replace: Callable[[Any], Any]) -> Any:
     return value
 
 
-def replace_everywhere(state: State, replace: Callable[[Any], Any]) -> list[tuple[Any, Any, Any]]:
-    """Returns the holder, key and former value of each place that changed."""
+def replace_everywhere(state: State, kind: type, replace: Callable[[Any], Any]) -> list[tuple[Any, Any, Any]]:
+    """`replace` is asked about each value of this `kind`. Returns the holder, key and former value of each change."""
     undo = []
-    holder: MutableMapping[Any, Any] | list[Any]
-    for holder in (*filter(len, state.mappings), *(each for each in state.collections if not isinstance(each, set))):
-        for key, value in list(holder.items() if hasattr(holder, "items") else enumerate(holder)):
+    concerns = functools.cache(lambda each: issubclass(each, (kind, *_WRAPPERS)))
+    holder: Any
+    for holder in filter(len, (*state.mappings, *(each for each in state.collections if not isinstance(each, set)))):
+        values, items = (holder.values(), holder.items()) if hasattr(holder, "items") else (holder, enumerate(holder))
+        for key, value in list(compress(items, map(concerns, map(type, values)))):
             if (new := _replaced(value, replace)) is not value:
                 holder[key] = new
                 undo.append((holder, key, value))
@@ -183,9 +198,9 @@ def replace_everywhere(state: State, replace: Callable[[Any], Any]) -> list[tupl
 
 
 @contextlib.contextmanager
-def substituted(state: State, substitutes: dict[int, Any]) -> Iterator[None]:
-    """Within it, the State holds these in place of the objects with those ids."""
-    undo = replace_everywhere(state, lambda value: substitutes.get(id(value), value)) if substitutes else []
+def substituted(state: State, substitutes: dict[int, Tensor]) -> Iterator[None]:
+    """Within it, the State holds these in place of the tensors with those ids."""
+    undo = replace_everywhere(state, Tensor, lambda value: substitutes.get(id(value), value)) if substitutes else []
     try:
         yield
     finally:

@@ -1,5 +1,6 @@
 """Pickles a target and a call's arguments for workers, with the tensors taken out. Nothing here is ever loaded here."""
 
+import collections
 import contextlib
 import copyreg
 import functools
@@ -16,6 +17,7 @@ import cloudpickle
 import torch
 from torch import Tensor, nn
 
+from paramserver.protocol.tensors import internals
 from paramserver.protocol.tensors.buckets import NAMES
 from paramserver.protocol.tensors.bundle import Bundle
 from paramserver.shares import packages, randomness, rebuild
@@ -56,12 +58,17 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             super().dump(obj)
 
     def persistent_id(self, thing: Any) -> tuple[str, int] | None:
+        if (kind := type(thing)) is str or kind is bool:
+            return None
         self.seen.add(id(thing))
-        if type(thing) is torch.device and thing.type == self._device.type:
+        if kind is torch.device and thing.type == self._device.type:
             return "device", 0
         return self._inputs.get(id(thing)) or self._references.get(id(thing))
 
     def reducer_override(self, thing: Any) -> Any:
+        if type(thing) is collections.OrderedDict and not thing and not vars(thing):
+            # Each module has a dozen, and the usual way looks for the class's slots anew for each.
+            return collections.OrderedDict, ()
         if isinstance(thing, types.ModuleType):
             return self._reduce_module(thing)
         if isinstance(thing, type):
@@ -75,7 +82,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(thing, weakref.ref):
             return rebuild.reference, (thing(),)
         if isinstance(thing, torch.autocast) and thing.device == self._device.type:
-            return rebuild.autocast, (self._device, thing.fast_dtype, thing._enabled, thing._cache_enabled)
+            return rebuild.autocast, (self._device, thing.fast_dtype, *internals.autocast_switches(thing))
         if isinstance(thing, functools._lru_cache_wrapper) and not packages.is_importable(thing):
             return rebuild.cached, (thing.__wrapped__, thing.cache_parameters())
         if isinstance(thing, functools.cached_property):

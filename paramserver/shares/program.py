@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
+import torch
 from torch import Tensor
 
 
@@ -20,3 +22,7 @@ class Program:
     """
     differentiable: Mapping[int, Tensor]
     """Those that may get a gradient, by the key under which a worker emits it. Keys last as above."""
+
+    @cached_property
+    def accelerators(self) -> set[torch.device]:
+        return {tensor.device for tensor in self.tensors.values() if not tensor.is_cpu}

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 import xxhash
 
+from paramserver.protocol.tensors import internals
 from paramserver.shares.doubt import Doubt
 
 GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
@@ -24,7 +25,7 @@ def is_global(generator: Any) -> bool:
 def generators(device: torch.device, held: Sequence[Any]) -> list[Any]:
     """In the same order on every machine. The first is torch's for the device, which on a CPU is also the second."""
     if device.type == "mps":
-        return [torch.mps._get_default_mps_generator(), *GLOBALS, *held]
+        return [internals.mps_generator(), *GLOBALS, *held]
     if of_devices := getattr(getattr(torch, device.type, None), "default_generators", None):
         return [of_devices[device.index or 0], *GLOBALS, *held]
     return [torch.default_generator, *GLOBALS, *held]

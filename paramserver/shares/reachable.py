@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from paramserver.protocol.tensors import internals
 from paramserver.shares import packages, randomness
 from paramserver.shares.holders import Attributes, Entries, Namespace, names_used
 
@@ -40,18 +41,14 @@ _UNCHANGING = (
         pathlib.PurePath,
     ),
     *(logging.Logger, types.CodeType, types.GetSetDescriptorType, types.MemberDescriptorType, torch.autocast),
-    *(types.MethodDescriptorType, types.WrapperDescriptorType, torch._ops.OpOverload, torch._ops.OpOverloadPacket),
+    *(types.MethodDescriptorType, types.WrapperDescriptorType, *internals.OPERATIONS),
 )
-_MODULE_DICTS = ("_modules", "_parameters", "_buffers")
+_MODULE_DICTS = (internals.MODULES, internals.PARAMETERS, internals.BUFFERS)
 
 
 def unwrapped(function: Any) -> Any:
     """The function that `parallel` or `torch.compile` was given, or None if neither made this one."""
-    if function in WRAPPERS:
-        return function.__wrapped__
-    if function.__globals__.get("__name__", "").startswith("torch._dynamo"):
-        return getattr(function, "_torchdynamo_orig_callable", None)
-    return None
+    return function.__wrapped__ if function in WRAPPERS else internals.uncompiled_function(function)
 
 
 def is_compiled(module: Any) -> bool:
@@ -61,7 +58,7 @@ def is_compiled(module: Any) -> bool:
 def refuses_pickling(thing: Any) -> bool:
     """These refuse so that nobody saves them in a file. Their attributes are all that they are."""
     if isinstance(thing, nn.Module):
-        return "parametrizations" in vars(thing).get("_modules", ())
+        return "parametrizations" in vars(thing).get(internals.MODULES, ())
     return type(thing).__name__ == "ConvertOutputsToFp32"
 
 
@@ -96,10 +93,10 @@ class State:
         while self._queue:
             self._visit(*self._queue.popleft())
         self.buffers: dict[str, tuple[dict[str, Any], str]] = {
-            self.name_of(module._buffers, key): (module._buffers, key)
+            self.name_of(buffers, key): (buffers, key)
             for module in self.modules
-            if isinstance(module._buffers, dict)
-            for key in module._buffers
+            if isinstance(buffers := getattr(module, internals.BUFFERS), dict)
+            for key in buffers
         }
 
     def name_of(self, holder: Any, key: Any) -> str:
@@ -121,7 +118,7 @@ class State:
             return
         self.mappings.append(holder)
         self.names[id(holder)], self._formats[id(holder)] = name, form
-        for key, value in list(holder.items()):
+        for key, value in list(holder.items()) if len(holder) else ():
             if type(key) not in PLAIN:
                 self._reach(key, f"a key of {name}")
             if type(value) not in PLAIN and key not in skip:
@@ -212,12 +209,12 @@ class State:
             self._hold(attributes, name, skip=self._find_left_out(thing, name))
             return
         self.modules.append(thing)
-        call = attributes.get("_compiled_call_impl")
+        call = attributes.get(internals.CALL)
         self.compiled |= is_compiled(thing) or (call is not None and getattr(call, "compiled", True))
         for key in _MODULE_DICTS:
             if isinstance(attributes.get(key), dict):
                 self._hold(attributes[key], name)
-        skip = attributes if is_compiled(thing) else ["_compiled_call_impl", *self._find_left_out(thing, name)]
+        skip = attributes if is_compiled(thing) else [internals.CALL, *self._find_left_out(thing, name)]
         self._hold(attributes, name, skip=skip)
 
     def _find_left_out(self, thing: Any, name: str) -> list[str]:
@@ -234,7 +231,7 @@ class State:
         rebuilds = getattr(kind, "__setstate__", None) not in (None, nn.Module.__setstate__)
         missing = [key for key, value in attributes.items() if value is not None and sent.get(key) is None]
         if not rebuilds:
-            self.left_out += [(attributes, key, f"{name}.{key}") for key in missing if key != "_compiled_call_impl"]
+            self.left_out += [(attributes, key, f"{name}.{key}") for key in missing if key != internals.CALL]
         return missing
 
 

@@ -83,10 +83,6 @@ def same(thing: Any) -> Any:
     return thing
 
 
-def blank(kind: type) -> Any:
-    return object.__new__(kind)
-
-
 def set_attributes(thing: Any, attributes: dict[str, Any]) -> None:
     vars(thing).update(attributes)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from paramserver.protocol.errors import ProtocolError
 from paramserver.protocol.tensors.bundle import Bundle
 from paramserver.protocol.text import printable
-from paramserver.shares.answers import GradientPlaces, Node, Outcome, Reply
+from paramserver.shares.answers import Node, Outcome, Places, Reply
 from paramserver.shares.compute import Machine, Piece
 
 T = TypeVar("T")
@@ -83,7 +83,7 @@ def differentiable(node: Node) -> list[int]:
 
 def backward(bundle: Bundle, leaves: Sequence[Sequence[Tensor]]) -> Mapping[tuple[int, int], Tensor]:
     """By the piece and the number of the tensor. `leaves` has each piece's: the target's, and then its inputs."""
-    places = _decode(bundle, GradientPlaces).places
+    places = _decode(bundle, Places).places
     _require(len(places) == len(set(places)) == len(bundle.tensors), "it has another number of gradients")
     for (piece, index), gradient in zip(places, bundle.tensors, strict=True):
         _require(piece < len(leaves) and index < len(leaves[piece]), "it has a gradient for an unknown tensor")

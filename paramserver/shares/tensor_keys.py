@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
+from paramserver.protocol.tensors import internals
 from paramserver.shares.rebuild import HeldTensor, View
 from paramserver.shares.watch import extent
 
@@ -35,7 +36,7 @@ def _overlapping(tensors: Sequence[Tensor]) -> Iterator[list[int]]:
     """The indices of each set of tensors that share memory."""
     by_storage: dict[int, list[int]] = {}
     for index, tensor in enumerate(tensors):
-        by_storage.setdefault(tensor.untyped_storage()._cdata if tensor.numel() else -index - 1, []).append(index)
+        by_storage.setdefault(internals.storage_of(tensor) if tensor.numel() else -index - 1, []).append(index)
     for indices in by_storage.values():
         group: list[int] = []
         reached = 0

@@ -1,10 +1,19 @@
 """How closely two computations of one thing must agree."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from paramserver.shares import graphs
+
+_FOLD = 16381
+"""A prime other than a probe's period, so that it lines up with neither a tensor's rows nor a probe."""
+_ROWS = 64
+"""Of a fold, which are widened at a time."""
+_WIDE = (torch.float32, torch.float64, torch.complex64, torch.complex128)
 
 
 class Tolerance(NamedTuple):
@@ -30,16 +39,38 @@ class Tolerance(NamedTuple):
 
 
 def _wide(tensor: Tensor) -> Tensor:
-    tensor = tensor.detach()
+    tensor = tensor.detach() if tensor.requires_grad else tensor
     tensor = tensor if tensor.layout == torch.strided else tensor.to_dense()
-    return tensor if tensor.dtype in (torch.float64, torch.complex64, torch.complex128) else tensor.float()
+    return tensor if tensor.dtype in _WIDE else tensor.float()
+
+
+def flat(tensor: Tensor) -> Tensor:
+    """Its real numbers in a row, without a copy where its layout allows."""
+    tensor = tensor.detach() if tensor.requires_grad else tensor
+    tensor = tensor if tensor.layout == torch.strided else tensor.to_dense()
+    return (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).flatten()
+
+
+def folded(tensor: Tensor) -> Tensor:
+    """Stands for a large tensor: rows of its elements, added up with signs that look random.
+
+    It is linear, every element counts in it, and it keeps a norm to about 1%. So two folds differ as their tensors do.
+    """
+    numbers = flat(tensor)
+    rows, rest = divmod(len(numbers), _FOLD)
+    total = _wide(numbers.new_zeros(_FOLD))
+    total[:rest] = numbers[rows * _FOLD :]
+    signs = graphs.probe(total.new_empty(rows), 0).sign()
+    for block, of_block in zip(numbers[: rows * _FOLD].view(rows, _FOLD).split(_ROWS), signs.split(_ROWS), strict=True):
+        total.addmv_(_wide(block).T, of_block)
+    return total
 
 
 def norm(tensor: Tensor) -> float:
     """Of its finite elements."""
     wide = _wide(tensor)
-    whole = torch.linalg.vector_norm(wide)
-    return float(whole if whole.isfinite() else torch.linalg.vector_norm(wide[wide.isfinite()]))
+    whole = float(torch.linalg.vector_norm(wide))
+    return whole if math.isfinite(whole) else float(torch.linalg.vector_norm(wide[wide.isfinite()]))
 
 
 def close(found: Tensor, expected: Tensor, relative: float, absolute: float = 0.0) -> bool:
@@ -49,15 +80,17 @@ def close(found: Tensor, expected: Tensor, relative: float, absolute: float = 0.
     if not (expected.is_floating_point() or expected.is_complex()):
         return torch.equal(found, expected)
     found, expected = _wide(found), _wide(expected)
-    gap = torch.linalg.vector_norm(found - expected)
-    if not gap.isfinite():
+    gap = float(torch.linalg.vector_norm(found - expected))
+    if not math.isfinite(gap):
         finite = expected.isfinite()
         if not torch.equal(found.isfinite(), finite) or not torch.equal(found.isnan(), expected.isnan()):
             return False
-        gap = torch.linalg.vector_norm((found - expected)[finite])
-    return float(gap) <= absolute or float(gap) <= relative * norm(expected) + absolute
+        gap = float(torch.linalg.vector_norm((found - expected)[finite]))
+    return gap <= absolute or gap <= relative * norm(expected) + absolute
 
 
 def sketches_agree(found: Sequence[float], expected: Sequence[float], relative: float, absolute: float = 0.0) -> bool:
+    if len(found) == len(expected) and math.isfinite(gap := math.dist(found, expected)):
+        return gap <= relative * math.hypot(*expected) + absolute
     wide = [torch.tensor(each, dtype=torch.float64, device="cpu") for each in (found, expected)]
     return close(wide[0], wide[1], relative, absolute)

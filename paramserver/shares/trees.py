@@ -5,9 +5,13 @@ import dataclasses
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
 
+from torch import Tensor
+
 
 def children(value: Any, *, fields: bool = False) -> dict[Any, Any] | None:
     """By key or position. None for a leaf, which a dataclass is unless `fields` is set."""
+    if type(value) is Tensor:
+        return None
     if isinstance(value, tuple | list):
         return dict(enumerate(value))
     if isinstance(value, Mapping):
@@ -29,7 +33,7 @@ def rebuilt(like: Any, values: Sequence[Any]) -> Any:
         return getattr(type(like), "_make", type(like))(values)
     if type(like) is list:
         return list(values)
-    if isinstance(like, Mapping) and not isinstance(like, MutableMapping):
+    if type(like) is dict or (isinstance(like, Mapping) and not isinstance(like, MutableMapping)):
         return type(like)(dict(zip(like, values, strict=True)))  # type: ignore[call-arg]
     # A mapping that wraps a dict would share that dict with a shallow copy.
     new = copy.copy(like)

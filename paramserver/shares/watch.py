@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from paramserver.protocol.tensors import internals
 from paramserver.shares.denominators import Denominators
 from paramserver.shares.doubt import Doubt, side_effect
 
@@ -23,7 +24,7 @@ _SPECIAL = frozenset(
     {
         *("backward", "register_hook", "retain_grad", "register_post_accumulate_grad_hook", "get grad"),
         *("requires_grad_", "set requires_grad", "numpy", "__array__", "embedding", "embedding_bag"),
-        *("_nested_tensor_from_mask_left_aligned", *_STATISTICS),
+        *(internals.NESTED_FAST_PATH, *_STATISTICS),
     }
 )
 BACKWARD_HOOKS = "Register it outside the target, on a parameter or an output."
@@ -68,7 +69,7 @@ def extent(tensor: Tensor) -> tuple[int, int]:
 
 def _in_module_to() -> bool:
     """`Module.to` looks at each `.grad` only to convert it. If it converts anything, its write is seen before that."""
-    return any(frame.f_code is torch.nn.Module._apply.__code__ for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(frame.f_code is internals.MODULE_TO for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -141,7 +142,7 @@ class Watch(TorchFunctionMode):
                 self._write(args[1])
             if kwargs.get("scale_grad_by_freq") and torch.is_grad_enabled() and args[1].requires_grad:
                 self.stop(Doubt("an embedding has scale_grad_by_freq, which counts over the whole batch", "Drop it."))
-        elif name == "_nested_tensor_from_mask_left_aligned":
+        elif name == internals.NESTED_FAST_PATH:
             # That fast path gives padded places other values than the usual one, and any torch mode turns it off.
             if not torch.is_grad_enabled():
                 cause = "nn.TransformerEncoder evaluates padded batches with nested tensors"
@@ -175,10 +176,10 @@ class Watch(TorchFunctionMode):
             self._by_storage = {}
             for tensor, name in self._tensors:
                 if is_dense(tensor):
-                    self._by_storage.setdefault(tensor.untyped_storage()._cdata, []).append((tensor, name))
-        if torch._C._functorch.is_functorch_wrapped_tensor(written):
+                    self._by_storage.setdefault(internals.storage_of(tensor), []).append((tensor, name))
+        if internals.is_wrapped_by_transform(written):
             return []
-        if not (sharing := self._by_storage.get(written.untyped_storage()._cdata)):
+        if not (sharing := self._by_storage.get(internals.storage_of(written))):
             return []
         start, end = extent(written)
         return [(t, name) for t, name in sharing if t is written or (extent(t)[0] < end and start < extent(t)[1])]

@@ -1,12 +1,16 @@
 """Packs tensors into a bucket and reads them back: little-endian, row-major, each part at a multiple of 64 bytes."""
 
+import ctypes
+import functools
 import math
 import weakref
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, cast
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from paramserver.protocol.errors import ProtocolError
@@ -31,9 +35,17 @@ BASE = "base"
 """The form of a new value that the worker also keeps aside, for differences to be added to."""
 DIFFERENCE = "difference"
 """The form of a new value's bits less those of its base, as integers. It is exact, and packs well."""
+SLICE = "slice"
+"""The form of an offset and the values from there on, so that a large tensor can travel a little at a time."""
 
 INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 """By size in bytes."""
+
+_SMALL = 256 << 10
+_LAYOUTS = 256
+"""Those of a step's buckets come again in the next."""
+
+_Likes = tuple[tuple[int, str, tuple[tuple[torch.dtype, torch.Size], ...]], ...]
 
 
 class Item(NamedTuple):
@@ -50,43 +62,55 @@ def _padded(size: int) -> int:
 def pack(items: Sequence[Item], pool: Pool | None = None) -> Bucket:
     """Copy the items into one buffer, which is shared memory if a pool is given and has room."""
     bucket = blank(items, pool)
-    for item, slots in zip(items, unpack(bucket), strict=True):
-        for part, slot in zip(item.parts, slots.parts, strict=True):
-            slot.copy_(part.detach())
+    start, offset = np.frombuffer(bucket.data, np.uint8).ctypes.data, 0
+    for part in [part for item in items for part in item.parts]:
+        size = part.nbytes
+        # For a small tensor, making a view of its place takes far longer than the copy.
+        if size < _SMALL and part.is_cpu and part.is_contiguous() and not (part.is_conj() or part.is_neg()):
+            ctypes.memmove(start + offset, part.data_ptr(), size)
+        else:
+            _view(bucket, offset, part.dtype, tuple(part.shape), part.numel()).copy_(part.detach())
+        offset += _padded(size)
     return bucket
 
 
 def blank(items: Sequence[Item], pool: Pool | None = None) -> Bucket:
     """Room for tensors like these, all of which must be written before it is sent."""
-    entries = [
-        Entry(item.tensor, item.form, tuple(Part(NAMES[part.dtype], tuple(part.shape)) for part in item.parts))
-        for item in items
-    ]
-    parts = [part for item in items for part in item.parts]
-    size = sum(_padded(part.nbytes) for part in parts)
+    likes = tuple([(item.tensor, item.form, tuple([(p.dtype, p.shape) for p in item.parts])) for item in items])
+    entries, size, elements, gaps = _layout_for(likes)
     if pool and (segment := pool.borrow(size)):
         bucket = Bucket(entries, segment.data[:size], segment)
         weakref.finalize(bucket, pool.give_back, segment)
-    elif size and any(part.is_cuda for part in parts):
+    elif size and any(part.is_cuda for item in items for part in item.parts):
         bucket = Bucket(entries, torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True).numpy().data)
     else:
         bucket = Bucket(entries, allocate(size))
-    bucket.elements = _elements(items)
-    offset = 0
-    for part in parts:
-        end, offset = offset + part.nbytes, offset + _padded(part.nbytes)
-        # Whatever this memory held before must not leave the process.
-        bucket.data[end:offset] = bytes(offset - end)
+    bucket.elements = elements
+    # Whatever this memory held before must not leave the process.
+    np.frombuffer(bucket.data, np.uint8)[gaps] = 0
     return bucket
 
 
-def _elements(items: Sequence[Item]) -> Elements:
+@functools.lru_cache(maxsize=_LAYOUTS)
+def _layout_for(likes: _Likes) -> tuple[list[Entry], int, Elements, NDArray[np.int64]]:
+    """The entries, the size, and the places of the padding."""
+    entries = [
+        Entry(key, form, tuple(Part(NAMES[dtype], tuple(shape)) for dtype, shape in parts))
+        for key, form, parts in likes
+    ]
+    size, gaps = 0, list[int]()
+    for nbytes in (dtype.itemsize * shape.numel() for _, _, parts in likes for dtype, shape in parts):
+        gaps += range(size + nbytes, size := size + _padded(nbytes))
+    return entries, size, _elements(likes), np.array(gaps, np.int64)
+
+
+def _elements(likes: _Likes) -> Elements:
     sizes: Counter[str] = Counter(b1=0)
-    for item in items:
-        for part in item.parts:
-            width = part.itemsize // 2 if part.is_complex() else part.itemsize
-            floats = width > 1 and (part.is_floating_point() or part.is_complex())
-            sizes[f"{'d' if item.form == DIFFERENCE else 'f' if floats else 'b'}{width}"] += part.nbytes
+    for _, form, parts in likes:
+        for dtype, shape in parts:
+            width = dtype.itemsize // 2 if dtype.is_complex else dtype.itemsize
+            floats = width > 1 and (dtype.is_floating_point or dtype.is_complex)
+            sizes[f"{'d' if form == DIFFERENCE else 'f' if floats else 'b'}{width}"] += dtype.itemsize * shape.numel()
     return cast(Elements, sizes.most_common(1)[0][0])
 
 
@@ -105,25 +129,41 @@ def grouped(sizes: Mapping[int, int], least: int) -> list[list[int]]:
 
 def unpack(bucket: Bucket) -> list[Item]:
     """Views of the bucket's memory."""
-    items, offset = [], 0
+    items, offset, size = [], 0, len(bucket.data)
     for entry in bucket.entries:
         parts = []
         for part in entry.parts:
-            if (dtype := DTYPES.get(part.dtype)) is None:
-                raise ProtocolError(f"an unknown dtype, {part.dtype!r:.30}")
-            count = math.prod(part.shape)
-            end = offset + _padded(count * dtype.itemsize)
-            if end > len(bucket.data) or math.prod(filter(None, part.shape)) > 2**48:
+            dtype, count, padded = _measured(part)
+            if offset + padded > size:
                 raise ProtocolError(f"a tensor of shape {part.shape} that its bytes do not fill")
-            if count:
-                parts.append(torch.frombuffer(bucket.data, dtype=dtype, count=count, offset=offset).view(part.shape))
-            else:
-                parts.append(torch.empty(part.shape, dtype=dtype, device="cpu"))
-            offset = end
+            parts.append(_view(bucket, offset, dtype, part.shape, count))
+            offset += padded
         items.append(Item(entry.index, entry.form, tuple(parts)))
-    if offset != len(bucket.data):
+    if offset != size:
         raise ProtocolError("more bytes than the declared shapes hold")
     return items
+
+
+@functools.lru_cache(maxsize=4096)
+def _measured(part: Part) -> tuple[torch.dtype, int, int]:
+    if (dtype := DTYPES.get(part.dtype)) is None:
+        raise ProtocolError(f"an unknown dtype, {part.dtype!r:.30}")
+    if math.prod(filter(None, part.shape)) > 2**48:
+        raise ProtocolError(f"a tensor of shape {part.shape} that its bytes do not fill")
+    return dtype, (count := math.prod(part.shape)), _padded(count * dtype.itemsize)
+
+
+def _view(bucket: Bucket, offset: int, dtype: torch.dtype, shape: tuple[int, ...], count: int) -> Tensor:
+    if not count:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    flat = torch.frombuffer(bucket.data, dtype=dtype, count=count, offset=offset)
+    return flat if len(shape) == 1 else flat.view(shape)
+
+
+def as_one(bucket: Bucket) -> Tensor | None:
+    """All of it with its padding, if it has one dtype. Call `unpack` first, which checks it."""
+    dtypes = {part.dtype for entry in bucket.entries for part in entry.parts}
+    return torch.frombuffer(bucket.data, dtype=DTYPES[dtypes.pop()]) if len(dtypes) == 1 and len(bucket.data) else None
 
 
 def whole(item: Item, like: Tensor) -> Tensor:
@@ -147,6 +187,11 @@ def rows(item: Item, like: Tensor) -> tuple[Tensor, Tensor]:
         ):
             return indices, values
     raise ProtocolError("sparse rows that do not fit their tensor")
+
+
+def sliceable(tensor: Tensor) -> Tensor:
+    """The view whose first dimension a SLICE counts along."""
+    return tensor.view(-1) if tensor.is_contiguous() else tensor
 
 
 def masked(item: Item, like: Tensor) -> tuple[Tensor, Tensor]:

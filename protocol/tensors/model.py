@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from paramserver.protocol import limits
 from paramserver.protocol.errors import UsageError
 from paramserver.protocol.messages import TensorSpec
-from paramserver.protocol.tensors import buckets
+from paramserver.protocol.tensors import buckets, internals
 from paramserver.protocol.transport.memory import Bucket
 
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
@@ -107,7 +107,7 @@ def _survey(model: nn.Module) -> tuple[list[tuple[nn.Module, str]], list[TensorS
             *module.named_buffers(recurse=False, remove_duplicate=False),
         ]
         for attribute, tensor in members:
-            if attribute not in getattr(module, "_non_persistent_buffers_set", ()):
+            if attribute not in internals.unsaved_buffers(module):
                 name = f"{prefix}.{attribute}" if prefix else attribute
                 homes[name] = (module, attribute)
                 aliases[id(tensor)].append(name)

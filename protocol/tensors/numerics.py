@@ -6,15 +6,21 @@ import torch
 import xxhash
 from torch import Tensor
 
+from paramserver.protocol.tensors import internals
+
 
 def digest(tensor: Tensor) -> bytes:
     """Tells whether two tensors are identical. It is quick, and no defence against forgery."""
+    return xxhash.xxh3_128_digest(bytes_of(tensor))
+
+
+def bytes_of(tensor: Tensor) -> bytes | memoryview:
     flat = tensor.detach().cpu().resolve_conj().contiguous().view(-1)
-    return xxhash.xxh3_128_digest(flat.view(torch.uint8).numpy().data if flat.numel() else b"")
+    return flat.view(torch.uint8).numpy().data if flat.numel() else b""
 
 
 def finite(tensor: Tensor) -> bool:
-    tensor = tensor._values() if tensor.is_sparse else tensor.detach()
+    tensor = internals.sparse_values(tensor) if tensor.is_sparse else tensor.detach()
     if not (tensor.is_floating_point() or tensor.is_complex()):
         return True
     if tensor.itemsize == 1:

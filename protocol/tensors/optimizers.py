@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from paramserver.protocol.errors import UsageError
 from paramserver.protocol.messages import Hyperparameters
+from paramserver.protocol.tensors import internals
 from paramserver.protocol.tensors.model import ModelTensors
 from paramserver.protocol.tensors.numerics import widened
 
@@ -31,9 +31,8 @@ class Optimizers:
         self._not_settings = set(_MACHINE_CHOICES)
         """Also what an optimizer turns out to keep in its groups as state, such as a count of steps."""
         self._guards = [optimizer.register_step_pre_hook(self._guard) for optimizer in self.all]
-        for optimizer in self.all:
-            # Otherwise a scheduler warns, on every worker, that the optimizer was never stepped.
-            optimizer._opt_called = True  # type: ignore[attr-defined]
+        # Otherwise a scheduler warns, on every worker, that the optimizer was never stepped.
+        internals.mark_as_stepped(self.all)
 
     def _guard(self, *_: Any) -> None:
         if not self._stepping:
@@ -53,12 +52,13 @@ class Optimizers:
     @property
     def hooked(self) -> bool:
         """Whether the script's own code runs with each step, and so may change any tensor."""
-        before = _global_optimizer_pre_hooks or any(len(each._optimizer_step_pre_hooks) > 1 for each in self.all)
-        return bool(before) or self.post_hooked
+        before = any(len(getattr(each, internals.HOOKS_BEFORE_STEP)) > 1 for each in self.all)
+        return before or bool(internals.GLOBAL_HOOKS_BEFORE_STEP) or self.post_hooked
 
     @property
     def post_hooked(self) -> bool:
-        return bool(_global_optimizer_post_hooks) or any(each._optimizer_step_post_hooks for each in self.all)
+        after = any(getattr(each, internals.HOOKS_AFTER_STEP) for each in self.all)
+        return after or bool(internals.GLOBAL_HOOKS_AFTER_STEP)
 
     def match_groups(self, groups: list[list[int]]) -> bool:
         """Add those of these groups that were added elsewhere. False if the two differ in some other way."""
@@ -142,7 +142,7 @@ def is_stock(optimizer: Optimizer) -> bool:
 def _check(optimizer: Optimizer) -> None:
     if not isinstance(optimizer, Optimizer):
         raise UsageError(f"join() needs a torch optimizer, or a list of them, and got {type(optimizer).__name__}.")
-    if not hasattr(optimizer, "_optimizer_step_pre_hooks"):
+    if not hasattr(optimizer, internals.HOOKS_BEFORE_STEP):
         raise UsageError(
             f"{type(optimizer).__name__} never ran Optimizer.__init__, as a wrapper around another often does not, so "
             "join() cannot step it. Keep the plain loop, with paramserver.parallel(model) in place of join()."
@@ -174,7 +174,7 @@ def _laid_out_like(gradient: Tensor, parameter: Tensor) -> Tensor:
 
 def _clip(gradients: list[Tensor], limit: float) -> None:
     """As torch's clip_grad_norm_, which cannot take sparse gradients. These are coalesced."""
-    values = [gradient._values() if gradient.is_sparse else gradient for gradient in gradients]
+    values = [internals.sparse_values(gradient) if gradient.is_sparse else gradient for gradient in gradients]
     norms = [torch.linalg.vector_norm(widened(value)).cpu() for value in values]
     scale = limit / (float(torch.linalg.vector_norm(torch.stack(norms))) + 1e-6)
     if scale < 1:

@@ -34,7 +34,8 @@ class StatusClient:
     def __init__(self, address: Address, keys: Keys, patience: float = PATIENCE) -> None:
         """Returns once the server has accepted the keys. `address` has its name resolved."""
         self.address, self._patience = address, patience
-        self._asked_at, self._answered, self._closed = 0.0, True, False
+        self._asked_at, self._answered = 0.0, True
+        self._loss: str | None = None
         self._context = sockets.Context()
         try:
             for _ in range(HANDSHAKES_FOR_WRONG_TOKEN):
@@ -81,16 +82,24 @@ class StatusClient:
             f"The server at {self.address} sent {printable(what)}. Install the same paramserver on both machines."
         )
 
-    def present(self, silence: float) -> bool:
-        """Without waiting: whether the server is still there, and has left no question open for `silence` seconds."""
+    def loss(self, silence: float) -> str | None:
+        """Without waiting: how the server was lost, if the connection ended or a question stayed open for `silence` s.
+
+        Neither shows that its run has ended. A loss is final, so a late answer cannot undo what was done about it.
+        """
+        if self._loss:
+            return self._loss
         now = time.perf_counter()
-        self._closed = self._closed or bool(self._monitor.poll(0))
         self._answered |= bool(list(sockets.waiting(self._dealer)))
-        if self._answered and now - self._asked_at > _ASK_EVERY:
+        if self._monitor.poll(0):
+            self._loss = "The connection to the server has ended"
+        elif not self._answered and now - self._asked_at >= silence:
+            self._loss = f"The server has not answered for {silence:g} s"
+        elif self._answered and now - self._asked_at > _ASK_EVERY:
             self._asked_at, self._answered = now, False
             with contextlib.suppress(Error):
                 self._send(messages.Probe())
-        return not self._closed and (self._answered or now - self._asked_at < silence)
+        return self._loss
 
     def status(self) -> tuple[str, dict[str, Any]]:
         """The server's release, and its figures."""

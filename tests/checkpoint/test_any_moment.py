@@ -53,6 +53,7 @@ def test_alone_stopped_again_and_again(tmp_path, monkeypatch, caplog, kind):
 CHAOS = """
     import os, random, signal, sys, time, torch, paramserver
     from torch.optim.optimizer import register_optimizer_step_post_hook
+    from paramserver.checkpoint.writer import CheckpointWriter
     from tests.checkpoint import stages
 
     kind, count, how = sys.argv[1], int(sys.argv[2]), sys.argv[3]
@@ -66,7 +67,15 @@ CHAOS = """
         moment()
         sync(descriptor)
 
+    def save_and_wait(writer, place, save=CheckpointWriter.save_unless_busy):
+        # Otherwise the disk's speed decides which saves are skipped, and with that which moments there are.
+        save(writer, place)
+        writer.wait()
+
     if count >= 0:
+        # Under nohup it is inherited as ignored, and the server would run on to its end.
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)
+        CheckpointWriter.save_unless_busy = save_and_wait
         os.fsync = in_a_save
         register_optimizer_step_post_hook(moment)
 
@@ -81,13 +90,14 @@ CHAOS = """
 """
 
 
-@pytest.mark.parametrize(("kind", "every"), [("generator", 0), ("persistent", 60)])
-def test_a_server_killed_at_random_points_ends_on_the_weights_of_plain_pytorch(lab, kind, every):
+@pytest.mark.parametrize(("kind", "every", "most"), [("generator", 0, 36), ("persistent", 3600, 16)])
+def test_a_server_killed_at_random_points_ends_on_the_weights_of_plain_pytorch(lab, kind, every, most):
+    """Each server is killed within `most` moments. Saves have moments too, so frequent ones need more."""
     chance, script = random.Random(kind), lab.script(CHAOS)
     options, address, workers = ["--run-dir", "run", "--checkpoint-every", every, "--page", "off"], None, []
     for attempt in range(40):  # noqa: B007
         how = chance.choice(["SIGKILL", "SIGKILL", "SIGKILL", "SIGTERM", "SIGHUP"])
-        server = lab.server(script, kind, chance.randint(5, 16), how, options=options, bind=address)
+        server = lab.server(script, kind, chance.randint(5, most), how, options=options, bind=address)
         if not address:
             address = server.address
             workers = [lab.worker(address, script, kind, -1, how) for _ in range(2)]

@@ -15,8 +15,9 @@ from dataclasses import dataclass, field
 from itertools import accumulate, chain, count
 
 from paramserver.core import events as ev
-from paramserver.core.coordinator import Coordinator
+from paramserver.core.engine import Engine
 from paramserver.core.ledger import Ledger
+from paramserver.core.loops import Loops
 from paramserver.core.policies.asynchronous import AsyncPolicy
 from paramserver.core.policies.hogwild import HogwildPolicy
 from paramserver.core.policies.local import LocalPolicy
@@ -91,7 +92,7 @@ class Simulation:
     def start_server(self):
         self.loop, progress, version, applied, self.steps = self.checkpoint
         self.applied, self.accepted, self.whole_pushes = list(applied), [], set()
-        self.core = Coordinator(POLICIES[self.mode], self.rules, version=version, first_lease=next(self.ids) << 20)
+        self.core = Engine(Loops(POLICIES[self.mode], self.rules, version=version), first_lease=next(self.ids) << 20)
         self.leases, self.partial_pushes, self.cancelled = {}, set(), set()
         self.failed_on = defaultdict(set)
         for machine in self.machines:
@@ -196,13 +197,13 @@ class Simulation:
         self.accepted, self.steps = [], self.steps + steps
 
     def check(self, books):
-        self.version_before = self.core.version
+        self.version_before = self.core.scheduler.version
         if self.work.portable and books:
             remaining = chain.from_iterable(self.ledger.state().remaining)
             assert sorted(chain(self.applied, remaining)) == list(range(self.work.size)), "each sample counts once"
         assert self.steps == self.ledger.steps
         roster = self.core.roster
-        if self.core.policy and not self.core.gathering and roster.idle:
+        if self.core.scheduler.policy and not self.core.scheduler.gathering and roster.idle:
             under_way = self.partial_pushes or any(member.lease for member in roster)
             disputed = any(len(task.failures) > 1 for task in self.ledger.outstanding)
             assert under_way or disputed, "there is work, a worker for it, and nothing under way"
@@ -223,7 +224,7 @@ class Simulation:
             self.open_loop()
 
     def save(self):
-        self.checkpoint = (self.loop, self.ledger.state(), self.core.version, list(self.applied), self.steps)
+        self.checkpoint = (self.loop, self.ledger.state(), self.core.scheduler.version, list(self.applied), self.steps)
 
     # The workers
 
@@ -277,7 +278,8 @@ class Simulation:
     def outcome(self, machine, event):
         """What a message has become by the time that it is sent."""
         if isinstance(event, ev.Uploading):
-            machine.uploading = machine.lease.id not in self.cancelled and not self.is_bad(machine.lease.task)
+            lease = machine.lease
+            machine.uploading = bool(lease) and lease.id not in self.cancelled and not self.is_bad(lease.task)
             return event if machine.uploading else None
         if isinstance(event, ev.HandedBack):
             machine.lease = None
@@ -304,7 +306,7 @@ class Simulation:
 
     def grant(self, lease):
         assert lease.id not in self.leases
-        self.leases[lease.id] = (self.loop, self.core.version, lease.task)
+        self.leases[lease.id] = (self.loop, self.core.scheduler.version, lease.task)
         self.seen["duplicate"] += len(lease.task.leases) > 1
         machine = self.machine(lease.worker)
         rng, worker = self.random, machine.id
@@ -321,7 +323,7 @@ class Simulation:
         else:
             machine.own_items -= len(lease.task.turns)
             if machine.remote:
-                self.send(machine, download + busy, ev.Uploading(worker))
+                self.send(machine, download + busy, ev.Uploading(worker, lease.id))
             chained = POLICIES[self.mode].rounds and rng.random() < 0.4
             push = ev.Pushed(worker, lease.id, rng.choice([0, 1, 1, 1]), busy, download, complete=not chained)
             self.send(machine, 2 * download + busy, push)

@@ -12,12 +12,12 @@ from itertools import count
 import pytest
 
 from paramserver.core import events as ev
-from paramserver.core.calls import Calls
-from paramserver.core.sharing import Sharing
-from paramserver.core.splitting import SERVER
-from paramserver.core.work import TaskState
+from paramserver.core.calls import Calls, CallTask
+from paramserver.core.engine import Engine
+from paramserver.core.planner import Demand, Planner, Route
+from paramserver.core.work import SERVER, Rules, TaskState
 
-SILENCE, SLACK = 0.6, 2.0
+SILENCE, LONGEST = 0.6, 30.0
 
 
 @dataclass(eq=False)
@@ -27,15 +27,28 @@ class Machine:
     id: int
     seconds_a_sample: float
     activations: set = field(default_factory=set)
-    busy: bool = False
+    free_at: float = 0.0
     frozen_until: float = 0.0
 
 
 class Simulation:
     def __init__(self, seed):
         self.random, self.now, self.agenda, self.order = random.Random(seed), 0.0, [], count()
-        self.calls, self.sharing, self.machines, self.seen = Calls(), Sharing(), {}, Counter()
-        self.whole = set()
+        self.engine, self.planner = Engine(Calls(Rules(even=seed % 3 == 0))), Planner(2, server=True)
+        self.machines, self.seen, self.whole, self.settled = {}, Counter(), set(), {}
+
+    def handle(self, event):
+        for instruction in self.engine.handle(event, self.now):
+            if isinstance(instruction, ev.Grant):
+                self.grant(instruction.lease)
+            elif isinstance(instruction, ev.Commit | ev.TakeOver):
+                applied = isinstance(instruction, ev.Commit)
+                task = instruction.lease.task if applied else instruction.task
+                assert task not in self.settled, "each share counts once"
+                assert not applied or instruction.lease.id in self.whole, "only a whole answer counts"
+                self.settled[task] = applied
+                self.seen["applied" if applied else f"taken over at {type(event).__name__}"] += 1
+                self.seen["taken back"] += not applied and not task.leases and isinstance(event, ev.Lost | ev.Silent)
 
     def at(self, delay, action, *arguments):
         heapq.heappush(self.agenda, (self.now + delay, next(self.order), action, arguments))
@@ -50,7 +63,7 @@ class Simulation:
         self.run_until(lambda: self.now >= end)
 
     def tick(self):
-        self.seen["late"] += len(self.calls.handle(ev.Tick(), self.now))
+        self.handle(ev.Tick())
         self.at(0.05, self.tick)
 
     def run(self):
@@ -62,70 +75,68 @@ class Simulation:
             # A step may make several calls before any backward, and an exception may abandon one.
             forwards = [self.forward() for _ in range(self.random.choice([1, 1, 2]))]
             self.pause(self.random.expovariate(10))
-            for sizes, forward in forwards:
-                self.backward(sizes, forward)
+            for plan, forward in forwards:
+                self.phase(plan, forward)
         return self.seen
 
     def forward(self):
-        samples, least = self.random.choice([64, 64, 64, 5, 1]), self.random.choice([1, 2])
-        split = self.sharing.plan(samples, min(least, samples), sorted(self.calls.roster.idle), self.now)
-        assert split.own + sum(split.workers.values()) == samples
-        assert min([split.own, *split.workers.values()]) >= min(least, samples)
-        half = self.half(split.workers, None)
-        self.sharing.costs[SERVER].forward.record(split.own, 0.002 * split.own, 0, 0)
-        return split.workers, half
+        samples, least = self.random.choice([64, 64, 64, 5, 2]), self.random.choice([1, 2])
+        calls, demand = self.engine.scheduler, Demand(samples, least)
+        usable = [worker for worker in sorted(self.machines) if calls.usable(worker, self.now)]
+        if calls.rules.even:
+            plan = self.planner.even(demand, usable)
+        else:
+            plan = self.planner.plan(demand, dict.fromkeys(usable, Route()), self.now)
+        assert sum(plan.shares.values()) == samples and min(plan.shares.values()) >= least
+        own = 0.002 * plan.shares[SERVER]
+        self.planner.finished(plan, 2 * own, [own, own] if plan.workers else ())
+        return plan, self.phase(plan, None)
 
-    def backward(self, sizes, forward):
-        half = self.half(sizes, forward)
-        self.seen["lost between"] += len({lease.worker for lease in forward.applied} - half.leases.keys())
-
-    def half(self, sizes, forward):
-        began, half = self.now, self.calls.begin(sizes, self.now, after=forward)
-        for worker, lease in half.leases.items():
-            machine = self.machines[worker]
-            assert not machine.busy, "a worker holds one lease"
-            assert not forward or forward.leases[worker].id in machine.activations, "backward needs the activations"
-            machine.busy, lease.due = True, began + SLACK
-            seconds = machine.seconds_a_sample * lease.task.size + (5 if self.random.random() < 0.02 else 0)
-            self.at(seconds, self.answer, machine, lease)
+    def phase(self, plan, forward):
+        how = {"planned": (self.planner, plan), "phase": int(forward is not None)}
+        tasks = {
+            worker: CallTask((range(size),), worker=worker, after=forward and forward[worker], **how)
+            for worker, size in plan.workers.items()
+        }
+        began, every = self.now, list(tasks.values())
+        self.handle(ev.Offered(every))
         if self.random.random() < 0.03:
-            return half
-        self.run_until(lambda: not half.awaited)
-        assert self.now <= began + SLACK + 0.1, "every half ends"
-        for lease in half.applied:
-            assert lease.id in self.whole, "only a whole answer counts"
-            self.sharing.costs[lease.worker].forward.record(lease.task.size, self.now - began, 0, 0)
-        self.seen["applied"] += len(half.applied)
-        # The server now computes the rest, so nothing that comes later may count as well.
-        self.at(6, self.check_final, {lease: lease.task.state for lease in half.leases.values()})
-        return half
+            self.handle(ev.Withdrawn(every))
+        else:
+            self.handle(ev.Awaited(every, 0.002 * plan.shares[SERVER]))
+        self.run_until(lambda: self.now > began + LONGEST or all(task in self.settled for task in every))
+        assert self.now <= began + LONGEST, "every phase ends"
+        assert all((task.state is TaskState.APPLIED) == self.settled[task] for task in every)
+        return tasks
 
-    def check_final(self, states):
-        assert all(lease.task.state is state for lease, state in states.items()), "each share counts once"
+    def grant(self, lease):
+        machine, task = self.machines[lease.worker], lease.task
+        assert not task.after or task.after in machine.activations, "backward needs the activations"
+        self.seen["queued"] += machine.free_at > self.now
+        seconds = machine.seconds_a_sample * task.size + (25 if self.random.random() < 0.02 else 0)
+        machine.free_at = max(machine.free_at, self.now) + seconds
+        self.at(machine.free_at - self.now, self.answer, machine, lease, seconds)
 
-    def answer(self, machine, lease):
+    def answer(self, machine, lease, seconds):
         if machine.frozen_until > self.now:
-            self.at(machine.frozen_until - self.now + 1e-3, self.answer, machine, lease)
+            self.at(machine.frozen_until - self.now + 1e-3, self.answer, machine, lease, seconds)
         elif self.machines.get(machine.id) is machine:
-            machine.busy = False
-            machine.activations.add(lease.id)
-            self.calls.handle(ev.Pushed(machine.id, lease.id, 1.0), self.now)
+            machine.activations.add(lease.task)
+            self.handle(ev.Pushed(machine.id, lease.id, 1.0, seconds, complete=False))
             self.at(self.random.expovariate(30), self.complete, machine, lease)
 
     def complete(self, machine, lease):
-        if self.machines.get(machine.id) is machine:
-            self.whole.add(lease.id)
-            self.calls.handle(ev.Completed(machine.id, lease.id), self.now)
+        self.whole.add(lease.id)
+        self.tell(machine, ev.Completed(machine.id, lease.id))
 
     def join(self, worker):
         if worker not in self.machines:
             self.machines[worker] = Machine(worker, self.random.choice([0.002, 0.002, 0.02]))
-            self.calls.handle(ev.Joined(worker), self.now)
+            self.handle(ev.Joined(worker))
 
     def tell(self, machine, event):
         if self.machines.get(machine.id) is machine:
-            answered = {lease for lease in self.calls.half.awaited if lease.task.state is TaskState.ANSWERED}
-            self.seen["taken back"] += len(answered.intersection(self.calls.handle(event, self.now)))
+            self.handle(event)
 
     def fault(self):
         rng = self.random
@@ -147,24 +158,27 @@ def simulate():
     return sum((Simulation(seed).run() for seed in range(150)), Counter())
 
 
-def test_each_share_of_each_half_counts_once_through_any_faults():
+def test_each_share_of_each_phase_counts_once_through_any_faults():
     seen = simulate()
-    assert all(seen[happening] for happening in ("applied", "late", "lost between", "taken back")), seen
+    happenings = "applied", "queued", "taken back", *(f"taken over at {each}" for each in ("Tick", "Offered", "Lost"))
+    assert all(seen[happening] for happening in happenings), seen
 
 
 @pytest.mark.parametrize(
     ("method", "broken"),
     [
-        ("begin", lambda self, sizes, now, after, begin=Calls.begin: begin(self, sizes, now)),
-        ("give_up", lambda self, lease: lease),
+        ("assign", lambda self, now, settled, assign=Calls.assign: assign(forgetful(self), now, settled=settled)),
+        ("abandon", lambda self, task: self.out.append(ev.TakeOver(task))),
     ],
 )
 def test_the_simulation_catches_a_broken_core(monkeypatch, method, broken):
     monkeypatch.setattr(Calls, method, broken)
-    monkeypatch.setattr(Simulation, "run_until", bounded(Simulation.run_until))
-    with pytest.raises((AssertionError, KeyError)):
+    with pytest.raises(AssertionError):
         simulate()
 
 
-def bounded(run_until):
-    return lambda self, done: run_until(self, lambda: done() or self.now > 1000)
+def forgetful(calls):
+    """It takes a worker that has come back for the one that went."""
+    for task in list(calls._holders):
+        calls._holders[task] = calls.roster.members.get(task.worker)
+    return calls

@@ -7,12 +7,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from paramserver.core import events as ev
-from paramserver.core.coordinator import Coordinator
+from paramserver.core.engine import Engine
 from paramserver.core.ledger import Ledger
+from paramserver.core.loops import Loops
 from paramserver.core.policies.asynchronous import AsyncPolicy
 from paramserver.core.policies.local import LocalPolicy
 from paramserver.core.policies.sync import SyncPolicy
-from paramserver.core.speed import whole_parts
+from paramserver.core.splitting import whole_parts
 from paramserver.core.work import Failure, Kind, Rules, TaskState, Work
 
 
@@ -22,7 +23,7 @@ def batches(size, count):
 
 class Cluster:
     def __init__(self, work, workers, policy=SyncPolicy, remote=False, **rules):
-        self.core, self.now = Coordinator(policy, Rules(**{"min_workers": workers} | rules)), 0.0
+        self.core, self.now = Engine(Loops(policy, Rules(**{"min_workers": workers} | rules))), 0.0
         self.leases, self.upcoming, self.granted_at, self.log = {}, {}, {}, []
         self.remote = remote
         self.tell(ev.Opened(Ledger(work)))
@@ -178,7 +179,7 @@ def test_outside_rounds_a_lease_takes_the_version_of_its_turn_on_the_link():
     cluster.tell(ev.LinkFree(0))
     cluster.answer(0)
     cluster.tell(ev.LinkFree(1))
-    assert cluster.leases[1].version == cluster.core.version == 1
+    assert cluster.leases[1].version == cluster.core.scheduler.version == 1
 
 
 def answer_in_part(cluster, worker):

@@ -119,7 +119,7 @@ def test_two_workers_lost_on_one_share_count_against_it_only_if_they_stay_away(r
         cluster.die(worker)
     cluster.wait(14)
     assert len(holders) == 2 and cluster.given(ev.Disputed) and not cluster.leases and not cluster.given(ev.Halt)
-    assert cluster.core.verdict_if_none_returns()
+    assert cluster.core.scheduler.verdict_if_none_returns()
     if returns:
         cluster.join(holders[0])
     cluster.wait(2)
@@ -155,7 +155,7 @@ class Network(Cluster):
         if lease.task.closed:
             return self.tell(ev.HandedBack(worker, lease.id, transfer=estimate))
         yield busy
-        self.tell(ev.Uploading(worker))
+        self.tell(ev.Uploading(worker, lease.id))
         yield self.up * worker
         self.tell(ev.Pushed(worker, lease.id, 1.0, busy, estimate))
 
@@ -178,22 +178,22 @@ class Network(Cluster):
 def test_a_link_too_slow_to_help_costs_under_a_twentieth_of_one_machines_time(transfer):
     network = Network(transfer, transfer)
     assert sum(network.train(1000)) < 1.05 * 1000 * 0.1
-    (notice,) = network.given(ev.LeftOut)
-    assert notice.worker == 1 and notice.transfer == 2 * transfer and notice.without == pytest.approx(0.1)
+    notice = network.given(ev.LeftOut)[0]
+    assert notice.worker == 1 and notice.link == pytest.approx(2 * transfer) and notice.without == pytest.approx(0.1)
 
 
 @pytest.mark.parametrize("up", [0.12, 0.25, 2.5])
 def test_an_uplink_that_is_slow_from_the_first_step_is_noticed_though_downloads_are_quick(up):
     network = Network(0.01, up)
     assert sum(network.train(1000)) < 1.05 * 1000 * 0.1
-    (notice,) = network.given(ev.LeftOut)
-    assert notice.worker == 1 and notice.transfer == pytest.approx(0.01 + up)
+    notice = network.given(ev.LeftOut)[0]
+    assert notice.worker == 1 and notice.link == pytest.approx(0.01 + up)
 
 
 def test_an_upload_that_only_waited_for_the_other_workers_is_not_held_against_its_link():
     network = Network(0.1, 0.3, per_sample=0.1)
     network.train(10)
-    assert network.core.roster.members[1].speed.transfer == pytest.approx(0.2)
+    assert network.core.scheduler.planner.record(1).costs[0].estimate.delay == pytest.approx(0.2)
 
 
 @pytest.mark.parametrize("policy", [SyncPolicy, LocalPolicy])
@@ -207,10 +207,9 @@ def test_a_link_that_turns_slow_costs_one_slow_step_and_is_used_again_when_it_re
     assert sum(step > 2 * alone for step in steps) == 1 and max(steps) < 0.7 and sum(steps) < 1.05 * 500 * alone
     network.down = network.up = 0.01
     assert network.train(200)[-1] == pytest.approx(usual)
-    assert network.core.roster.members[1].left_out_until is None
+    assert not network.core.scheduler.planner.resting(1, network.now)
 
 
-@pytest.mark.parametrize("rules", [{"even": True}, {"true_cost": False}])
-def test_shares_that_do_not_go_by_cost_keep_a_slow_link(rules):
-    network = Network(0.2, 0.2, **rules)
+def test_even_shares_keep_a_slow_link():
+    network = Network(0.2, 0.2, even=True)
     assert network.train(20)[-1] == pytest.approx(0.45) and not network.log

@@ -1,8 +1,8 @@
 import pytest
 
-from paramserver.core.deadlines import Deadlines
 from paramserver.core.failures import FailureTracker
 from paramserver.core.ledger import Ledger
+from paramserver.core.loops import Loops
 from paramserver.core.policies.asynchronous import AsyncPolicy
 from paramserver.core.policies.policy import Policy
 from tests.core.simulation import FAULTS, simulate
@@ -21,7 +21,7 @@ def test_every_sample_counts_once_through_any_faults():
         (Policy, "abandon", lambda self, share: None),
         (AsyncPolicy, "admits", lambda self, staleness: True),
         (Ledger, "withdraw", lambda self, shares: [self.outstanding.pop(share) for share in shares]),
-        (Deadlines, "stuck", lambda self, member, now: False),
+        (Loops, "stuck", lambda self, member, now: False),
         (FailureTracker, "reconnected", lambda self, worker: None),
     ],
 )

@@ -10,10 +10,14 @@ import psutil
 import pytest
 
 from paramserver.launch.trust import ServerKey
+from paramserver.protocol.transport.addresses import server_address
+from paramserver.protocol.transport.keys import Keys
+from paramserver.protocol.transport.status_client import StatusClient
 from tests.cases import Momentum
-from tests.harness import until
+from tests.harness import DEADLINE, until
 from tests.launch import plain_loop
 from tests.launch.plain_loop import STEPS, assert_matches_plain_pytorch, go, spread
+from tests.relay import Relay
 
 FORKING = ["python", Path(__file__).with_name("forking.py")]
 
@@ -99,7 +103,7 @@ def test_workers_in_empty_folders_last_through_a_kill_a_freeze_and_a_pulled_cabl
     assert calls == STEPS and part >= 60 and server.output.count(") joined") == 2
     assert all(map(has_ended, first))
     for worker, number in zip(workers.values(), (signal.SIGINT, signal.SIGTERM), strict=True):
-        wait_for_count(worker, "Waiting for the next one", 2)
+        worker.wait_for("(?s)(Waiting for the next one.*){2}Ready to compute")
         child = computing(worker)
         worker.signal(number)
         assert worker.wait() == 128 + number and has_ended(child)
@@ -154,12 +158,78 @@ def test_a_worker_outlasts_runs_that_crash_it_hang_it_fail_or_use_join(lab, lan)
     server.wait_for("Workers get target")
     (lab.folder / "end-nothing").touch()
     worker.wait_for("The server stopped: KeyError: 'a mistake in the script'")
-    wait_for_count(worker, "Waiting for the next one", 3)
+    before = worker.wait_for("(?s)(.*?)The run is over.*Ready to compute")[1]
+    # No process of this worker heard how the two earlier runs ended.
+    assert before.count("The connection to the server has ended") == 2
     assert worker.output.count("process ended with") == 3 and "Traceback" not in worker.output
 
     orphan = computing(worker)
     worker.signal(signal.SIGKILL)
     until(lambda: has_ended(orphan), "the child to end with its supervisor")
+
+
+IMPATIENT = f"""
+    import runpy
+    from paramserver.launch import standby
+    standby._SILENCE = 2.0
+    runpy.run_path({str(FORKING[1])!r})
+"""
+
+ENDS_WHEN_TOLD = """
+    import os, time, torch, paramserver
+    server = os.getpid()
+
+    @paramserver.parallel
+    def target(x):
+        if os.getpid() != server:
+            print(f"computing in {os.getpid()}.", flush=True)
+        return 2 * x
+
+    while not os.path.exists("end"):
+        assert target(torch.ones(4)).tolist() == [2] * 4
+        time.sleep(0.1)
+"""
+
+
+def assert_serves_again_and_only_then_says_that_the_run_is_over(lab, server, worker):
+    worker.wait_for(f"computing in {computing(worker).pid}\\.")
+    assert "is over" not in worker.output and "process ended" not in worker.output
+    (lab.folder / "end").touch()
+    server.finish()
+    worker.wait_for("The run is over")
+
+
+def test_an_unplugged_worker_says_that_the_server_is_silent_and_serves_the_same_run_again(lab, lan):
+    home, host = lan(2).hosts
+    server = lab.parallel_server(lab.script(ENDS_WHEN_TOLD), options=["--shares", "even"], host=home)
+    command = ["python", lab.script(IMPATIENT, "impatient.py"), "worker", "--server", server.address]
+    worker = lab.start(*command, "--trust", server.key, host=host)
+    worker.wait_for("computing in")
+    host.cable("out")
+    assert "The server has not answered for 2 s" in worker.wait_for(".*Waiting for .*the next.*")[0]
+    host.cable("in")
+    assert_serves_again_and_only_then_says_that_the_run_is_over(lab, server, worker)
+
+
+def test_a_broken_connection_is_not_the_end_of_the_run(lab):
+    server = lab.parallel_server(lab.script(ENDS_WHEN_TOLD), options=["--shares", "even"])
+    with contextlib.closing(Relay(server.address)) as relay:
+        worker = lab.start(*FORKING, "worker", "--server", relay.address, "--trust", server.key)
+        worker.wait_for("computing in")
+        relay.cut()
+        assert "The connection to the server has ended" in worker.wait_for(".*Waiting for .*the next.*")[0]
+        assert_serves_again_and_only_then_says_that_the_run_is_over(lab, server, worker)
+
+
+def test_a_late_answer_does_not_take_back_a_loss(lab):
+    """Or the child that was ended for the loss would count as a crash."""
+    server = lab.parallel_server(lab.script(ENDS_WHEN_TOLD))
+    with StatusClient(server_address(server.address), Keys.from_key(server.key), DEADLINE) as client:
+        server.signal(signal.SIGSTOP)
+        loss = until(lambda: client.loss(0.1), "the silence to be noticed")
+        server.signal(signal.SIGCONT)
+        assert client._dealer.poll(DEADLINE * 1000)
+        assert client.loss(DEADLINE) == loss
 
 
 def test_a_worker_that_is_stopped_within_the_targets_code_says_goodbye(lab):

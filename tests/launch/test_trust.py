@@ -121,8 +121,8 @@ OTHER_PYTHON = """
     import sys
     from paramserver.launch import cli
     from paramserver.monitor import commands
-    from paramserver.worker import call_worker
-    call_worker.PYTHON = commands.PYTHON = "3.99"
+    from paramserver.launch import one_run
+    one_run.PYTHON = commands.PYTHON = "3.99"
     sys.exit(cli.main(sys.argv[1:]))
 """
 
@@ -203,7 +203,8 @@ class Peer:
 
     def send_code(self, mark):
         code = bundle.Bundle(pickle.dumps(Touch(mark)), [])
-        self.send(messages.Load(0, "target", [], [], lease=1), buckets.pack(bundle.to_items(code)))
+        orders = messages.Orders(1, [messages.Load(0, "target", [], []), messages.Build(0)])
+        self.send(orders, buckets.pack(bundle.to_items(code)))
 
     def close(self):
         self._context.destroy(0)

@@ -141,6 +141,6 @@ def test_a_parallel_cell_is_interrupted_edited_and_run_again_with_the_same_worke
     assert "KeyboardInterrupt" in notebook.finish() and "False" not in notebook.output
     begin("sin", 3)
     assert notebook.finish().endswith("step 0 True\nstep 1 True\nstep 2 True\nby workers 12\n")
-    notebook.begin("from paramserver.parallel import hosting; hosting.current.close(None)")
+    notebook.begin("from paramserver.parallel import startup; startup.current.close(None)")
     notebook.finish()
     assert process.finish().count("Joined the run") == 1

@@ -15,6 +15,7 @@ from paramserver.monitor.status import Monitor
 from paramserver.parallel import accounting
 from paramserver.protocol.tensors.average import Totals
 from paramserver.server.compression import Compression
+from paramserver.server.trace import Trace
 from paramserver.settings import Settings
 
 
@@ -26,6 +27,7 @@ class Script:
         monkeypatch.setattr(time, "perf_counter", lambda: self.now)
         self.monitor = Monitor(SimpleNamespace(totals=Totals()), MODES["sync"], Compression("none", local=False), 1)
         self.reporter = Reporter(self.monitor, folder, 0, Settings(page=False))
+        self.trace = Trace()
         self.accounting = accounting.Accounting(self)
         self.reporter.start()
 

@@ -59,12 +59,15 @@ def seeded(run, parallel):
     return run(parallel)
 
 
-def compare(case, parallel):
+def compare(case, parallel, *, even=True):
+    """Unless shares are `even`, the planner chooses who computes, so only the results are compared."""
     with float64():
         expected = seeded(case.run, plain)
         with reports() as made:
             found = seeded(case.run, parallel)
     torch.testing.assert_close(found, expected, rtol=0, atol=case.tolerance, equal_nan=True)
+    if not even:
+        return
     causes = [cause for report in made for cause in report.whole]
     assert bool(causes) == bool(case.stays) and all(re.search(case.stays, each) for each in causes), causes
     for report in made:

@@ -4,14 +4,14 @@ import pytest
 import torch
 
 from tests.parallel.comparing import float64
-from tests.parallel.engine import LocalEngine
+from tests.parallel.in_memory import Cluster
 
 
 @pytest.fixture
 def engine():
     torch.manual_seed(0)
     with float64():
-        yield LocalEngine()
+        yield Cluster()
 
 
 @pytest.fixture

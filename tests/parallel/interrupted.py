@@ -9,8 +9,8 @@ import torch
 
 import paramserver
 
-ENGINE = tuple(f"paramserver.parallel.{name}" for name in ("network", "remote", "workforce", "replicas", "changes"))
-ENGINE += ("paramserver.core", "paramserver.server.publisher", "paramserver.server.aggregator")
+ENGINE = tuple(f"paramserver.parallel.{name}" for name in ("sharing", "remote", "workforce", "stopwatch"))
+ENGINE += ("paramserver.core", "paramserver.server", "paramserver.protocol.transport", "threading", "queue")
 
 
 class Alarm(BaseException):

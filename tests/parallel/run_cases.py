@@ -1,4 +1,4 @@
-"""A script that holds many parallel things: run_cases.py MODULE... It records what went wrong in each case."""
+"""A script that holds many parallel things: run_cases.py SHARES MODULE... It records what went wrong in each case."""
 
 import importlib
 import json
@@ -10,10 +10,10 @@ import paramserver
 from tests.parallel.comparing import compare
 
 faults = {}
-for module in sys.argv[1:]:
+for module in sys.argv[2:]:
     for name, case in importlib.import_module(f"tests.parallel.{module}").case.items():
         try:
-            compare(case, paramserver.parallel)
+            compare(case, paramserver.parallel, even=sys.argv[1] == "even")
             faults[name] = None
         except Exception:
             faults[name] = traceback.format_exc()

@@ -15,10 +15,11 @@ from torch import nn
 from torch.nn import functional as F
 
 import paramserver
+from paramserver.parallel.remote import RemoteCall
 from paramserver.protocol.tensors.bundle import Bundle
 from paramserver.shares import check
 from tests.parallel.comparing import batches, mlp, plain, seeded, toy, train
-from tests.parallel.engine import LocalEngine
+from tests.parallel.in_memory import Cluster
 from tests.parallel.targets import Around
 
 
@@ -40,7 +41,7 @@ def noisy(parallel, **options):
 @pytest.mark.parametrize("fault", ["forward", "between", "backward"])
 def test_a_lost_share_is_replayed_with_its_random_numbers_and_buffers(engine, fault, options):
     expected = seeded(lambda parallel: noisy(parallel, **options), engine.parallel)
-    faulty = LocalEngine()
+    faulty = Cluster()
     faulty.workers[1].fault = fault
     same(seeded(lambda parallel: noisy(parallel, **options), faulty.parallel), expected)
     assert engine.workers[1].backwards == faulty.workers[0].backwards == 8
@@ -105,7 +106,9 @@ def test_an_unchanged_target_is_built_once_for_each_mode(engine):
     assert engine.workers[0].builds == 2
 
 
-def test_the_workers_backward_overlaps_the_servers(engine):
+def test_the_workers_backward_overlaps_the_servers(engine, monkeypatch):
+    wait = RemoteCall.gradients
+    monkeypatch.setattr(RemoteCall, "gradients", lambda call: engine.events.append("gradients") or wait(call))
     model = engine.parallel(Around(lambda self, x: self.net(x)))
     output = model(toy()[0])
     own_share = output.grad_fn.next_functions[0][0]
@@ -120,9 +123,9 @@ def test_freeing_an_output_frees_the_activations_at_once(engine, inner):
     gc.disable()
     try:
         output = model(toy()[0])
-        assert engine.calls[-1].activations
+        assert engine.held().activations
         del output
-        assert not engine.calls[-1].activations
+        assert not engine.held().activations
     finally:
         gc.enable()
 
@@ -133,8 +136,9 @@ def test_a_model_that_the_script_drops_is_forgotten(engine):
     weight = weakref.ref(model[0].weight)
     del model
     gc.collect()
+    held = engine.held()
     assert weight() is None
-    assert len(engine.forgotten) == 1
+    assert not held.targets and not held.tensors
 
 
 def test_a_replay_refuses_weights_that_have_changed(engine):
@@ -205,14 +209,14 @@ def test_an_error_of_the_script_is_its_own_and_no_workers(engine, said):
 def test_a_missing_package_is_named_with_its_version_and_command(engine, monkeypatch):
     import tqdm
 
-    model, build = engine.parallel(Around(lambda self, x: self.net(x), bar=tqdm.tqdm)), engine.workers[1].executor
+    model = engine.parallel(Around(lambda self, x: self.net(x), bar=tqdm.tqdm))
 
-    def without_it(program):
+    def without_it(build):
         with monkeypatch.context() as patch:
             patch.setitem(sys.modules, "tqdm", None), patch.delitem(sys.modules, "tqdm.std")
-            return build(program)
+            return build()
 
-    engine.workers[1].executor = without_it
+    engine.workers[1].around_build = without_it
     model(toy()[0])
     [reason] = engine.aside.values()
     assert f"The server has tqdm {tqdm.__version__}. On the worker, run: pip install tqdm=={tqdm.__version__}" in reason

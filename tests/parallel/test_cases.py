@@ -4,7 +4,7 @@ import pytest
 
 from tests.parallel import habits, targets
 from tests.parallel.comparing import compare
-from tests.parallel.engine import LocalEngine
+from tests.parallel.in_memory import Cluster
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*weight_norm.* is deprecated")
 CASES = habits.case | targets.case
@@ -12,6 +12,6 @@ CASES = habits.case | targets.case
 
 @pytest.mark.parametrize("name", CASES)
 def test_the_result_is_plain_pytorchs(name):
-    engine = LocalEngine()
+    engine = Cluster()
     compare(CASES[name], engine.parallel)
     assert not engine.aside

@@ -21,13 +21,19 @@ def passed(lab, server):
 
 
 def test_every_habit_and_kind_of_target_in_one_run(lab):
-    argv = ["run", "--workers", 2, "--shares", "even", SCRIPT, "habits", "targets"]
+    argv = ["run", "--workers", 2, "--shares", "even", SCRIPT, "even", "habits", "targets"]
     server = lab.start("paramserver", *argv, env=ENVIRONMENT)
     output = server.finish(PATIENCE)
     assert passed(lab, server) > 80
     assert "4 of 4 calls spread, and workers computed 67% of their samples" in output
 
 
+def test_the_same_with_default_shares(lab):
+    server = lab.start("paramserver", "run", "--workers", 2, SCRIPT, "auto", "habits", "targets", env=ENVIRONMENT)
+    server.finish(PATIENCE)
+    assert passed(lab, server) > 80
+
+
 def test_trainers_across_hosts(lab, lan):
-    server, _ = lab.spread(SCRIPT, "frameworks", workers=1, lan=lan(2), env=ENVIRONMENT, timeout=PATIENCE)
+    server, _ = lab.spread(SCRIPT, "even", "frameworks", workers=1, lan=lan(2), env=ENVIRONMENT, timeout=PATIENCE)
     assert passed(lab, server) >= 10

@@ -99,7 +99,7 @@ class Peer:
             message, _ = sockets.read(self.socket.recv_multipart(copy=False))
             if isinstance(message, kind):
                 return message
-            assert not isinstance(message, m.Refusal | m.Compute), message
+            assert not isinstance(message, m.Refusal | m.Orders), message
 
     def hello(self, name="peer"):
         manifest = ModelTensors(Momentum().model).manifest
@@ -108,7 +108,7 @@ class Peer:
 
     def lease(self):
         self.hello().send(m.Ready(self.expect(m.LoopOpened).position, None, 0))
-        return self.expect(m.Compute).lease
+        return self.expect(m.Orders).lease
 
 
 @pytest.fixture
@@ -149,10 +149,10 @@ def test_without_the_whole_of_the_token_nothing_comes_back(lab, peers):
 
 def test_bad_messages_are_refused_and_training_goes_on(lab, peers):
     server = lab.server(*Momentum.argv())
-    push = m.Push(0, 1.0, 1, {}, 0.0, 0.0)
+    push = m.Answer(0, totals=m.TurnTotals(1.0, 1))
     for header, reason in [
         (wire.encode(push)[:-3], "malformed"),
-        (b"\x91" * 100 + b"\x00", "nested deeper"),
+        (b"\x91" * 2000 + b"\x00", "nested deeper"),
         (wire.encode(push), "an answer to no lease"),
         (wire.encode(m.Cancel(1)), "not a worker's to send"),
     ]:
@@ -160,7 +160,7 @@ def test_bad_messages_are_refused_and_training_goes_on(lab, peers):
         peer.send(header)
         assert reason in peer.expect(m.Refusal).reason
     greedy = peers(server)
-    greedy.send(m.Push(greedy.lease(), 1.0, 1, {}, 0.0, 0.0, payload=m.Payload([], 1 << 40, transfer=0)))
+    greedy.send(m.Gradients(greedy.lease(), payload=m.Payload([], 1 << 40, transfer=0)))
     assert "over this model's limit" in greedy.expect(m.Refusal).reason
     finish_training(lab, server)
 
@@ -189,7 +189,8 @@ GOOD = Item(0, SET, (torch.ones(16, dtype=torch.float64),))
 def test_a_bad_push_is_refused_whole(lab, peers, payload, reason):
     server = lab.server(*Momentum.argv())
     peer = peers(server)
-    peer.send(m.Push(peer.lease(), 12.0, 12, {}, 0.0, 0.0, payload=payload[0]), payload[1])
+    peer.send(m.Gradients(lease := peer.lease(), payload=payload[0]), payload[1])
+    peer.send(m.Answer(lease, buckets=1, totals=m.TurnTotals(12.0, 12)))
     assert reason in server.wait_for(r'from worker 0 \("peer"\) was refused.*\n')[0]
     peer.send(m.Goodbye())
     finish_training(lab, server)

@@ -30,9 +30,7 @@ def test_a_worker_whose_link_is_too_slow_gets_no_share_and_the_log_says_why(lab,
 RECOVERS = """
     import os, time, torch, paramserver
     from pathlib import Path
-    from paramserver.parallel import network
 
-    network.rest_seconds = lambda loss: max(1, loss)
     recovered, shared = Path("recovered").absolute(), Path("shared").absolute()
     weight = torch.rand(80_000, dtype=torch.float64, requires_grad=True)
 

@@ -19,7 +19,8 @@ SLOW_HANDLER = """
     run = paramserver.join(model, torch.optim.SGD(model.parameters(), 1))
     signal.signal(signal.SIGALRM, lambda *_: time.sleep(0.5))
     signal.setitimer(signal.ITIMER_REAL, 0.1)
-    assert run._role._host.listener.receive(0.3) is None
+    with run._role._serving.driver.borrowed():
+        assert run._role._host.listener.receive(0.3) is None
 """
 
 

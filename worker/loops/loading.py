@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
-from torch.utils.data._utils.pin_memory import pin_memory
 
 from paramserver.protocol import limits
+from paramserver.protocol.tensors import internals
 from paramserver.worker.loops import seeding
 from paramserver.worker.loops.main_guard import can_start_processes
 from paramserver.worker.loops.sources import Loop
@@ -136,7 +136,7 @@ class LoaderFeed(Feed):
 
     def _read(self, keys: Keys) -> Any:
         batch = self._reader[keys]
-        return pin_memory(batch) if self._pin else batch
+        return internals.pin_memory(batch) if self._pin else batch
 
 
 class ProcessFeed(LoaderFeed):

@@ -2,18 +2,21 @@
 
 from collections import defaultdict, deque
 
-from paramserver.core import speed
 from paramserver.core.ledger import Ledger
-from paramserver.core.policies.policy import Assignments, Policy
+from paramserver.core.planner import Demand, Planner
+from paramserver.core.policies.policy import SMALLEST_SHARE, Policy
 from paramserver.core.roster import Member, Roster
+from paramserver.core.scheduler import Assignments
 from paramserver.core.work import Kind, Rules, Task, WorkerId
+
+_GRAINS = 64
 
 
 class AsyncPolicy(Policy):
     plans_ahead = True
 
-    def __init__(self, ledger: Ledger, roster: Roster, rules: Rules) -> None:
-        super().__init__(ledger, roster, rules)
+    def __init__(self, ledger: Ledger, roster: Roster, rules: Rules, planner: Planner) -> None:
+        super().__init__(ledger, roster, rules, planner)
         self._reserved: defaultdict[WorkerId, deque[Task]] = defaultdict(deque)
         self._answered_size = 0
         self._fractions: dict[WorkerId, float] = {}
@@ -89,8 +92,8 @@ class AsyncPolicy(Policy):
             return None
         if ledger.work.kind is Kind.BATCHES:
             batch, left = ledger.next_batch()
-            size = max(speed.SMALLEST_SHARE, round(batch * self._fraction(member, batch)))
-            crumb = left - size < max(speed.SMALLEST_SHARE, size / 4)
+            size = max(SMALLEST_SHARE, round(batch * self._fraction(member, batch)))
+            crumb = left - size < max(SMALLEST_SHARE, size / 4)
             return ledger.issue([ledger.take(left if crumb else size)], [ledger.steps])
         if len(ledger.outstanding) >= ledger.steps_left:
             return None
@@ -99,7 +102,9 @@ class AsyncPolicy(Policy):
 
     def _fraction(self, member: Member, batch: int) -> float:
         if member.id not in self._fractions:
-            members = self.roster.available()
-            parts = speed.proportions(batch, [each.speed if self.rules.by_cost else speed.Speed() for each in members])
-            self._fractions = {other.id: part / batch for other, part in zip(members, parts, strict=True)}
+            workers = [each.id for each in self.roster.available()]
+            # Fine enough that every worker has a part, however small the batch.
+            demand = Demand(_GRAINS * len(workers), 1, batch / (_GRAINS * len(workers)))
+            shares = self.planner.split(demand, workers, even=self.rules.even)
+            self._fractions = {worker: grains / demand.samples for worker, grains in shares.items()}
         return self._fractions[member.id]

@@ -33,7 +33,7 @@ class HogwildPolicy(AsyncPolicy):
             left = min(left, ledger.pooled / turn_size)
         if left <= 0:
             return None
-        affordable = LEASE_SECONDS / (member.speed.per_sample * turn_size) if member.speed.measurements else 1
+        affordable = LEASE_SECONDS / (member.history.per_sample * turn_size) if member.history else 1
         # Leases shrink towards the end, so that all workers finish together.
         count = max(1, int(min(affordable, MOST_TURNS, left / (2 * len(self.roster)))))
         first = ledger.steps + dealt

@@ -2,9 +2,11 @@
 
 from itertools import islice
 
-from paramserver.core import speed
+from paramserver.core.cost import Estimate
+from paramserver.core.policies.policy import SMALLEST_SHARE
 from paramserver.core.policies.sync import Round, SyncPolicy
 from paramserver.core.roster import Member
+from paramserver.core.splitting import whole_parts
 from paramserver.core.work import Kind
 
 
@@ -17,17 +19,20 @@ class LocalPolicy(SyncPolicy):
 
     def cut_round(self, members: list[Member], first: int) -> Round:
         ledger = self.ledger
-        counts = steps_for(members, int(min(self.rules.local_steps, ledger.steps_left)), self._turn_size(len(members)))
-        if not self.rules.by_cost:
+        estimates = list(map(self.estimate, members))
+        counts = steps_for(
+            estimates, int(min(self.rules.local_steps, ledger.steps_left)), self._turn_size(len(members))
+        )
+        if self.rules.even:
             counts = [max(counts)] * len(counts)
-        counts = [1 if member.on_trial else count for member, count in zip(members, counts, strict=True)]
+        counts = [1 if member.id in self.trials else count for member, count in zip(members, counts, strict=True)]
         if not ledger.work.portable:
             turns = [range(first + step, first + step + 1) for count in counts for step in range(count)]
         else:
             turns = self._take_turns(sum(counts), len(members))
             if len(turns) != sum(counts):
                 members, counts = members[: len(turns)], counts[: len(turns)]
-                counts = speed.whole_parts(len(turns), counts, 1)
+                counts = whole_parts(len(turns), counts, 1)
         if ledger.work.kind is Kind.BATCHES:
             steps = ledger.batch_at(ledger.applied + sum(map(len, turns))) - first
         else:
@@ -51,20 +56,16 @@ class LocalPolicy(SyncPolicy):
             size = 1
             if ledger.work.kind is Kind.BATCHES:
                 batch, left = ledger.next_batch()
-                usual = max(speed.SMALLEST_SHARE, batch / workers)
-                size = left // max(1, min(round(left / usual), left // speed.SMALLEST_SHARE))
+                usual = max(SMALLEST_SHARE, batch / workers)
+                size = left // max(1, min(round(left / usual), left // SMALLEST_SHARE))
             turns.append(ledger.take(size))
         return turns
 
 
-def steps_for(members: list[Member], most: int, turn_size: float) -> list[int]:
+def steps_for(estimates: list[Estimate | None], most: int, turn_size: float) -> list[int]:
     """How many steps each worker fits into the time that the fastest needs for `most`."""
-    deadline = min(
-        (member.speed.seconds(most * turn_size) for member in members if member.speed.measurements), default=0
-    )
+    deadline = min((each.seconds(most * turn_size) for each in estimates if each), default=0)
     return [
-        max(1, min(most, round((deadline - member.speed.transfer) / (member.speed.per_sample * turn_size))))
-        if member.speed.measurements
-        else most
-        for member in members
+        max(1, min(most, round((deadline - each.seconds(0)) / (each.pace * turn_size)))) if each else most
+        for each in estimates
     ]

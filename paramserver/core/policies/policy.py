@@ -1,16 +1,17 @@
 """What every policy has in common: finding another worker for a task that has lost its own."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
 
-from paramserver.core.events import Instruction
+from paramserver.core.cost import Estimate
 from paramserver.core.failures import enough_workers_at_risk, tried_enough
 from paramserver.core.ledger import Ledger
+from paramserver.core.planner import Planner
 from paramserver.core.roster import Member, Roster
+from paramserver.core.scheduler import Assignments
 from paramserver.core.work import Rules, Task, TaskState
 
-Assignments = Iterator[tuple[Member, Task]]
-"""The coordinator leases each task before it asks for the next."""
+SMALLEST_SHARE = 2
+"""BatchNorm cannot train on one sample."""
 
 
 class Policy(ABC):
@@ -19,14 +20,19 @@ class Policy(ABC):
     rounds = False
     """Whether all workers start together. If not, each waits for the link, and then gets the newest weights."""
 
-    def __init__(self, ledger: Ledger, roster: Roster, rules: Rules) -> None:
+    def __init__(self, ledger: Ledger, roster: Roster, rules: Rules, planner: Planner) -> None:
         self.ledger = ledger
         self.roster = roster
         self.rules = rules
+        self.planner = planner
         self.answered: list[Task] = []
         """Accepted for the next update."""
         self.unassigned: dict[Task, None] = {}
-        self.notices: list[Instruction] = []
+
+    def estimate(self, member: Member) -> Estimate | None:
+        """Of its time by samples, once it has been timed."""
+        cost = self.planner.record(member.id).costs[0]
+        return cost.estimate if cost else None
 
     @abstractmethod
     def assign(self, version: int, now: float) -> Assignments: ...
@@ -85,6 +91,7 @@ class Policy(ABC):
                 del self.unassigned[task]
             elif not enough_workers_at_risk(task, self.roster) and (member := self._best_worker(task, now)):
                 del self.unassigned[task]
+                task.allowance = None
                 yield member, task
 
     def _best_worker(self, task: Task, now: float) -> Member | None:
@@ -92,9 +99,12 @@ class Policy(ABC):
         failed_on = {failure.worker for failure in task.failures}
 
         def drawbacks(member: Member) -> tuple[bool, bool]:
-            return member.id in failed_on, member.left_out_until is not None
+            return member.id in failed_on, self.planner.resting(member.id, now)
 
-        best = min(self.roster.idle.values(), key=lambda member: (drawbacks(member), member.speed.seconds(task.size)))
+        def seconds(member: Member) -> float:
+            return estimate.seconds(task.size) if (estimate := self.estimate(member)) else 0.0
+
+        best = min(self.roster.idle.values(), key=lambda member: (drawbacks(member), seconds(member)))
         if tried_enough(task, best.id):
             return None
         if any(drawbacks(best)) and any(

@@ -1,27 +1,35 @@
 """`sync`: each update waits for a whole round, in which every worker has one task."""
 
 from collections import deque
+from collections.abc import Collection
 
-from paramserver.core import resting, speed
+from paramserver.core import splitting
 from paramserver.core.ledger import Ledger
-from paramserver.core.policies.policy import Assignments, Policy
+from paramserver.core.planner import TRIAL_TIME, Demand, Planner, Route
+from paramserver.core.policies.policy import SMALLEST_SHARE, Policy
 from paramserver.core.roster import Member, Roster
+from paramserver.core.scheduler import Assignments
 from paramserver.core.work import Kind, Rules, Task, WorkerId
 
 Round = dict[WorkerId, Task]
+
+_JITTER = 0.01
 
 
 class SyncPolicy(Policy):
     rounds = plans_ahead = True
 
-    def __init__(self, ledger: Ledger, roster: Roster, rules: Rules) -> None:
-        super().__init__(ledger, roster, rules)
+    def __init__(self, ledger: Ledger, roster: Roster, rules: Rules, planner: Planner) -> None:
+        super().__init__(ledger, roster, rules, planner)
         self._unanswered: set[Task] = set()
         self._reserved: Round = {}
         """This round's tasks that wait for their worker to be idle."""
         self._startable: deque[Member] = deque()
         self._planned: deque[Round] = deque()
-        self._planned_for: set[WorkerId] = set()
+        self._planned_for: tuple[set[WorkerId], ...] = ()
+        self._shares: splitting.Shares = {}
+        self._allowance: float | None = None
+        self.trials: Collection[WorkerId] = ()
 
     def assign(self, version: int, now: float) -> Assignments:
         if not self._unanswered and not self.answered and self.roster.idle:
@@ -60,7 +68,7 @@ class SyncPolicy(Policy):
 
     def _open_round(self, now: float) -> None:
         members = self._choose_members(now)
-        if (ids := {member.id for member in members}) != self._planned_for:
+        if (ids := ({member.id for member in members}, set(self.trials))) != self._planned_for:
             self.ledger.withdraw(task for tasks in self._planned for task in tasks.values())
             self._planned.clear()
             self._planned_for = ids
@@ -74,20 +82,26 @@ class SyncPolicy(Policy):
         if self._planned:
             self._reserved = self._planned.popleft()
             self._unanswered = set(self._reserved.values())
-            for member in members:
-                if member.on_trial and member.id in self._reserved:
-                    self._reserved[member.id].allowance = resting.trial_allowance(members, self.round_size())
+            for worker in self._reserved.keys() & self.trials:
+                self._reserved[worker].allowance = self._allowance
             # Quick links first, so that a slow one holds up nobody's weights.
-            self._startable = deque(sorted(members, key=lambda member: (member.on_trial, member.speed.transfer)))
+            self._startable = deque(sorted(members, key=lambda member: (member.id in self.trials, self._delay(member))))
+
+    def _delay(self, member: Member) -> float:
+        return estimate.delay if (estimate := self.estimate(member)) else 0.0
 
     def _choose_members(self, now: float) -> list[Member]:
-        present = [member for member in self.roster.available() if not member.late(now)]
+        present = {member.id: member for member in self.roster.available() if not member.late(now)}
         # In other loops each worker adds an item to the update, so leaving one out would change the result.
-        if self.ledger.work.kind is not Kind.BATCHES or not self.rules.by_cost:
-            return present
-        chosen, notices = resting.choose(present, self.round_size(), now)
-        self.notices += notices
-        return chosen
+        if self.ledger.work.kind is not Kind.BATCHES or not present:
+            return list(present.values())
+        if self.rules.even:
+            self._shares = dict.fromkeys(sorted(present), 1)
+        else:
+            plan = self.planner.plan(Demand(self.round_size(), SMALLEST_SHARE), dict.fromkeys(present, Route()), now)
+            self._shares, self.trials = plan.shares, plan.trials
+            self._allowance = plan.expected and TRIAL_TIME * plan.expected + _JITTER
+        return [present[worker] for worker in self._shares]
 
     def round_size(self) -> int:
         """In samples."""
@@ -100,16 +114,12 @@ class SyncPolicy(Policy):
         if ledger.work.kind is Kind.ITEMS:
             return {member.id: ledger.issue([ledger.take(1)], [step]) for member in members if ledger.pool}
         _, total = ledger.next_batch()
-        needed = max(1, total // speed.SMALLEST_SHARE)
-        if not self.rules.by_cost:
-            members = sorted(members, key=lambda member: member.id)[:needed]
-        elif needed < len(members):
-            members = sorted(members, key=lambda member: member.speed.seconds(speed.SMALLEST_SHARE))[:needed]
-        proven = [member for member in members if not member.on_trial] or members
-        speeds = [member.speed if self.rules.by_cost else speed.Speed() for member in proven]
-        shares = dict(zip(proven, speed.proportions(total, speeds), strict=True))
-        parts = [shares.get(member, 0.0) for member in members]
-        sizes = speed.whole_parts(total, parts, min(total, speed.SMALLEST_SHARE))
+        # An epoch's last batch may have too few samples for all.
+        members = sorted(members, key=lambda member: -self._shares[member.id])[: max(1, total // SMALLEST_SHARE)]
+        members.sort(key=lambda member: member.id)
+        sizes = splitting.whole_parts(
+            total, [self._shares[member.id] for member in members], min(total, SMALLEST_SHARE)
+        )
         return {
             member.id: ledger.issue([ledger.take(size)], [step]) for member, size in zip(members, sizes, strict=True)
         }

@@ -95,22 +95,27 @@ class ServerRole(Role):
         open_loop = self._tracker.begin(position, loop)
         if open_loop is None:
             return
-        with self._interrupts:
-            self._serving.open(open_loop, loop)
-        while not self._serving.finished:
+        serving = self._serving
+        with serving.driver.borrowed():
             with self._interrupts:
-                self._serving.advance()
-            if self._serving.halted:
-                raise self._serving.halted
-            self._reporter.tick(self._serving.conditions)
-            self._tracker.between_updates()
-            self._mind_the_wait()
+                serving.open(open_loop, loop)
+            while not (serving.finished or serving.halted):
+                self._host.share_cores(with_workers=True)
+                with self._interrupts:
+                    serving.driver.advance()
+                    serving.publisher.settle()
+                if not serving.halted:
+                    self._reporter.tick(serving.conditions)
+                    self._tracker.between_updates()
+                    self._mind_the_wait()
+            if serving.halted:
+                raise serving.halted
         self._reporter.pause()
         self._tracker.end(stands_alone=stands_alone)
         yield from ()
 
     def _mind_the_wait(self) -> None:
-        core, children = self._serving.core, self._host.children
+        core, children = self._serving.loops, self._host.children
         if self._serving.finished or (core.roster.members and not core.gathering):
             self._waiting_since, self._monitor.state = None, "training"
             return
@@ -148,6 +153,7 @@ class ServerRole(Role):
 
     def close(self, error: BaseException | None) -> None:
         _earlier_tokens[self._bind._replace(port=self.address.port)] = self.token
+        self._serving.driver.close()
         last_steps = ExitStack()
         last_steps.callback(self._rule.close)
         last_steps.callback(self._tracker.close, finished=error is None, whole=self._interrupts.whole)

@@ -21,7 +21,7 @@ class Spread(Alone):
         super().__init__(store, settings, interrupts, owns_directory=False)
         self._path = server.directory()
         server.record(store.version)
-        self._accounting = server.engine.accounting
+        self._accounting = server.workforce.accounting
         self._accounting.in_join, self._accounting.monitor.figures = True, store
 
     def epochs(self, loop: int, total: int | None) -> Generator[int, None, None]:

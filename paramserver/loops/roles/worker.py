@@ -14,7 +14,8 @@ from paramserver.launch.discovery import Finder
 from paramserver.loops.experiment import repeat
 from paramserver.loops.roles.role import Role
 from paramserver.monitor.progress import ProgressBar
-from paramserver.protocol.errors import Error, UsageError, describe
+from paramserver.protocol import limits
+from paramserver.protocol.errors import Error, UsageError, failure_of_worker
 from paramserver.protocol.messages import Goodbye, LoopOpened, Position
 from paramserver.protocol.tensors.model import ModelTensors
 from paramserver.protocol.tensors.optimizers import Optimizers
@@ -23,13 +24,15 @@ from paramserver.protocol.transport.addresses import Address
 from paramserver.protocol.transport.keys import Keys
 from paramserver.server.training_state import TrainingState
 from paramserver.settings import Settings
+from paramserver.worker.actions import RunOver
+from paramserver.worker.link import ServerLink
 from paramserver.worker.loops.experiment.script_files import ScriptFiles, current_line
 from paramserver.worker.loops.loading import Feeds, Turn
-from paramserver.worker.loops.place import RunOver
 from paramserver.worker.loops.session import Session
 from paramserver.worker.loops.sources import Loop
 from paramserver.worker.loops.turn_report import TurnReport
 from paramserver.worker.loops.watch.turn import OR_PARALLEL, STOPPING, JoinArguments
+from paramserver.worker.threads import ThreadBudget
 
 log = logging.getLogger("paramserver")
 
@@ -43,17 +46,17 @@ def connect(
             "A worker needs the run's token. Paste the command that the server printed, with its --token, or set "
             "PARAMSERVER_TOKEN."
         )
-    session = Session(
-        model,
-        optimizers,
-        locate=_locator(server, token),
-        token=token,
+    script = ScriptFiles(context.current.argv).script if joined and context.current else None
+    link = ServerLink(
+        _locator(server, token),
+        Keys.from_token(token),
         name=settings.name,
         wait=settings.wait,
-        threads=settings.threads,
-        joined=joined,
-        script=ScriptFiles(context.current.argv).script if joined and context.current else None,
+        largest=limits.bucket_bytes(model.nbytes),
+        manifest=model.manifest,
+        has_optimizer=optimizers is not None,
     )
+    session = Session(link, ThreadBudget(settings.threads), model, optimizers, joined, script)
     torch.manual_seed(session.seed)
     np.random.seed(session.seed)
     random.seed(session.seed)
@@ -71,7 +74,7 @@ def goodbye_for(error: BaseException | None) -> Goodbye:
     """What to tell the server. Being stopped from outside says nothing against the share."""
     if isinstance(error, UsageError):
         return Goodbye(printable(str(error)), misuse=True)
-    return Goodbye(printable(describe(error)) if isinstance(error, Exception) else None)
+    return Goodbye(printable(failure_of_worker(error)) if isinstance(error, Exception) else None)
 
 
 class WorkerRole(Role):
@@ -98,14 +101,14 @@ class WorkerRole(Role):
             raise SystemExit(0) from None
 
     def _next_open(self, loop: int) -> LoopOpened:
-        while not self._session.state.opened:
+        while not self._session.opened:
             self._session.listen()
-        if self._session.state.opened.position[0] < loop:
+        if self._session.opened.position[0] < loop:
             raise Error(
                 "The server is in an earlier loop of the script than this worker, which cannot go back. "
                 "Start this worker again."
             )
-        return self._session.state.opened
+        return self._session.opened
 
     def epochs(self, loop: int, total: int | None) -> Generator[int, None, None]:
         previous = None
@@ -141,8 +144,8 @@ class WorkerRole(Role):
             cleanup.callback(self._progress.hide)
             feed = None
             # Past a loop that stands alone there may be nothing but the script's end, which is for the server only.
-            while (state := session.state).opened or stands_alone or state.closed is None or state.closed < position:
-                if not session.state.opened:
+            while session.opened or stands_alone or session.closed is None or session.closed < position:
+                if not session.opened:
                     session.listen()
                     continue
                 if self._next_open(position[0]).position != position:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from paramserver.protocol import limits
 from paramserver.protocol.errors import UsageError
 from paramserver.protocol.messages import Constants, Summaries
+from paramserver.protocol.tensors import internals
 from paramserver.protocol.tensors.model import ModelTensors, plain_names
 from paramserver.shares.watch import is_dense
 from paramserver.worker.loops.experiment import summaries
@@ -17,7 +18,7 @@ _TORCHS_OWN = frozenset(vars(nn.Module()))
 
 def _tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     for prefix, module in model.named_modules():
-        members = {name: module._buffers.get(name) for name in getattr(module, "_non_persistent_buffers_set", ())}
+        members = {name: getattr(module, internals.BUFFERS).get(name) for name in internals.unsaved_buffers(module)}
         members |= {name: vars(module)[name] for name in vars(module).keys() - _TORCHS_OWN}
         for name, member in sorted(members.items()):
             if not isinstance(member, Tensor | list | tuple | dict):

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from paramserver.protocol.errors import UsageError
-from paramserver.protocol.tensors import numerics
+from paramserver.protocol.tensors import internals, numerics
 from paramserver.protocol.tensors.model import ModelTensors
 from paramserver.worker.loops.watch.weight_edits import thorough
 
@@ -27,7 +27,7 @@ def living(*bases: type) -> list[Any]:
 
 def refuse_scaled(objects: Iterable[Any]) -> None:
     if any(
-        isinstance(each, torch.amp.GradScaler) and each.is_enabled() and each._scale is not None for each in objects
+        isinstance(each, torch.amp.GradScaler) and each.is_enabled() and internals.has_scaled(each) for each in objects
     ):
         raise UsageError(
             "A GradScaler has scaled the loss, and the server would step with the scaled gradients. Drop the scaler, "
@@ -62,7 +62,9 @@ class GradientWatch:
     @staticmethod
     def _mark(gradient: Tensor) -> tuple[int, bytes]:
         # Clipping writes even when it changes nothing, so the version shows it before the values do.
-        return gradient._version, numerics.digest(gradient._values() if gradient.is_sparse else gradient)
+        return internals.version(gradient), numerics.digest(
+            internals.sparse_values(gradient) if gradient.is_sparse else gradient
+        )
 
     def unhook(self) -> dict[int, tuple[int, bytes]]:
         while self._hooks:
@@ -73,7 +75,7 @@ class GradientWatch:
     def end_turn(self) -> str | None:
         for index, mark in self.unhook().items():
             parameter = self._model[index]
-            hooked = parameter._backward_hooks or parameter._post_accumulate_grad_hooks
+            hooked = internals.has_gradient_hooks(parameter)
             if hooked or (parameter.grad is not None and self._mark(parameter.grad) != mark):
                 self._warned = True
                 return (

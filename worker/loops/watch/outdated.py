@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from paramserver.protocol.tensors import internals
 from paramserver.protocol.tensors.model import ModelTensors
 from paramserver.worker.loops.experiment.script_files import current_line
 from paramserver.worker.loops.watch.mode import BackgroundMode
@@ -21,7 +22,7 @@ def _storages(values: Any) -> Iterator[torch.UntypedStorage]:
     for value in values:
         if isinstance(value, list | tuple):
             yield from _storages(value) if value and isinstance(value[0], Tensor) else ()
-        elif isinstance(value, Tensor) and torch._C._has_storage(value):
+        elif isinstance(value, Tensor) and internals.has_storage(value):
             yield value.untyped_storage()
 
 
@@ -37,7 +38,9 @@ class Outdated(BackgroundMode):
 
     def between_loops(self) -> None:
         self.stop()
-        self._weights = {each._cdata for each in _storages(self._model[at] for at in range(len(self._model)))}
+        self._weights = {
+            internals.identity(each) for each in _storages(self._model[at] for at in range(len(self._model)))
+        }
         self._in_turn = False
         self.start()
 
@@ -54,7 +57,7 @@ class Outdated(BackgroundMode):
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
         if not torch.compiler.is_dynamo_compiling() and self.active and reads_values(func):
-            with torch._C.DisableTorchFunction():
+            with internals.no_function_modes():
                 self._see(func, args, kwargs, result)
         return result
 
@@ -63,8 +66,8 @@ class Outdated(BackgroundMode):
         what = next((self._marked[each] for each in read if each in self._marked), None)
         if self._in_turn:
             self.used = self.used or what
-        elif what or any(each._cdata in self._weights for each in read):
+        elif what or any(internals.identity(each) in self._weights for each in read):
             what = what or f"a tensor that {current_line()} computed from the weights between loops"
             for storage in _storages([args[0] if writes(func) and args else result]):
-                if storage._cdata not in self._weights:
+                if internals.identity(storage) not in self._weights:
                     self._marked[storage] = what

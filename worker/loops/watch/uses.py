@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from paramserver.protocol.tensors import internals
 from paramserver.protocol.tensors.model import ModelTensors
 from paramserver.worker.loops.experiment.script_files import current_line
 from paramserver.worker.loops.watch.mode import BackgroundMode
@@ -115,4 +116,4 @@ class Uses(BackgroundMode):
 
 
 def _memory(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else id(tensor)
+    return internals.storage_of(tensor) if internals.has_storage(tensor) else id(tensor)

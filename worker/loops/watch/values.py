@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset, Sampler
 
+from paramserver.protocol.tensors import internals
 from paramserver.shares.reachable import PLAIN
 from paramserver.worker.loops.experiment import summaries
 
@@ -42,7 +43,7 @@ class Values:
         """Returns its members."""
         if isinstance(value, Tensor):
             if not (value.is_inference() or isinstance(value, nn.Parameter)):
-                self._measured.append((name, operator.attrgetter("_version"), value))
+                self._measured.append((name, internals.version, value))
             return []
         if isinstance(value, np.ndarray):
             if not isinstance(value, np.memmap):

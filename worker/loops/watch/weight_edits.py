@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from paramserver.protocol.tensors import numerics
+from paramserver.protocol.tensors import internals, numerics
 from paramserver.protocol.tensors.model import ModelTensors
 
 _ELEMENTS = 32
@@ -100,7 +100,7 @@ class WeightWatch:
             self._digest(index)
 
     def _stamp(self) -> list[tuple[int, int]]:
-        return [(tensor._version, tensor.data_ptr()) for tensor in self._excerpt.tensors]
+        return [(internals.version(tensor), tensor.data_ptr()) for tensor in self._excerpt.tensors]
 
     def _digest(self, index: int) -> None:
         if index not in self._digests:

@@ -1,11 +1,14 @@
 """Compares a worker's answer for a few samples with the server's, before the worker is given any real share."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
-from paramserver.parallel.engine import Engine, Unanswered, WorkerId
+from paramserver.parallel.remote import RemoteCall, Unanswered
+from paramserver.parallel.workforce import Workforce
 from paramserver.protocol.errors import ProtocolError
 from paramserver.protocol.tensors.bundle import Bundle
-from paramserver.shares import answers, check, compute, pickling, replies
+from paramserver.server.peer import Peer
+from paramserver.shares import check, pickling, replies
 from paramserver.shares.compute import Computed, Conditions, Piece
 from paramserver.shares.doubt import refuse_past_limits
 from paramserver.shares.held import Held
@@ -16,35 +19,60 @@ _ANOTHER_PROCESSOR = 5
 """Its kernels round differently, which two runs on one machine do not."""
 
 
-def run(
-    engine: Engine, program: Program, workers: Sequence[WorkerId], held: Held, piece: Piece, conditions: Conditions
-) -> dict[WorkerId, str | None]:
-    """For each worker that answered, why it must be set aside, or None if it passed."""
-    conditions = conditions._replace(constant=True)
-    request = pickling.request([piece], conditions, held.references, held.device, once=False)
-    call = engine.start(program, dict.fromkeys(workers, request), backward=False, trial=True)
-    try:
+@dataclass(eq=False)
+class _Asked:
+    peer: Peer
+    call: RemoteCall
+    program: Program
+    expected: Computed
+    held: Held
+    piece: Piece
+
+
+class FirstAnswers:
+    """For one kind of call. Only even shares wait for an answer. Otherwise it is looked at by a later call."""
+
+    def __init__(self, workforce: Workforce) -> None:
+        self._workforce = workforce
+        self._passed: set[Peer] = set()
+        self._asked: list[_Asked] = []
+        self._code = b""
+
+    def ask_again_if_changed(self, program: Program) -> None:
+        if self._code != program.code:
+            self._passed, self._code = set(), program.code
+
+    def untried(self, peers: Sequence[Peer]) -> list[Peer]:
+        return [
+            peer for peer in peers if peer not in self._passed and all(peer is not each.peer for each in self._asked)
+        ]
+
+    def ask(self, peers: Sequence[Peer], program: Program, held: Held, piece: Piece, conditions: Conditions) -> None:
+        conditions = conditions._replace(constant=True)
+        request = pickling.request([piece], conditions, held.references, held.device, once=False)
+        calls = [self._workforce.start(program, {peer.id: request}, None, backward=False) for peer in peers]
         expected = _on_the_server(held, piece, conditions)
-        answered = call.outputs()
-    finally:
-        call.free()
-    return {
-        worker: reply.error if isinstance(reply, Unanswered) else _fault(reply, expected, held, piece)
-        for worker, reply in answered.items()
-        if not isinstance(reply, Unanswered) or reply.error
-    }
+        self._asked += [_Asked(*each, program, expected, held, piece) for each in zip(peers, calls, strict=True)]
+
+    def passed(self, peers: Sequence[Peer]) -> list[Peer]:
+        """Those of `peers`, after comparing the answers that have come. A worker that fails is set aside."""
+        for asked in [each for each in self._asked if self._workforce.even or each.call.answered]:
+            reply = asked.call.outputs()[asked.peer.id]
+            self._asked.remove(asked)
+            if isinstance(reply, Unanswered):
+                fault = reply.error
+            elif not (fault := _fault(reply, asked.expected, asked.held, asked.piece)):
+                self._passed = {peer for peer in self._passed if not peer.gone} | {asked.peer}
+            if fault:
+                self._workforce.set_aside(asked.peer.id, asked.program, fault)
+        return [peer for peer in peers if peer in self._passed]
 
 
 def _on_the_server(held: Held, piece: Piece, conditions: Conditions) -> Computed:
-    machine = held.machine
     # A copy, so that `requires_grad_` in the target does not reach an argument that goes whole.
-    with held.isolated(piece.arguments, piece.inputs) as leaves, machine.fixed(conditions):
-        computed = machine.forward(piece._replace(inputs=leaves[len(held.tensors) :]), conditions)
-        if conditions.modes.gradients and (seeds := compute.probes(computed.tensors)):
-            machine.backward(computed, seeds, conditions)
+    with held.isolated(piece.arguments, piece.inputs) as leaves:
+        computed = held.machine.trial(piece._replace(inputs=leaves[len(held.tensors) :]), conditions, leaves)
     refuse_past_limits("its output", computed.tensors)
-    gradients = {index: leaf.grad for index, leaf in enumerate(leaves) if leaf.requires_grad}
-    computed.answer.sketches = {index: answers.sketch(each) for index, each in gradients.items() if each is not None}
     return computed
 
 

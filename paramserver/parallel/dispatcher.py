@@ -1,0 +1,273 @@
+"""The front of `parallel`, on the driver's thread: it loads targets, plans calls, and notes what workers answer."""
+
+import logging
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from weakref import WeakSet
+
+from paramserver.core import events as ev
+from paramserver.core.calls import Calls, CallTask
+from paramserver.core.engine import Engine
+from paramserver.core.holdings import HeldTarget, Standing
+from paramserver.core.planner import Demand, Plan, Planner, Route
+from paramserver.core.work import Rules, WorkerId
+from paramserver.launch.hosting import Host
+from paramserver.monitor import unused
+from paramserver.monitor.formatting import duration
+from paramserver.parallel.replicas import Replicas
+from paramserver.protocol import messages
+from paramserver.protocol.codecs import coding
+from paramserver.protocol.errors import OUT_OF_MEMORY, ProtocolError
+from paramserver.protocol.tensors import bundle
+from paramserver.protocol.tensors.bundle import Bundle
+from paramserver.protocol.text import printable
+from paramserver.server.aggregator import NotFinitePush
+from paramserver.server.chains import ChainEnded
+from paramserver.server.driver import Brief, Driver, Front, Pending
+from paramserver.server.listener import FromPeer
+from paramserver.server.peer import Peer
+from paramserver.server.publisher import WeightBucket
+from paramserver.shares.program import Program
+
+log = logging.getLogger("paramserver")
+
+NOT_FINITE_IN_A_ROW = 40
+"""More than a GradScaler needs to find its scale."""
+
+
+@dataclass(eq=False, kw_only=True)
+class Assignment(CallTask):
+    """A task with what its lease is to carry, and what came back."""
+
+    program: Program
+    brief: Callable[["Assignment", Peer], Brief] | None
+    then: Callable[[Peer], None] | None = None
+    """For one that is no share: what follows its answer."""
+    beside: Sequence[Peer] = ()
+    """The workers that move as many bytes at the same time."""
+    peer: Peer | None = None
+    lease: int = -1
+    granted_at: float = 0.0
+    reply: Bundle | None = None
+    busy: float = 0.0
+    error: str | None = None
+    """What the worker raised. To be lost or late says nothing against it."""
+
+
+class Dispatcher(Front):
+    def __init__(self, host: Host, *, even: bool) -> None:
+        self.host, self.calls = host, Calls(Rules(even=even, timeout=host.timeout))
+        self.replicas = Replicas(host.listener, host.peers)
+        self.holdings = self.replicas.holdings
+        self.driver = Driver(Engine(self.calls), self, host.listener, self.holdings, host.trace, host.neighbours)
+        self._planners: WeakSet[Planner] = WeakSet()
+        self._not_finite: dict[Peer, int] = {}
+        self._told: set[Peer] = set()
+
+    def held(self, worker: WorkerId, target: int) -> HeldTarget | None:
+        """Any thread may ask."""
+        return holding.targets.get(target) if (holding := self.holdings.of.get(worker)) else None
+
+    def offer(self, tasks: Sequence[Assignment]) -> None:
+        self.driver.tell(ev.Offered(tasks))
+
+    # Loading
+
+    def load(self, program: Program) -> None:
+        """Onto the workers that lack it, beside the script: imports and a first copy may take many steps' time."""
+        # Two first copies of one tensor would write over each other.
+        new = [
+            peer
+            for peer in self.host.peers.values()
+            if program.target not in (targets := self.holdings.of[peer.id].targets)
+            and all(each.standing is not Standing.LOADING for each in targets.values())
+        ]
+        if new:
+            scheme = self.host.compression.scheme
+            self.replicas.publish(program, scheme.down if scheme else None)
+        for peer in new:
+            views = {key: tensor.detach() for key, tensor in program.tensors.items()}
+            self.send_code(peer, program, partial(self._go_on_loading, program, self.replicas.first_copy(peer, views)))
+
+    def send_code(self, peer: Peer, program: Program, then: Callable[[Peer], None] | None = None) -> None:
+        self._errand(peer, program, self.replicas.code(peer, program), then)
+
+    def _errand(self, peer: Peer, program: Program, brief: Brief, then: Callable[[Peer], None] | None = None) -> None:
+        self.offer([Assignment((), worker=peer.id, program=program, brief=lambda *_: brief, then=then or _nothing)])
+
+    def _go_on_loading(self, program: Program, rest: Iterator[WeightBucket], peer: Peer) -> None:
+        if not (held := self.held(peer.id, program.target)) or held.standing is not Standing.LOADING:
+            return
+        if weights := next(rest, None):
+            self._errand(peer, program, Brief([], weights=[weights]), partial(self._go_on_loading, program, rest))
+        else:
+            self._errand(peer, program, Brief([messages.Build(program.target)]), partial(_loaded, held))
+
+    def set_aside(self, worker: WorkerId, program: Program, reason: str) -> None:
+        """Give it no more of this target, and tell the user and the worker why."""
+        if (held := self.held(worker, program.target)) and held.standing is not Standing.SET_ASIDE:
+            peer, held.standing, reason = self.host.peers[worker], Standing.SET_ASIDE, printable(reason)
+            log.warning("%s is set aside for %s: %s", peer, program.name, reason)
+            self.host.monitor.workers[worker].unused = reason
+            self.replicas.unload(peer, program.target, reason)
+
+    # Planning
+
+    def plan(
+        self, planner: Planner, program: Program, demand: Demand, peers: Collection[Peer], *, trains: bool
+    ) -> Plan:
+        now, compression = time.perf_counter(), self.host.compression
+        self._planners.add(planner)
+        # In an order that does not depend on who joined first.
+        peers = sorted((peer for peer in peers if self.usable(peer, program, now)), key=lambda p: (p.name, p.id))
+        if trains:
+            self._choose_codec(planner, program, demand)
+        if self.calls.rules.even:
+            return planner.even(demand, [peer.id for peer in peers])
+        down, up = self.usual_bytes(program, trains=trains)
+        routes = {peer.id: Route() for peer in peers}
+        for peer in (peer for peer in peers if peer.remote and peer.rate):
+            chained = not compression.scheme and self.driver.routes.would_chain(peer, max(down, up))
+            gradients, weights = (up, down) if compression.scheme else peer.link_bytes(up, down)
+            routes[peer.id] = Route(peer.rate, weights, gradients, chained)
+        plan = planner.plan(demand._replace(capacity=self.host.listener.schedule.capacity), routes, now)
+        for worker in plan.probes:
+            self._measure_link(self.host.peers[worker], program)
+        self._explain(planner, plan)
+        return plan
+
+    def usable(self, peer: Peer, program: Program, now: float) -> bool:
+        held = None if peer.gone else self.held(peer.id, program.target)
+        return held is not None and held.standing is Standing.LOADED and self.calls.usable(peer.id, now)
+
+    def usual_bytes(self, program: Program, *, trains: bool) -> tuple[float, float]:
+        """Of the weights that follow an update, and of a push."""
+        scheme, trained = self.host.compression.scheme if trains else None, program.differentiable
+        changing, pushing = self.replicas.changing(program), self.replicas.pushing(program)
+        if not scheme:
+            return sum(program.tensors[key].nbytes for key in changing), pushing.size * trains
+        likes = [(tuple(trained[key].shape), trained[key].dtype) for key in trained]
+        up, down = (sum(coding.wire_bytes(spec, *like) for like in likes) for spec in scheme)
+        return down + sum(program.tensors[key].nbytes for key in changing if key not in trained), up
+
+    def _measure_link(self, peer: Peer, program: Program) -> None:
+        """By bringing its weights up to date, which is no waste if it then gets a share."""
+        scheme = self.host.compression.scheme
+        keys = self.replicas.publish(program, scheme.down if scheme else None)
+        if not self.replicas.has_code(peer, program):
+            self.send_code(peer, program)
+        self._errand(peer, program, Brief([], weights=self.replicas.weights_for(peer, keys)))
+
+    def _choose_codec(self, planner: Planner, program: Program, demand: Demand) -> None:
+        host, codec = self.host, self.host.compression.name
+        if not host.monitor.shapes or host.compression.automatic:
+            host.monitor.shapes = [(tuple(like.shape), like.dtype) for like in program.differentiable.values()]
+        measured = any(peer.rate or not peer.remote for peer in host.peers.values())
+        if host.compression.automatic and measured and planner.knows_alone and host.compression.time_to_choose():
+            compute = planner.alone_seconds(demand) / (1 + len(host.peers))
+            host.compression.choose(self.driver.routes.conditions(host.peers.values(), host.monitor.shapes, compute))
+        for each in self._planners if host.compression.name != codec else ():
+            each.end_rests()
+
+    def _explain(self, planner: Planner, plan: Plan) -> None:
+        records = self.host.monitor.workers
+        for why in planner.notices:
+            peer = self.host.peers[why.worker]
+            records[peer.id].unused = reason = unused.explain(why, "call", self.host.compression)
+            if peer not in self._told:
+                self._told.add(peer)
+                log.info(unused.NO_SHARE, peer, reason)
+        planner.notices.clear()
+        for worker in plan.workers:
+            if not planner.record(worker).why:
+                records[worker].unused = None
+
+    # What the driver asks
+
+    def brief(self, grant: ev.Grant, peer: Peer) -> Brief:
+        task = grant.lease.task
+        assert isinstance(task, Assignment) and task.brief
+        task.peer, task.lease, task.granted_at = peer, grant.lease.id, grant.lease.granted_at
+        brief, task.brief = task.brief(task, peer), None
+        task.carried = self._carried(task, peer, len(brief.bucket.data) if brief.bucket else 0)
+        return brief
+
+    def _carried(self, task: Assignment, peer: Peer, size: int) -> float:
+        return self.driver.routes.seconds(peer, size, task.beside, direct=True)
+
+    def granted(self) -> None:
+        # At once, since a worker takes buckets in the order of their ids. The rest waits until they are on their way.
+        self.replicas.publisher.forget_buckets()
+        self.driver.post(self.replicas.publisher.release)
+
+    def answered(self, pending: Pending, answer: messages.Answer, *, complete: bool) -> ev.Event:
+        task, peer = pending.lease.task, pending.peer
+        assert isinstance(task, Assignment)
+        if answer.error is not None:
+            # Of a share, only a replay shows whose fault it is. One that was taken over has had that.
+            if task.then or (task.closed and answer.error.startswith(OUT_OF_MEMORY)):
+                self.set_aside(peer.id, task.program, answer.error)
+            if not task.closed:
+                task.error = printable(answer.error)
+                return ev.Rejected(peer.id, answer.lease, task.error)
+        elif task.then:
+            self.driver.post(partial(_unless_gone, task.then, peer))
+        elif not task.closed:
+            task.reply, task.busy = bundle.from_bucket(pending.bucket), answer.busy
+        task.carried += self._carried(task, peer, len(pending.bucket.data) if pending.bucket else 0)
+        return ev.Pushed(peer.id, answer.lease, 1.0, answer.busy, complete=complete)
+
+    def rejected(self, pending: Pending, error: ProtocolError) -> ev.Rejected:
+        task, peer = pending.lease.task, pending.peer
+        assert isinstance(task, Assignment)
+        if not isinstance(error, NotFinitePush):
+            task.error = printable(f"it sent {error}")
+        elif (count := self._not_finite.get(peer, 0) + 1) < NOT_FINITE_IN_A_ROW:
+            self._not_finite[peer] = count
+        else:
+            self.set_aside(peer.id, task.program, f"its last {NOT_FINITE_IN_A_ROW} gradients held NaN or Inf.")
+        return ev.Rejected(peer.id, pending.lease.id, str(error))
+
+    def committed(self, pending: Pending, staleness: int) -> None:
+        if pending.reduction:
+            self._not_finite.pop(pending.peer, None)
+
+    def hear(self, received: FromPeer) -> None:
+        peer = received.peer
+        match received.what:
+            case ev.Joined():
+                self.host.joined(peer)
+            case ev.Lost():
+                self.host.lost(peer)
+                self._not_finite.pop(peer, None)
+                self._told.discard(peer)
+                for planner in self._planners:
+                    planner.records.pop(peer.id, None)
+            case ChainEnded():
+                self.calls.allow_for_direct_transfers()
+
+    def instruct(self, instruction: ev.Instruction) -> None:
+        if isinstance(instruction, ev.Stuck) and (lease := self.calls.roster.members[instruction.worker].lease):
+            log.warning(
+                "%s has been %s for %s, and gets no share until it is done. If it is stuck, look at its output, and "
+                "start it again.",
+                self.host.peers[instruction.worker],
+                "computing one share" if lease.task.size else "loading the target",
+                duration(instruction.seconds),
+            )
+
+
+def _nothing(_: Peer) -> None:
+    pass
+
+
+def _loaded(held: HeldTarget, _: Peer) -> None:
+    if held.standing is Standing.LOADING:
+        held.standing = Standing.LOADED
+
+
+def _unless_gone(then: Callable[[Peer], None], peer: Peer) -> None:
+    if not peer.gone:
+        then(peer)

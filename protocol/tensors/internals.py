@@ -1,0 +1,175 @@
+"""Every private name of torch that we use, under one of our own. A release of torch may change any of them.
+
+`tests/shares/test_internals.py` states what each must do, and refuses such a name anywhere else. Getters are
+`attrgetter`s, since many are mapped over every tensor on every call.
+"""
+
+import sys
+from collections.abc import Callable, Sequence
+from operator import attrgetter, methodcaller
+from typing import Any
+
+import torch
+from torch import Tensor, nn, overrides
+from torch.nn.modules import batchnorm, module
+from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils import _python_dispatch
+from torch.utils.data._utils.pin_memory import pin_memory as _pin_memory
+
+# Tensors
+
+version: Callable[[Tensor], int] = attrgetter("_version")
+identity: Callable[[Any], int] = attrgetter("_cdata")
+"""Of a storage or a generator, whichever Python object stands for it."""
+backward_hooks: Callable[[Tensor], Any] = attrgetter("_backward_hooks")
+sparse_values: Callable[[Tensor], Tensor] = methodcaller("_values")
+sparse_indices: Callable[[Tensor], Tensor] = methodcaller("_indices")
+has_storage = torch._C._has_storage
+is_batched = torch._C._functorch.is_legacy_batchedtensor
+"""As under `is_grads_batched`."""
+is_wrapped_by_transform = torch._C._functorch.is_functorch_wrapped_tensor
+
+
+def storage_of(tensor: Tensor) -> int:
+    return identity(tensor.untyped_storage())
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+# Autograd
+
+next_place_in_graph = torch._C._autograd._get_sequence_nr
+"""Of the nodes that are ready, backward runs that with the highest place."""
+retains_graph = torch._C._autograd._get_current_graph_task_keep_graph
+will_run = torch._C._will_engine_execute_node
+_saved_tensor_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+
+
+def set_place_in_graph(node: Any, place: int) -> None:
+    node._set_sequence_nr(place)
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """From inside a backward pass: call this at its end."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def under_saved_tensor_hooks() -> bool | None:
+    """None where torch is too old to tell."""
+    return _saved_tensor_hooks(True) is not None if _saved_tensor_hooks else None
+
+
+def in_autograd_function() -> bool:
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def under_transform() -> bool:
+    """Of `torch.func`, or forward-mode differentiation."""
+    return torch._C._functorch.peek_interpreter_stack() is not None or torch.autograd.forward_ad._current_level >= 0
+
+
+def is_tracing() -> bool:
+    return bool(torch._C._get_tracing_state())
+
+
+# Modules
+
+BatchNorm = batchnorm._BatchNorm
+MODULES, PARAMETERS, BUFFERS = "_modules", "_parameters", "_buffers"
+"""The attributes that hold a module's members."""
+CALL = "_compiled_call_impl"
+"""The attribute that a module calls in place of its plain call. Copies leave it out."""
+plain_call: Callable[[nn.Module], Callable[..., Any]] = attrgetter("_call_impl")
+MODULE_TO = nn.Module._apply.__code__
+"""What `Module.to` and its like run."""
+GLOBAL_MODULE_HOOKS = [
+    getattr(module, f"_global_{way}{when}_hooks") for way in ("forward", "backward") for when in ("", "_pre")
+]
+
+
+def has_backward_hooks(of: nn.Module) -> bool:
+    return bool(of._backward_hooks or of._backward_pre_hooks)
+
+
+def unsaved_buffers(of: nn.Module) -> set[str]:
+    return getattr(of, "_non_persistent_buffers_set", set())
+
+
+# The compiler
+
+COMPILER = "torch._dynamo"
+COMPILERS_NOTES = "_dynamo"
+"""How the attributes begin that it leaves on tensors."""
+uncompiled_module: Callable[[Any], nn.Module] = attrgetter("_orig_mod")
+
+
+def uncompiled_function(function: Any) -> Any:
+    """None unless the compiler made this one."""
+    its_own = function.__globals__.get("__name__", "").startswith(COMPILER)
+    return getattr(function, "_torchdynamo_orig_callable", None) if its_own else None
+
+
+def has_compiled() -> bool:
+    frames = sys.modules.get(f"{COMPILER}.convert_frame")
+    return frames is not None and getattr(frames, "FRAME_COUNTER", 1) != 0
+
+
+# Operations and modes
+
+OPERATIONS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
+overload_name: Callable[[Any], str] = attrgetter("_overloadname")
+GAMMA, DIRICHLET = "_standard_gamma", "_sample_dirichlet"
+NESTED_FAST_PATH = "_nested_tensor_from_mask_left_aligned"
+"""What `nn.TransformerEncoder` calls when it considers nested tensors."""
+DispatchMode = _python_dispatch.TorchDispatchMode
+no_dispatch_modes = _python_dispatch._disable_current_modes
+no_function_modes = torch._C.DisableTorchFunction
+function_modes = overrides._get_current_function_mode_stack
+push_function_mode, pop_function_mode = overrides._push_mode, overrides._pop_mode
+autocast_switches: Callable[[torch.autocast], tuple[bool, bool]] = attrgetter("_enabled", "_cache_enabled")
+
+
+class UncompiledDispatchMode(_python_dispatch.TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Nothing is compiled under it. Torch's guard against that would import the compiler, and slow every call."""
+        return False
+
+
+def argument_names(operation: Any) -> list[str]:
+    return [argument.name for argument in operation._schema.arguments]
+
+
+def default_device_mode() -> Any:
+    return getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+
+
+def mps_generator() -> torch.Generator:
+    return torch.mps._get_default_mps_generator()
+
+
+# Optimizers, schedulers and loaders
+
+GLOBAL_HOOKS_BEFORE_STEP, GLOBAL_HOOKS_AFTER_STEP = _global_optimizer_pre_hooks, _global_optimizer_post_hooks
+HOOKS_BEFORE_STEP, HOOKS_AFTER_STEP = "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"
+INNER_SCHEDULERS, LAST_RATES = "_schedulers", "_last_lr"
+"""A scheduler's attributes, and keys of its state."""
+RUNNING_ITERATOR, MAKES_ITERATOR = "_iterator", "_get_iterator"
+"""A loader's attribute that holds its persistent processes, and its method that starts a pass."""
+pin_memory = _pin_memory
+
+
+def mark_as_stepped(optimizers: Sequence[Optimizer]) -> None:
+    for optimizer in optimizers:
+        optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+def has_scaled(scaler: torch.amp.GradScaler) -> bool:
+    return scaler._scale is not None

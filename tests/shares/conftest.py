@@ -1,0 +1,3 @@
+from tests.parallel.conftest import engine
+
+__all__ = ["engine"]
