@@ -8,9 +8,10 @@ import signal
 import sys
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 
-from benchmarks import pages, results, targets
+from benchmarks import pages, results, targets, wheel
 from testbed import Unavailable
 
 LOGS = Path(__file__).with_name("logs")
@@ -22,6 +23,11 @@ def _options() -> tuple[argparse.ArgumentParser, argparse.Namespace]:
     add("cases", nargs="*", metavar="CASE", type=str.lower, help="default: the main cases, most important first")
     add("--list", action="store_true", help="show the cases, and about how long each takes")
     add("--only", action="append", default=[], metavar="CONTENDER", help="such as parallel or ddp; repeatable")
+    add("--workload", action="append", default=[], choices=results.ORDINARY, help="of the case real; repeatable")
+    add("--link", action="append", default=[], choices=results.LINKS, help="of the case real; repeatable")
+    add("--seconds", type=float, default=18, help="for the rounds of each row of the case real; default: %(default)s")
+    add("--wheel", action="store_true", help="measure a wheel built from the checkout, in a temporary folder")
+    add("--trace", action="store_true", help="give the server --trace, and keep its trace.json with the logs")
     add("--quick", action="store_true", help="a few steps, to check that the cases run; nothing is published")
     add("--results", type=Path, metavar="FILE", help="write to this file, and leave the published figures alone")
     return parser, parser.parse_args()
@@ -62,6 +68,11 @@ def main() -> int:
         parser.error("the benchmarks need Linux, for fork, /proc and network namespaces.")
     # torch reads these when it is first imported, and every process inherits them.
     os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
+    with wheel.installed() if options.wheel else nullcontext():
+        return _measure(parser, options)
+
+
+def _measure(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
     from benchmarks import launch
     from benchmarks.bench import Bench
     from benchmarks.cases import FURTHER, MAIN
@@ -83,12 +94,14 @@ def main() -> int:
 
     def run(name: str) -> bool:
         launch.log_folder = (path.parent / "logs" if options.results else LOGS) / name
-        bench = Bench(name, path, options.quick, options.only)
+        launch.tracing = options.trace
+        chosen = options.only, options.workload, options.link
+        bench = Bench(name, path, options.quick, *chosen, options.seconds, options.wheel)
         cases[name].run(bench)
         return not bench.failed
 
     failed = []
-    for name in options.cases or MAIN:
+    for name in options.cases or (["real"] if options.workload or options.link else MAIN):
         print(name, flush=True)
         began = time.monotonic()
         if not _in_own_process(name, lambda name=name: run(name)):

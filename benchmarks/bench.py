@@ -42,6 +42,10 @@ class Bench:
     path: Path
     quick: bool = False
     only: Collection[str] = ()
+    workloads: Collection[str] = ()
+    links: Collection[str] = ()
+    seconds: float = 0  # For the rounds of each ordinary model on each link.
+    wheel: bool = False
     failed: bool = False
 
     def size(self, full: T, quick: T) -> T:
@@ -71,7 +75,8 @@ class Bench:
         figures = runs[0]
         if len(runs) > 1:
             figures = sorted(runs, key=ms)[len(runs) // 2] | {"ms": [ms(run) for run in runs]}
-        results.merge(self.path, self.case, name, figures | _origin())
+        origin = _origin() | ({"commit": f"{_origin()['commit']} as a wheel"} if self.wheel else {})
+        results.merge(self.path, self.case, name, figures | origin)
         kept = results.load(self.path)[self.case][name]
         shown = (f"{key} {value}" for key, value in kept.items() if key not in {"curve", *_origin()})
         print(f"  {name}: {', '.join(shown)}", flush=True)

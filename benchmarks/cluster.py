@@ -1,6 +1,5 @@
 """paramserver itself, as a user would run it: a `parallel` script with bare workers, or a `join` script everywhere."""
 
-import importlib
 import json
 import secrets
 import socket
@@ -11,17 +10,19 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import pairwise
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from statistics import mean
 from typing import Any
 
+from torch import nn
+
 import paramserver
-from benchmarks.bench import Failed
-from benchmarks.job import Job
+from benchmarks.job import Job, Machines
 from benchmarks.launch import FORK, Launch, family, launch
-from benchmarks.results import Figures
-from benchmarks.timing import Recorder, summarise
+from benchmarks.results import FIRST_STEPS, Figures
+from benchmarks.timing import Mark, Recorder, summarise
 from paramserver.launch import cli
 
 SCRIPT = Path(__file__).with_name("script.py")
@@ -32,15 +33,18 @@ server_script: Callable[[], None]
 class Script:
     """How paramserver is used."""
 
-    settings: Mapping[str, Any] = field(default_factory=dict)
+    settings: Mapping[str, Any] = field(default_factory=dict)  # None leaves one at its default.
     join: bool = False
-    off: tuple[str, ...] = ()  # Switches of paramserver.server.link_schedule.
+    direct: bool = False  # Firewalls keep the workers from reaching each other, so that they form no chain.
     # Each process trains inside this, which gives figures of its own to add to the server's or the first worker's.
     probe: Callable[[], AbstractContextManager[Figures]] = lambda: nullcontext({})
     # The rest is for `join`.
     own_host: bool = False  # The server has a host to itself. Never beside DDP, which has no such machine.
     epochs: int = 1  # The steps are cut into this many epochs, and the server checkpoints after each.
     even_split: bool = False  # Each worker reads an equal part of every batch, whatever its speed.
+
+
+DEFAULTS = Script(dict.fromkeys(("min_workers", "threads", "page")))
 
 
 def memory_of(pid: int | str = "self") -> dict[str, int]:
@@ -67,11 +71,12 @@ class Cluster(ABC):
     credentials: list[str]
     """The options by which a command reaches the server."""
 
-    def __init__(self, job: Job, script: Script, started: Launch) -> None:
+    def __init__(self, job: Machines, script: Script, started: Launch) -> None:
         self.job, self.script, self.launch = job, script, started
         self.address = f"{started.lan.hosts[0].ip}:5555" if started.lan else f"127.0.0.1:{free_port()}"
         self.run_dir = started.folder / "run"
         self.settings = {"bind": self.address, "threads": 1, "page": "off", **script.settings}
+        self.settings |= {"trace": True} if started.traced else {}
         self.workers: dict[int, BaseProcess] = {}
         self.inspected: Figures = {}
 
@@ -82,15 +87,7 @@ class Cluster(ABC):
     def _work(self, machine: int) -> Figures | None: ...
 
     def start_server(self) -> None:
-        def serve() -> dict[str, Any]:
-            link = importlib.import_module("paramserver.server.link_schedule")
-            for switch in self.script.off:
-                if getattr(link, switch, None) is not True:
-                    raise Failed(f"{link.__name__} has no switch {switch} to turn off.")
-                setattr(link, switch, False)
-            return self._serve()
-
-        self.server = self.launch.start("server", 0, serve)
+        self.server = self.launch.start("server", 0, self._serve, self.job.slowness(0))
 
     def host_of(self, machine: int) -> int:
         return machine + self.script.own_host
@@ -149,8 +146,18 @@ class Parallel(Cluster):
         key = self.launch.wait_for(self.server, r"paramserver worker .*--trust '?([^\s']+)'?\s")[1]
         self.credentials = ["--server", self.address, "--trust", key]
 
-    def _work(self, machine: int) -> None:
-        _command("worker", "--once", "--threads", 1, *self.credentials)
+    def start_workers(self) -> None:
+        super().start_workers()
+        self.launch.wait_until(lambda: len(self.status()["workers"]) == len(self.workers), poll_seconds=0.1)
+        self.launch.progress.connected = True
+
+    def name_of(self, machine: int) -> str:
+        return f"machine-{machine}"
+
+    def _work(self, machine: int) -> Figures:
+        baseline = memory_of()["now"]
+        _command("worker", "--once", "--threads", 1, "--name", self.name_of(machine), *self.credentials)
+        return {"bytes": memory_of()["peak"] - baseline}
 
     def _serve(self) -> dict[str, Any]:
         global server_script
@@ -160,16 +167,35 @@ class Parallel(Cluster):
             recorded.update(self.loop())
 
         settings = {"min_workers": self.job.machines - 1, **self.settings}
-        _command("server", *(f"--{name.replace('_', '-')}={value}" for name, value in settings.items()), SCRIPT)
+        flags = {f"--{name.replace('_', '-')}": value for name, value in settings.items() if value is not None}
+        _command("server", *(flag if value is True else f"{flag}={value}" for flag, value in flags.items()), SCRIPT)
         return recorded
+
+    def parallel(self, model: nn.Module) -> nn.Module:
+        """The one line. The first step then waits until the workers have connected, as those that stay would have."""
+        model = paramserver.parallel(model)
+        while not self.launch.progress.connected:
+            time.sleep(0.01)
+        return model
+
+    def figures(self) -> Figures:
+        recorded = self.recorded()
+        figures = summarise(self.job, recorded) | self.inspected
+        if self.job.warmup == FIRST_STEPS:
+            ends = [0, *(Mark(*mark).seconds for mark in recorded["marks"][:FIRST_STEPS])]
+            figures["first_ms"] = [round(1000 * (end - start)) for start, end in pairwise(ends)]
+        return figures
 
     def loop(self) -> dict[str, Any]:
         baseline = memory_of()["now"]
         model, optimizer = self.job.build()
+        model = self.parallel(model)
         recorder = Recorder(self.job, model, self.launch)
         with self.script.probe() as probed:
-            for step in self.job.loop(paramserver.parallel(model), optimizer, self.job.batches()):
+            for step in self.job.loop(model, optimizer, self.job.batches()):
                 recorder.mark(step)
+                if self.launch.progress.enough:
+                    break
         peak = memory_of()["peak"] - baseline
         self.hold()
         return recorder.finish(server_bytes=peak, **probed)
@@ -230,6 +256,8 @@ class Join(Cluster):
 def cluster(job: Job, script: Script) -> Iterator[Cluster]:
     """A started server, for cases that start and disturb the workers themselves."""
     with launch(job.machines + script.own_host, job.mbit, job.burst) as started:
+        for host in started.lan.hosts[1:] if script.direct else []:
+            host.firewall("reject")
         running = (Join if script.join else Parallel)(job, script, started)
         running.start_server()
         yield running

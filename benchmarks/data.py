@@ -72,10 +72,14 @@ def _tokenize() -> np.ndarray:
 
 
 @cache
+def tokens() -> Tensor:
+    return _cached(f"fortunes-{VOCABULARY}", _tokenize)
+
+
+@cache
 def passages(split: str) -> TensorDataset:
     """Passages that do not overlap, each with its next tokens. One in twenty is held out."""
-    tokens = _cached(f"fortunes-{VOCABULARY}", _tokenize)
-    every = tokens.unfold(0, CONTEXT + 1, CONTEXT + 1)
+    every = tokens().unfold(0, CONTEXT + 1, CONTEXT + 1)
     held_out = torch.arange(len(every)) % 20 == 0
     chosen = every[held_out if split == "test" else ~held_out]
     return TensorDataset(chosen[:, :-1].contiguous(), chosen[:, 1:].contiguous())

@@ -19,18 +19,28 @@ LOCAL_STEPS = 50
 Listener = Callable[[int], None]
 
 
+@dataclass(frozen=True, kw_only=True)
+class Machines:
+    machines: int = 2  # The processes that compute. With a link, each is on a host of its own.
+    mbit: int | None = None  # Each host's link. None puts every process on one machine.
+    burst: int | None = None  # See testbed.lan.
+    slowdown: float = 1  # How many times slower the last machine of a paced workload is.
+    swing: float = 0  # By how much each machine's time for a paced step differs from its usual one, at most.
+
+    def slowness(self, machine: int) -> dict[str, str]:
+        """For that machine's environment."""
+        usual = {paced.SLOWNESS: str(self.slowdown if machine == self.machines - 1 else 1)}
+        return usual | ({paced.SWING: f"{self.swing} {machine}"} if self.swing else {})
+
+
 @dataclass(frozen=True)
-class Job:
+class Job(Machines):
     workload: Workload
     steps: int
     warmup: int  # The first steps, which are not timed.
-    machines: int = 2  # The processes that compute. With a link, each is on a host of its own.
-    mbit: int | None = None  # Each host's link. None puts every process on one machine.
     seed: int = 0
     snapshot_every: int | None = None  # Steps between the points of the accuracy curve.
     mark_every: int = 1  # Steps between time stamps, which take memory in the server's process.
-    slowdown: float = 1  # How many times slower the last machine of a paced workload is.
-    burst: int | None = None  # See testbed.lan.
 
     def __post_init__(self) -> None:
         # Loaded before the fork, so that the processes share it.
@@ -86,7 +96,3 @@ class Job:
             optimizer.zero_grad()
             schedule.step()
             yield step
-
-    def slowness(self, machine: int) -> dict[str, str]:
-        """For that machine's environment."""
-        return {paced.SLOWNESS: str(self.slowdown if machine == self.machines - 1 else 1)}

@@ -18,9 +18,11 @@ from typing import Any
 
 import psutil
 
-from benchmarks.bench import Failed
+import paramserver
+from benchmarks.bench import CORES, Failed
 from benchmarks.job import UNLIMITED
 from benchmarks.results import ROOT
+from testbed import Unavailable
 from testbed.lan import FULL, Lan, enter
 
 FORK = multiprocessing.get_context("fork")
@@ -28,6 +30,10 @@ FORK = multiprocessing.get_context("fork")
 PATIENCE_SECONDS = 120
 log_folder: Path | None = None
 """Where what the processes of each launch printed is kept."""
+tracing = False
+"""Whether servers write a trace, which is kept there too."""
+# paramserver may be an installed wheel's.
+_PYTHONPATH = os.pathsep.join(dict.fromkeys(map(str, (Path(paramserver.__file__).parents[1], ROOT))))
 
 
 class Progress(ctypes.Structure):
@@ -38,15 +44,19 @@ class Progress(ctypes.Structure):
         ("first_step_at", ctypes.c_double),
         ("first_step", ctypes.c_long),
         ("steps", ctypes.c_long),
+        ("connected", ctypes.c_bool),
+        ("enough", ctypes.c_bool),
         ("trained", ctypes.c_bool),
         ("inspected", ctypes.c_bool),
     )
 
 
 class Launch:
-    def __init__(self, folder: Path, lan: Lan | None) -> None:
+    def __init__(self, folder: Path, lan: Lan | None, pinned: bool) -> None:
         self.folder = folder
         self.lan = lan
+        self.pinned = pinned
+        self.traced = tracing
         self.progress = FORK.RawValue(Progress)
         self.processes: list[BaseProcess] = []
 
@@ -68,7 +78,9 @@ class Launch:
                 del os.environ[inherited]
             # The server keeps its key among the user's files, which a benchmark must leave alone.
             homes = dict.fromkeys(("XDG_CONFIG_HOME", "XDG_DATA_HOME", "XDG_STATE_HOME", "HOME"), str(self.folder))
-            os.environ.update(homes, PYTHONPATH=str(ROOT), **(variables or {}))
+            os.environ.update(homes, PYTHONPATH=_PYTHONPATH, **(variables or {}))
+            if self.pinned:
+                os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[host]])
             if self.lan:
                 enter(self.lan.hosts[host].namespace)
             (self.folder / f"{name}.json").write_text(json.dumps(work()))
@@ -97,8 +109,10 @@ class Launch:
         self.wait_until(lambda: bool(re.search(pattern, self.output(process))))
         return re.search(pattern, self.output(process))
 
-    def wait_until(self, condition: Callable[[], bool], poll_seconds: float = 0.005) -> None:
-        steps, deadline = self.progress.steps, time.monotonic() + PATIENCE_SECONDS
+    def wait_until(
+        self, condition: Callable[[], bool], poll_seconds: float = 0.005, patience: float = PATIENCE_SECONDS
+    ) -> None:
+        steps, deadline = self.progress.steps, time.monotonic() + patience
         while True:
             for process in self.processes:
                 if process.exitcode:
@@ -106,10 +120,10 @@ class Launch:
             if condition():
                 return
             if self.progress.steps != steps:
-                steps, deadline = self.progress.steps, time.monotonic() + PATIENCE_SECONDS
+                steps, deadline = self.progress.steps, time.monotonic() + patience
             if time.monotonic() > deadline:
                 logs = "\n".join(map(self._log, self.processes[:3]))
-                raise Failed(f"Nothing happened for {PATIENCE_SECONDS} s after step {steps}.\n{logs}")
+                raise Failed(f"Nothing happened for {patience} s after step {steps}.\n{logs}")
             time.sleep(poll_seconds)
 
     def result(self, process: BaseProcess) -> Any:
@@ -133,11 +147,19 @@ def rate(mbit: int) -> str:
 
 
 @contextmanager
-def launch(hosts: int = 1, mbit: int | None = None, burst: int | None = None) -> Iterator[Launch]:
-    """With a rate, every host has a link of its own. Without one, all processes share this machine."""
+def launch(
+    hosts: int = 1, mbit: int | None = None, burst: int | None = None, *, pinned: bool = False
+) -> Iterator[Launch]:
+    """With a rate, every host has a link of its own. Without one, all processes share this machine.
+
+    A pinned host has a core of its own.
+    """
+    if pinned and hosts > CORES:
+        raise Unavailable(f"needs {hosts} cores")
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="paramserver-benchmark-")))
-        started = Launch(folder, None if mbit is None else stack.enter_context(closing(Lan(hosts, rate(mbit), burst))))
+        lan = None if mbit is None else stack.enter_context(closing(Lan(hosts, rate(mbit), burst)))
+        started = Launch(folder, lan, pinned)
         try:
             yield started
         finally:
@@ -148,6 +170,8 @@ def launch(hosts: int = 1, mbit: int | None = None, burst: int | None = None) ->
                 kept.mkdir(parents=True)
                 for log in folder.glob("*.log"):
                     shutil.copy(log, kept)
+                for trace in folder.rglob("trace.json"):
+                    print(f"  trace: {shutil.copy(trace, kept)}", flush=True)
 
 
 def in_own_process(work: Callable[[], Any]) -> Any:

@@ -12,8 +12,8 @@ def mlp(width: int = 1024) -> nn.Module:
     return nn.Sequential(nn.Flatten(), *hidden, nn.Linear(width, 10))
 
 
-def deep(width: int) -> nn.Module:
-    hidden = [layer for _ in range(15) for layer in (nn.Linear(width, width), nn.LayerNorm(width))]
+def deep(width: int, layers: int = 15) -> nn.Module:
+    hidden = [layer for _ in range(layers) for layer in (nn.Linear(width, width), nn.LayerNorm(width))]
     return nn.Sequential(nn.Flatten(), nn.Linear(784, width), *hidden, nn.Linear(width, 10))
 
 
@@ -38,6 +38,12 @@ def conv() -> nn.Module:
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(128 * 4 * 4, 10))
 
 
+def mnist_net() -> nn.Module:
+    """That of pytorch/examples, less its dropout."""
+    features = [nn.Conv2d(1, 32, 3), nn.ReLU(), nn.Conv2d(32, 64, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten()]
+    return nn.Sequential(*features, nn.Linear(9216, 128), nn.ReLU(), nn.Linear(128, 10))
+
+
 class Residual(nn.Module):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
@@ -49,11 +55,29 @@ class Residual(nn.Module):
         return F.relu(self.body(images) + self.shortcut(images))
 
 
-def resnet18(width: int = 64) -> nn.Module:
+def _resnet(*widths: int) -> nn.Module:
     """With the usual stem for small images: one 3x3 convolution, and no pooling."""
-    widths = [width * factor for factor in (1, 1, 1, 2, 2, 4, 4, 8, 8)]
     head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(widths[-1], 10)]
-    return nn.Sequential(*_normed(1, width, 3, 1), nn.ReLU(), *map(Residual, widths[:-1], widths[1:]), *head)
+    return nn.Sequential(*_normed(3, widths[0], 3, 1), nn.ReLU(), *map(Residual, widths[:1] + widths, widths), *head)
+
+
+def resnet18() -> nn.Module:
+    return _resnet(64, 64, 128, 128, 256, 256, 512, 512)
+
+
+def resnet20() -> nn.Module:
+    return _resnet(16, 16, 16, 32, 32, 32, 64, 64, 64)
+
+
+class LossOnly(nn.Module):
+    """A Hugging Face language model, less the logits that it returns beside its loss."""
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.network(input_ids=tokens, labels=tokens).loss
 
 
 class LanguageModel(nn.Module):

@@ -1,6 +1,7 @@
 """A model whose computing time is sleep, so that two cores can show how N machines scale. Its gradients are real."""
 
 import os
+import random
 import time
 from typing import Any
 
@@ -10,12 +11,25 @@ from torch import Tensor, nn
 LAYERS, WIDTH, SHARE = 8, 466, 16
 SLOWNESS = "BENCHMARK_SLOWNESS"
 """A machine's factor on every sleep. It is read at each call, since a bare worker gets the model from the server."""
+SWING = "BENCHMARK_SWING"
+"""How far that factor swings from step to step, and the machine's seed."""
+STEPS_FILE = "steps"
+"""In the folder that a launch's processes share. Its size is the number of steps done, which a worker cannot know."""
+
+
+def _slowness() -> float:
+    usual = float(os.environ.get(SLOWNESS, "1"))
+    if SWING not in os.environ:
+        return usual
+    swing, seed = os.environ[SWING].split()
+    step = os.path.getsize(STEPS_FILE) if os.path.exists(STEPS_FILE) else 0
+    return usual * (1 + float(swing) * random.Random(f"{seed} {step}").uniform(-1, 1))
 
 
 class _Sleep(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, seconds: float) -> Tensor:
-        ctx.seconds = seconds * len(hidden) * float(os.environ.get(SLOWNESS, "1"))
+        ctx.seconds = seconds * len(hidden) * _slowness()
         time.sleep(ctx.seconds / 3)
         return hidden.view_as(hidden)
 
@@ -34,10 +48,10 @@ class Pace(nn.Module):
         return _Sleep.apply(hidden, self.seconds_a_sample)
 
 
-def model(seconds: float) -> nn.Module:
+def model(seconds: float, width: int) -> nn.Module:
     """Forward and backward of `SHARE` samples sleep for `seconds` in all."""
     layers = [
-        nn.Sequential(nn.Linear(inputs, WIDTH), nn.LayerNorm(WIDTH), nn.GELU(), Pace(seconds / SHARE / LAYERS))
-        for inputs in [784] + [WIDTH] * (LAYERS - 1)
+        nn.Sequential(nn.Linear(inputs, width), nn.LayerNorm(width), nn.GELU(), Pace(seconds / SHARE / LAYERS))
+        for inputs in [784] + [width] * (LAYERS - 1)
     ]
-    return nn.Sequential(nn.Flatten(), *layers, nn.Linear(WIDTH, 10))
+    return nn.Sequential(nn.Flatten(), *layers, nn.Linear(width, 10))

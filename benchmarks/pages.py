@@ -15,8 +15,11 @@ PAGES: dict[str, dict[str, list[Section]]] = {
     "README.md": {"headline": [sections.headline]},
     "docs/benchmarks.md": {
         "all": [
+            sections.ordinary,
+            sections.swinging,
             sections.exact,
-            sections.parts,
+            sections.awkward,
+            sections.memory,
             sections.lossy,
             sections.lossy_finetune,
             sections.own_cost,

@@ -17,6 +17,7 @@ from torch.distributed.algorithms.model_averaging.averagers import PeriodicModel
 from torch.nn.parallel import DistributedDataParallel
 
 from benchmarks import paced
+from benchmarks.cluster import memory_of
 from benchmarks.job import LOCAL_STEPS, UNLIMITED, Job
 from benchmarks.launch import FORK, Launch, launch, rate
 from benchmarks.results import Figures
@@ -29,13 +30,14 @@ REAL_WARMUP = 2
 def one_process(job: Job, threads: int = 1) -> Figures:
     def train() -> dict[str, Any]:
         torch.set_num_threads(threads)
+        baseline = memory_of()["now"]
         model, optimizer = job.build()
         recorder = Recorder(job, model, started)
         for step in job.loop(model, optimizer, job.batches()):
             recorder.mark(step)
             if step == job.warmup:
                 os.environ[paced.SLOWNESS] = "1"
-        return recorder.finish(threads=threads)
+        return recorder.finish(threads=threads, bytes=memory_of()["peak"] - baseline)
 
     job = replace(job, mbit=None)
     with launch() as started:

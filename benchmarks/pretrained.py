@@ -15,9 +15,9 @@ from testbed import Unavailable
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 
 
-def _need_transformers() -> None:
-    if not importlib.util.find_spec("transformers"):
-        raise Unavailable("needs transformers")
+def need(package: str) -> None:
+    if not importlib.util.find_spec(package):
+        raise Unavailable(f"needs {package}")
 
 
 def _loss(model: nn.Module, batch: Sequence[Tensor]) -> Tensor:
@@ -33,7 +33,7 @@ def _workload(model: nn.Module, samples: TensorDataset, batch_size: int) -> Work
 
 def finetune() -> Workload:
     """The task of examples/finetune.py, without dropout, so that exact contenders must end on one loss."""
-    _need_transformers()
+    need("transformers")
     from transformers import AutoModelForSequenceClassification, AutoTokenizer, logging
 
     from examples import finetune as example
@@ -54,7 +54,7 @@ def finetune() -> Workload:
 
 def narrow_distilbert() -> Workload:
     """All of DistilBERT's modules and tensors, so narrow that computing and moving them takes next to nothing."""
-    _need_transformers()
+    need("transformers")
     from transformers import DistilBertConfig, DistilBertForSequenceClassification
 
     torch.manual_seed(0)

@@ -7,6 +7,19 @@ from typing import Any
 
 ROOT = Path(__file__).parents[1]
 PUBLISHED = ROOT / "benchmarks" / "results.json"
+FIRST_STEPS = 20
+LINKS = {"1gbit": 1000, "125mbit": 125}
+"""The rates at which the ordinary models are measured, in Mbit."""
+ORDINARY = {
+    "mnist": "MNIST net",
+    "resnet-20": "ResNet-20",
+    "resnet-18": "ResNet-18",
+    "gpt": "small GPT",
+    "minilm": "MiniLM",
+    "minilm-accumulating": "MiniLM, accumulating",
+    "lora": "LoRA",
+    "lora-one": "LoRA, batch of one",
+}
 
 Figures = dict[str, Any]
 """What one contender did in one case. `ms` has a step's time in each window or launch."""
@@ -40,3 +53,8 @@ def merge(path: Path, case: str, contender: str, figures: Figures | None) -> Non
 
 def ms(figures: Figures, key: str = "ms") -> float:
     return float(median(figures[key]))
+
+
+def over(figures: Figures, above: str, below: str) -> float:
+    """The median of the rounds' ratios. A contender that took fewer turns is compared in those that it took."""
+    return float(median(a / b for a, b in zip(figures[above], figures[below], strict=False)))

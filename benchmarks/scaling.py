@@ -54,12 +54,12 @@ def server(read: Reader) -> str:
             duration(ms(run, "cpu_ms")),
             f"{ms(run) / chain.step_ms(machines, PACED_MBIT):.2f}" if chain else "",
         ]
-        for machines in (2, 3, 4, 8)
+        for machines in (3, 4, 8)
         if (run := read(f"paced-{machines}", "parallel"))
     ]
     pushes = [
         f"{duration(cost)} {how}"
-        for codec, how in (("none", "for the 7.45 MB MLP unpacked"), ("lowrank", "with `lowrank`"))
+        for codec, how in (("none", "for the 7.45 MB MLP"), ("lowrank", "with `lowrank`"))
         if (cost := push_ms(read, codec)) is not None
     ]
     return section(
@@ -93,20 +93,14 @@ def prediction(read: Reader) -> str:
 
 
 def memory(read: Reader) -> str:
-    runs = {f"`parallel`, {n} machines": read("memory", f"parallel-{n}") for n in (3, 8)}
-    runs["`join`, 2 workers, writing a checkpoint"] = read("gigabyte", "join")
-    rows = [
-        [
-            label,
-            size(run["weight_bytes"]),
-            size(run["server_bytes"]),
-            f"{run['server_bytes'] / run['weight_bytes']:.1f}",
-            size(run["worker_bytes"]) if "worker_bytes" in run else "",
-        ]
-        for label, run in runs.items()
-        if run
-    ]
-    return table(["With Adam", "The model", "The server's peak", "In model copies", "A worker's peak"], rows)
+    if not (run := read("gigabyte", "join")):
+        return ""
+    return (
+        f"With `join`, Adam, 2 workers and a model of {size(run['weight_bytes'])}, the server peaks at "
+        f"{size(run['server_bytes'])} while it writes a checkpoint, or {run['server_bytes'] / run['weight_bytes']:.1f} "
+        f"copies of the model, and a worker at {size(run['worker_bytes'])}. [Benchmarks](benchmarks.md#memory) gives "
+        "the peaks of `parallel`."
+    )
 
 
 def many_samples(read: Reader) -> str:

@@ -3,7 +3,7 @@
 from statistics import mean
 from typing import NamedTuple
 
-from benchmarks.results import Figures, ms
+from benchmarks.results import FIRST_STEPS, LINKS, ORDINARY, Figures, ms, over
 from benchmarks.tables import Reader, duration, ratio, size, table, time
 
 PLOT = "accuracy-vs-time.png"
@@ -23,69 +23,152 @@ def _within(label: str, case: str, alone: str | None = None) -> Comparison:
     return Comparison(label, (case, "parallel"), (case, "ddp"), (alone or case, "one-process"))
 
 
-def _on_link(label: str, link: str) -> Comparison:
-    case = "slow-links"
-    return Comparison(label, (case, f"parallel-{link}"), (case, f"ddp-{link}"), (case, "one-process"))
-
-
+SWINGING = {
+    "swing-4": "4 machines",
+    "swing-8": "8 machines",
+    "swing-4-uneven": "4 machines, one of them 4 times slower",
+}
 EXACT = {
-    "paced-2": _within("paced, 2 machines", "paced-2"),
     "paced-4": _within("paced, 4 machines", "paced-4"),
     "paced-8": _within("paced, 8 machines", "paced-8"),
     "uneven": _within("paced, 4 machines, one of them 4 times slower", "paced-4-uneven", alone="paced-4"),
     "join": _within("paced, 4 machines, with `join`", "paced-4")._replace(ours=("paced-4-join", "join")),
     "short": _within("paced, 4 machines, C = 0.3 s", "paced-4-short"),
-    "tiny": _within("paced, 2 machines, C = 0.05 s", "paced-2-tiny"),
-    "resnet": _within("ResNet-18, 2 machines, 1 Gbit", "resnet"),
-    "finetune": _within("MiniLM fine-tune, 2 machines, 1 Gbit", "finetune"),
     "one-machine": _within("MLP, 2 processes on one machine", "one-machine"),
-    "1gbit": _on_link("MLP, 2 machines, 1 Gbit", "1gbit"),
-    "100mbit": _on_link("MLP, 2 machines, 100 Mbit", "100mbit"),
 }
-_EXACT_HEADINGS = ["A step of", "paramserver", "DDP", "Of DDP's time", "One machine"]
+_FIRST = f"First {FIRST_STEPS} steps"
 
 
 def section(title: str, *parts: str, needs: object) -> str:
     return "\n\n".join(filter(None, [title, *parts])) if needs else ""
 
 
-def _exact_rows(read: Reader, comparisons: list[Comparison]) -> list[list[str]]:
+def _link(name: str) -> str:
+    mbit = LINKS[name]
+    return f"{mbit // 1000} Gbit" if mbit >= 1000 else f"{mbit} Mbit"
+
+
+def _speed(run: Figures | None, key: str) -> str:
+    """Times as quick as one machine."""
+    return f"{over(run, 'plain_ms', key):.2f}" if run and run[key] else ""
+
+
+def _limit(read: Reader, workload: str) -> str:
+    return _speed(read("real", f"{workload}-{max(LINKS, key=LINKS.get)}"), "limit_ms")
+
+
+def _first(run: Figures) -> str:
+    return f"{sum(run['first_ms']) / run['first_plain_ms']:.2f}"
+
+
+def _ordinary_table(read: Reader, link: str) -> str:
+    rows = [
+        [
+            label,
+            duration(ms(run, "plain_ms")),
+            *(_speed(run, "ms"), _speed(run, "ddp_ms"), _limit(read, name)),
+            f"{over(run, 'ms', 'ddp_ms'):.2f}",
+            f"{run['spread']:.0%} / {run['by_workers']:.0%}",
+            _first(run),
+            " / ".join(
+                f"{run['losses'][who]:.4f}" if who in run["losses"] else "-"
+                for who in ("parallel", "ddp", "one-process")
+            )
+            + f" at step {run['loss_step']}",
+        ]
+        for name, label in ORDINARY.items()
+        if (run := read("real", f"{name}-{link}"))
+    ]
+    headings = ["One machine", "paramserver", "DDP", "Limit", "Of DDP's time", "Worker's part", _FIRST, "Loss"]
+    return table([f"On {_link(link)}", *headings], rows)
+
+
+def ordinary(read: Reader) -> str:
+    tables = [_ordinary_table(read, link) for link in LINKS]
+    about = (
+        "With one line and default options. paramserver, DDP and the limit are given as **times as quick as one "
+        "machine**, whose step is in the second column. The worker's part is of the steady calls, then of their "
+        f"samples. The first {FIRST_STEPS} steps, with their checks, are given as a multiple of one machine's time for "
+        "them. The losses are those of paramserver, DDP and one machine. They differ by rounding alone, except in the "
+        "ResNets, whose BatchNorm sees each share."
+    )
+    return section("## Ordinary models on two machines", about, *tables, needs=any(tables))
+
+
+def _losses(*runs: Figures | None) -> str:
+    return " / ".join(f"{each['score']:.4f}" if each else "-" for each in runs)
+
+
+def _swinging_table(read: Reader, *, losses: bool) -> str:
     rows = []
-    for label, *places in comparisons:
-        if read(*places[0]):
-            ours, ddp, alone = all_three = [read(*place) for place in places]
-            losses = " / ".join(f"{each['score']:.4f}" if each else "-" for each in all_three)
-            label += "" if any(ours.get("shares", [1])) else "; the worker is left idle"
-            rows.append([label, time(ours), time(ddp), ratio(ours, ddp), time(alone), losses])
-    return rows
+    for case, label in SWINGING.items():
+        if ours := read(case, "parallel"):
+            ddp, alone = read(case, "ddp"), read(case, "one-process")
+            first = f"{mean(ours['first_ms']) / ms(alone):.2f}" if alone and "first_ms" in ours else ""
+            row = [label, ratio(alone, ours), ratio(alone, ddp), ratio(ours, ddp), first]
+            rows.append(row + [_losses(ours, ddp, alone)] * losses)
+    return table(["Paced, on 200 Mbit", "paramserver", "DDP", "Of DDP's time", _FIRST, *["Loss"] * losses], rows)
+
+
+def swinging(read: Reader) -> str:
+    body = _swinging_table(read, losses=True)
+    about = (
+        "Sleeps stand in for computing, and they swing by 30% from step to step. Speeds are times as quick "
+        "as one machine, and the first steps a multiple of its time for them."
+    )
+    return section("## More machines", about, body, needs=body)
 
 
 def exact(read: Reader) -> str:
-    rows = _exact_rows(read, list(EXACT.values()))
-    note = (
-        "The last column is the test loss of the three after the same steps. It differs by rounding alone, except in "
-        "ResNet-18, whose BatchNorm sees each share. Where a worker is left idle, the link is too slow for it to help: "
-        "paramserver then runs at one machine's speed, and DDP below it."
-    )
-    return section("## Exact training", table([*_EXACT_HEADINGS, "Loss"], rows), note, needs=rows)
+    rows = []
+    for label, *places in EXACT.values():
+        if read(*places[0]):
+            ours, ddp, alone = (read(*place) for place in places)
+            rows.append([label, time(ours), time(ddp), ratio(ours, ddp), time(alone), _losses(ours, ddp, alone)])
+    body = table(["A step of", "paramserver", "DDP", "Of DDP's time", "One machine", "Loss"], rows)
+    note = "These machines do not swing. The last column is the test loss of the three after the same steps."
+    return section("## Steady machines", body, note, needs=rows)
 
 
-def parts(read: Reader) -> str:
-    labels = {
-        "no-packing": "packing without loss",
-        "no-chain": "workers that sum and forward",
-        "no-overlap": "overlap with forward and backward",
-        "no-true-cost": "shares by true cost",
-        "none": "all four",
-    }
+def slow_machine_cost(read: Reader) -> tuple[float, float] | None:
+    """Of the two machines' time: the later steps, and the first. Means, since what it costs comes in a few steps."""
+    two, three = read("slow-machine", "two"), read("slow-machine", "three")
+    if not (two and three and "first_ms" in three):
+        return None
+    return mean(three["ms"]) / mean(two["ms"]), sum(three["first_ms"]) / sum(two["first_ms"])
+
+
+def awkward(read: Reader) -> str:
+    rows = []
+    if cost := slow_machine_cost(read):
+        result = f"{cost[0]:.2f} of the two's time, and {cost[1]:.2f} in the first {FIRST_STEPS} steps"
+        rows.append(["a machine 60 times slower is added to two", result])
+    if run := read("dip", "parallel"):
+        result = f"{'used again' if run['used'] else 'still unused'} after {run['seconds']:.1f} s"
+        rows.append(["a worker's link dips to 2 Mbit for 2 s", result])
+    if (run := read("many-tensors", "parallel")) and "first_ms" in run:
+        first, *later = (each / ms(run) for each in run["first_ms"])
+        plain = read("many-tensors", "one-process")
+        result = (
+            f"a step takes {duration(ms(run))}{f', and {duration(ms(plain))} on one machine' if plain else ''}. "
+            f"The first takes {first:.1f} steps' time, the slowest of the next {len(later)} takes {max(later):.1f}, "
+            f"and all {FIRST_STEPS} take {first + sum(later):.0f}"
+        )
+        rows.append(["a model has 2,000 tensors", result])
+    return section("## Awkward cases", table(["When", "Result"], rows), needs=rows)
+
+
+def memory(read: Reader) -> str:
     rows = [
-        [label, time(off), ratio(off, read("paced-4-short", "parallel"))]
-        for name, label in labels.items()
-        if (off := read("parts", name))
+        [
+            f"{size(run['weight_bytes'])}, {label}",
+            *(f"{run[f'{who}_bytes'] / run['weight_bytes']:.2f}" for who in ("plain", "server", "worker")),
+        ]
+        for name, label in (("trained", "trained with plain SGD"), ("frozen", "frozen but for a small head"))
+        if (run := read("memory", name))
     ]
-    about = "Each is turned off in turn, on the paced workload with 4 machines and C = 0.3 s."
-    body = table(["Without", "A step", "Times as long"], rows)
-    return section("### Where the speed comes from", about, body, needs=rows)
+    body = table(["Peak, in copies of a model of", "Plain PyTorch", "The server", "A worker"], rows)
+    return section("## Memory", body, needs=rows)
 
 
 def fastest_hook(read: Reader) -> str | None:
@@ -244,12 +327,20 @@ def accuracy(read: Reader) -> str:
 
 def headline(read: Reader) -> str:
     """The README's. It repeats rows of the benchmarks' page, from the same results."""
-    chosen = [EXACT[name] for name in ("paced-4", "paced-8", "short", "uneven", "resnet", "finetune", "100mbit")]
-    text = [table(_EXACT_HEADINGS, [row[:-1] for row in _exact_rows(read, chosen)])]
-    if text[0]:
+    rows = []
+    for name, label in ORDINARY.items():
+        runs = [read("real", f"{name}-{link}") for link in LINKS]
+        if any(runs):
+            speeds = [_speed(run, key) for run in runs for key in ("ms", "ddp_ms")]
+            rows.append([label, *speeds, _limit(read, name), " / ".join(_first(run) if run else "-" for run in runs)])
+    contenders = [heading for link in LINKS for heading in (f"paramserver, {_link(link)}", "DDP")]
+    text = [table(["Two machines", *contenders, "Limit", _FIRST], rows), _swinging_table(read, losses=False)]
+    if any(text):
         text.append(
-            "That is exact training, on the same machines for both. All are simulated on one computer, and in the "
-            "paced rows a sleep of C = 1 s stands in for each machine's computing, on 200 Mbit."
+            "That is exact training with default options, as times as quick as one machine. The limit is two machines "
+            f"that exchange nothing. The first {FIRST_STEPS} steps, with their checks, are a multiple of one machine's "
+            "time for them. All machines are simulated on one computer: two have a core each, and where there are "
+            "more, sleeps that swing by 30% stand in for computing."
         )
     if best := fastest_hook(read):
         ours, hook = read("compressed", "parallel"), read("compressed", best)

@@ -3,28 +3,38 @@
 from collections.abc import Iterator
 
 from benchmarks import scaling, sections, tables
-from benchmarks.results import Results, ms
+from benchmarks.results import Results, ms, over
 from benchmarks.sections import EXACT
 from benchmarks.tables import Reader
 
-OF_DDP = {
-    "paced-2": 1.05,
-    "paced-4": 1.0,
-    "paced-8": 1.0,
-    "short": 0.85,
-    "uneven": 0.4,
-    "one-machine": 0.9,
-    "join": 1.3,
-}
-OF_ONE_MACHINE = dict.fromkeys(("tiny", "1gbit", "100mbit"), 1.05)
+OF_DDP = {"paced-4": 1.0, "paced-8": 1.0, "short": 0.85, "uneven": 0.4, "one-machine": 0.9, "join": 1.3}
+NEAR_DDP = ("resnet-20-1gbit", "lora-1gbit")
 
 
 def _figures(read: Reader) -> Iterator[tuple[str, float, float]]:
     """Each that has been measured, with the most that it should be."""
-    for limits, peer, whose in ((OF_DDP, "ddp", "DDP's"), (OF_ONE_MACHINE, "alone", "one machine's")):
-        for name, limit in limits.items():
-            if (ours := read(*EXACT[name].ours)) and (theirs := read(*getattr(EXACT[name], peer))):
-                yield f"{EXACT[name].label}: of {whose} time", ms(ours) / ms(theirs), limit
+    for name, run in read.contenders("real").items():
+        if name in NEAR_DDP:
+            yield f"{name}: of DDP's time", over(run, "ms", "ddp_ms"), 1.1
+            yield f"{name}: part of the calls without the worker", 1 - run["spread"], 0
+        else:
+            yield f"{name}: of one machine's time", over(run, "ms", "plain_ms"), 1 / 0.97
+    if cost := sections.slow_machine_cost(read):
+        yield "with a machine 60 times slower: of the two's time", cost[0], 1.03
+        yield "the same, in the first steps", cost[1], 1.03
+    if run := read("dip", "parallel"):
+        yield "seconds until a worker is used after a dip", run["seconds"] if run["used"] else float("inf"), 10
+    for name, run in read.contenders("memory").items():
+        plain, server, worker = (run[f"{who}_bytes"] / run["weight_bytes"] for who in ("plain", "server", "worker"))
+        if name == "trained":
+            yield "trained: model copies on the server beyond plain PyTorch's", server - plain, 2.5
+            yield "trained: model copies on a worker", worker, 3.3
+        else:
+            yield "frozen: model copies on the server beyond plain PyTorch's", server - plain, 0.2
+            yield "frozen: model copies on a worker beyond plain PyTorch's", worker - plain, 0.2
+    for name, limit in OF_DDP.items():
+        if (ours := read(*EXACT[name].ours)) and (ddp := read(*EXACT[name].ddp)):
+            yield f"{EXACT[name].label}: of DDP's time", ms(ours) / ms(ddp), limit
     if hook := sections.fastest_hook(read):
         yield f"--compress auto: of {hook}'s time", ms(read("compressed", "parallel")) / ms(read("compressed", hook)), 1
     if (few := read("paced-3", "parallel")) and (many := read("paced-8", "parallel")):
@@ -33,10 +43,6 @@ def _figures(read: Reader) -> Iterator[tuple[str, float, float]]:
         yield "the server's processor time, 8 machines over 3", ms(many, "cpu_ms") / ms(few, "cpu_ms"), 1.2
     if (cost := scaling.push_ms(read, "none")) is not None:
         yield "the server's ms for a push and its weights", cost, 25
-    if (few := read("memory", "parallel-3")) and (many := read("memory", "parallel-8")):
-        for who in ("server", "worker"):
-            copies = (many[f"{who}_bytes"] - few[f"{who}_bytes"]) / few["weight_bytes"]
-            yield f"more model copies on a {who}, from 3 machines to 8", copies, 0.5
     for case, limit in (("alone", 1), ("no-worker", 3)):
         if run := read(case, "parallel"):
             yield f"{case}: % over the plain loop", 100 * sections.added(run), limit
@@ -53,7 +59,7 @@ def _figures(read: Reader) -> Iterator[tuple[str, float, float]]:
 
 def table(results: Results) -> str:
     rows = [
-        [what, f"{value:.3f}", f"{limit:g}", "met" if value <= limit else "MISSED"]
+        [what, f"{value:.3f}", f"{limit:.3g}", "met" if value <= limit else "MISSED"]
         for what, value, limit in _figures(Reader(results))
     ]
     return tables.table(["Figure", "Measured", "At most", ""], rows)

@@ -51,6 +51,9 @@ class Recorder:
         if not self.marks:
             progress.first_step, progress.first_step_at = steps, now
         progress.steps = steps
+        if self.job.swing:
+            with open(self.launch.folder / paced.STEPS_FILE, "ab") as file:
+                file.truncate(steps)
         if steps % self.job.mark_every and steps < self.job.steps:
             return
         if update is not None and update == self.last_update:

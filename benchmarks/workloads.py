@@ -14,7 +14,7 @@ from benchmarks import data, models, paced
 MakeOptimizer = Callable[[Iterable[nn.Parameter]], torch.optim.Optimizer]
 
 
-def _cross_entropy(model: nn.Module, batch: Sequence[Tensor]) -> Tensor:
+def cross_entropy(model: nn.Module, batch: Sequence[Tensor]) -> Tensor:
     inputs, targets = batch
     return F.cross_entropy(model(inputs).flatten(0, -2), targets.flatten())
 
@@ -26,7 +26,7 @@ class Workload:
     evaluate: Callable[[nn.Module], float]
     optimizer: MakeOptimizer
     batch_size: int  # Of all machines together.
-    loss: Callable[[nn.Module, Sequence[Tensor]], Tensor] = _cross_entropy
+    loss: Callable[[nn.Module, Sequence[Tensor]], Tensor] = cross_entropy
     bucket_cap_mb: float | None = None  # For DDP.
 
     def weight_bytes(self) -> int:
@@ -47,12 +47,12 @@ def accuracy(model: nn.Module) -> float:
 
 def short_loss(model: nn.Module, samples: int = 1000) -> float:
     """In training mode, since a few steps leave BatchNorm's running statistics far from the true ones."""
-    return _mean(lambda *batch: _cross_entropy(model, batch), *data.images("t10k")[:samples])
+    return _mean(lambda *batch: cross_entropy(model, batch), *data.images("t10k")[:samples])
 
 
 def _text_loss(model: nn.Module) -> float:
     model.eval()
-    return _mean(lambda *batch: _cross_entropy(model, batch), *data.passages("test").tensors)
+    return _mean(lambda *batch: cross_entropy(model, batch), *data.passages("test").tensors)
 
 
 def adam(rate: float) -> MakeOptimizer:
@@ -83,14 +83,13 @@ BY_INDEX = replace(
 )
 CONV = Workload(models.conv, _images, accuracy, adam(2e-3), 128)
 TRANSFORMER = Workload(models.LanguageModel, partial(data.passages, "train"), _text_loss, adam(2e-3), 16)
-RESNET = Workload(models.resnet18, _images, partial(short_loss, samples=64), sgd(0.01), 32)
 
 
 def mlp(width: int) -> Workload:
     return replace(REFERENCE, model=partial(models.mlp, width))
 
 
-def paced_for(machines: int, seconds: float) -> Workload:
+def paced_for(machines: int, seconds: float, width: int = paced.WIDTH) -> Workload:
     """DDP gets a bucket for each layer, so that it overlaps all that it can."""
-    model = partial(paced.model, seconds)
+    model = partial(paced.model, seconds, width)
     return Workload(model, _images, short_loss, adam(3e-4), paced.SHARE * machines, bucket_cap_mb=0.8)

@@ -5,7 +5,21 @@ from functools import partial
 from typing import NamedTuple
 
 from benchmarks.bench import Bench
-from benchmarks.cases import core, exact, faults, lossy, modes, own_cost, server, show, soak, watching
+from benchmarks.cases import (
+    awkward,
+    core,
+    exact,
+    faults,
+    lossy,
+    modes,
+    own_cost,
+    own_work,
+    real,
+    server,
+    show,
+    soak,
+    watching,
+)
 
 
 class Case(NamedTuple):
@@ -14,27 +28,28 @@ class Case(NamedTuple):
 
 
 MAIN = {
-    "paced-4": Case(partial(exact.paced, 4, 1.0), 55),
-    "paced-2": Case(partial(exact.paced, 2, 1.0), 40),
-    "paced-8": Case(partial(exact.paced, 8, 1.0), 90),
+    "real": Case(real.real, 900),
+    "swing-4": Case(partial(exact.swinging, 4, 1), 80),
+    "swing-8": Case(partial(exact.swinging, 8, 1), 100),
+    "swing-4-uneven": Case(partial(exact.swinging, 4, 4), 120),
+    "slow-machine": Case(awkward.slow_machine, 60),
+    "dip": Case(awkward.dip, 30),
+    "memory": Case(server.memory, 50),
+    "many-tensors": Case(awkward.many_tensors, 30),
+    "paced-4": Case(partial(exact.paced, 4, 1.0), 50),
+    "paced-8": Case(partial(exact.paced, 8, 1.0), 75),
     "paced-4-short": Case(partial(exact.paced, 4, 0.3), 35),
     "paced-4-uneven": Case(exact.uneven, 55),
-    "one-machine": Case(exact.one_machine, 55),
-    "paced-2-tiny": Case(partial(exact.paced, 2, 0.05), 20),
-    "slow-links": Case(exact.slow_links, 90),
     "paced-4-join": Case(exact.paced_join, 25),
-    "resnet": Case(exact.resnet, 70),
-    "finetune": Case(exact.finetune, 65),
+    "one-machine": Case(exact.one_machine, 55),
     "alone": Case(own_cost.alone, 20),
     "no-worker": Case(own_cost.no_worker, 20),
-    "call": Case(own_cost.call, 25),
+    "call": Case(own_work.call, 70),
     "checks": Case(own_cost.checks, 45),
     "join-checks": Case(own_cost.join_checks, 15),
     "paced-3": Case(server.three_machines, 30),
     "push": Case(server.push, 25),
     "compressed": Case(lossy.compressed, 180),
-    "parts": Case(exact.parts, 190),
-    "memory": Case(server.memory, 60),
     "local": Case(lossy.local, 55),
 }
 

@@ -9,8 +9,9 @@ from itertools import accumulate
 from benchmarks.bench import Bench
 from benchmarks.results import Figures
 from paramserver.core import events as ev
-from paramserver.core.coordinator import Coordinator
+from paramserver.core.engine import Engine
 from paramserver.core.ledger import Ledger
+from paramserver.core.loops import Loops
 from paramserver.core.policies.asynchronous import AsyncPolicy
 from paramserver.core.policies.policy import Policy
 from paramserver.core.policies.sync import SyncPolicy
@@ -24,7 +25,7 @@ def seconds_a_step(policy: type[Policy], workers: int) -> float:
     steps = max(10, 5000 // workers)
     speeds = [random.Random(worker).uniform(1e-3, 3e-3) for worker in range(workers)]
     ends = tuple(accumulate([SHARE * workers] * steps))
-    core = Coordinator(policy, Rules(min_workers=workers))
+    core = Engine(Loops(policy, Rules(min_workers=workers)))
     events: deque[ev.Event] = deque([ev.Opened(Ledger(Work(Kind.BATCHES, ends[-1], ends)))])
     for worker in range(workers):
         events += [ev.Joined(worker), ev.AtLoop(worker)]
@@ -40,7 +41,7 @@ def seconds_a_step(policy: type[Policy], workers: int) -> float:
                 events.append(ev.LinkFree(instruction.worker))
             elif isinstance(instruction, ev.Update):
                 events.append(ev.Tick())
-    assert core.policy is None, "the loop did not finish"
+    assert core.scheduler.policy is None, "the loop did not finish"
     return (time.process_time() - began) / steps
 
 

@@ -13,7 +13,6 @@ from statistics import median
 from typing import Any
 
 import paramserver
-from benchmarks import pretrained
 from benchmarks.bench import Bench, Failed
 from benchmarks.cluster import Parallel, Script, cluster
 from benchmarks.job import Job
@@ -29,7 +28,7 @@ from paramserver.shares.torch_modes import Modes
 
 PARALLEL_CHECKS = (
     "paramserver.shares.check:check",
-    "paramserver.parallel.trial:run",
+    "paramserver.parallel.first_answers:FirstAnswers.ask",
     "paramserver.shares.check_schedule:Checks.due",
     "paramserver.shares.held:Held.is_current",
     "paramserver.shares.held:Held.excerpts",
@@ -80,13 +79,6 @@ def _beside_plain(job: Job, loop: Callable[[Job], Iterator[object]]) -> Figures:
     return {"ms": _windows(ours), "plain_ms": _windows(plain)}
 
 
-def _call_beside_plain(job: Job) -> Figures:
-    """The plain loop gets a batch the size of the server's share. This thread's clock leaves out the waiting."""
-    plain = job.loop(*job.build(), job.even_shares(0))
-    ours, plain = _in_turn(job, _parallel_loop(job), plain, time.thread_time)
-    return {"ms": [1000 * median(ours)], "plain_ms": [1000 * median(plain)]}
-
-
 def _on_a_server(job: Job, script: Script, measure: Callable[[], Figures]) -> Figures:
     class Measuring(Parallel):
         def loop(self) -> Figures:
@@ -116,13 +108,6 @@ def alone(bench: Bench) -> None:
 def no_worker(bench: Bench) -> None:
     job = _short_job(bench)
     bench.measure({"parallel": partial(_on_a_server, job, Script(), partial(_beside_plain, job, _parallel_loop))})
-
-
-def call(bench: Bench) -> None:
-    job = Job(pretrained.narrow_distilbert(), *bench.size((120, 20), (8, 4)))
-    bench.measure(
-        {"parallel": partial(_on_a_server, job, Script({"shares": "even"}), partial(_call_beside_plain, job))}
-    )
 
 
 @contextmanager

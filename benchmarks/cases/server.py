@@ -11,17 +11,16 @@ import torch
 from torch.utils.data import DataLoader
 
 import paramserver
-from benchmarks import models
+from benchmarks import models, peers
 from benchmarks.bench import Bench, Failed
 from benchmarks.cases.exact import paced_job
-from benchmarks.cluster import Script, free_port, memory_of, train
+from benchmarks.cluster import Script, cluster, free_port, memory_of, train
 from benchmarks.job import UNLIMITED, Job
 from benchmarks.launch import launch
 from benchmarks.results import Figures
 from benchmarks.workloads import SHORT_REFERENCE, adam, short_loss
 from paramserver.protocol.transport.transfers import CHUNK
 from testbed import Unavailable
-from testbed.lan import LARGE_BURST
 
 # The server with Adam and a checkpoint, and two workers that each hold weights, gradients and two buckets.
 COPIES_IN_ALL = 17
@@ -33,13 +32,12 @@ def three_machines(bench: Bench) -> None:
 
 
 def push(bench: Bench) -> None:
-    """Every worker pushes directly and unpacked in every update, so two sizes of cluster give the cost of one push."""
+    """Every worker pushes directly in every update, so two sizes of cluster give the cost of one push."""
     for codec in ("none", "lowrank"):
-        script = Script({"compress": codec}, join=True, off=("PACKING", "CHAIN"), own_host=True, even_split=True)
+        script = Script({"compress": codec}, join=True, direct=True, own_host=True, even_split=True)
         for workers in (2, 8):
-            job = Job(
-                replace(SHORT_REFERENCE, batch_size=4 * workers), *bench.size((19, 4), (3, 1)), workers, UNLIMITED
-            )
+            workload = replace(SHORT_REFERENCE, batch_size=4 * workers)
+            job = Job(workload, *bench.size((19, 4), (3, 1)), machines=workers, mbit=UNLIMITED)
             bench.measure({f"{codec}-{workers}": partial(train, job, script)})
 
 
@@ -50,12 +48,33 @@ def _with_size(job: Job, script: Script) -> Figures:
     return figures | {"weight_bytes": job.workload.weight_bytes()}
 
 
+def _peaks(job: Job) -> Figures:
+    with cluster(job, Script({"shares": "even"})) as running:
+        running.start_workers()
+        figures = running.figures()
+        if not all(figures["shares"]):
+            raise Failed("The worker had no share, so its memory would tell nothing.")
+        worker = running.launch.result(running.workers[1])
+    return {
+        "weight_bytes": job.workload.weight_bytes(),
+        "plain_bytes": peers.one_process(job)["bytes"],
+        "server_bytes": figures["server_bytes"],
+        "worker_bytes": worker["bytes"],
+    }
+
+
 def memory(bench: Bench) -> None:
-    """Ten times the reference model, so that one more copy of it stands out. No worker is left out for its link."""
-    for machines in (3, bench.size(8, 4)):
-        workload = replace(SHORT_REFERENCE, model=partial(models.mlp, bench.size(3940, 256)), batch_size=4 * machines)
-        job = Job(workload, 7, 4, machines, 1000, burst=LARGE_BURST)
-        bench.measure({f"parallel-{machines}": partial(_with_size, job, Script(off=("TRUE_COST",)))})
+    """A model so large, and a batch so small, that a peak is a count of the model's copies."""
+
+    def build(trained: bool) -> torch.nn.Module:
+        model = models.deep(bench.size(2165, 256)).requires_grad_(trained)
+        model[-1].requires_grad_()
+        return model
+
+    optimizer, evaluate = partial(torch.optim.SGD, lr=1e-3), partial(short_loss, samples=8)
+    workload = replace(SHORT_REFERENCE, evaluate=evaluate, optimizer=optimizer, batch_size=8)
+    jobs = {name: replace(workload, model=partial(build, name == "trained")) for name in ("trained", "frozen")}
+    bench.measure({name: partial(_peaks, Job(each, bench.size(8, 3), 1, mbit=1000)) for name, each in jobs.items()})
 
 
 def _many_samples(samples: int) -> Figures:
@@ -94,4 +113,4 @@ def gigabyte(bench: Bench) -> None:
     if psutil.virtual_memory().available < (needed := COPIES_IN_ALL * workload.weight_bytes()):
         raise Unavailable(f"needs {needed / 1e9:.0f} GB of free memory")
     script = Script(join=True, own_host=True, epochs=2, even_split=True)
-    bench.measure({"join": partial(_with_size, Job(workload, 4, 1, 2, UNLIMITED), script)})
+    bench.measure({"join": partial(_with_size, Job(workload, 4, 1, mbit=UNLIMITED), script)})

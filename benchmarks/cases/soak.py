@@ -41,5 +41,6 @@ def churn(bench: Bench) -> None:
     workers, steps, epochs, every = bench.size((32, 20_000, 20, 100), (4, 360, 2, 40))
     # A share has two samples or more. To keep 32 workers busy `sync` needs 64 in a batch, and so takes far longer.
     for mode, batch_size in (("async", 8), ("sync", 64)):
-        job = Job(replace(mlp(16), batch_size=batch_size), steps, every, workers, UNLIMITED, mark_every=every)
+        workload = replace(mlp(16), batch_size=batch_size)
+        job = Job(workload, steps, every, machines=workers, mbit=UNLIMITED, mark_every=every)
         bench.measure({mode: partial(_soak, job, Script({"mode": mode}, join=True, epochs=epochs))})

@@ -2,8 +2,8 @@
 
 import pytest
 
-from benchmarks import pages, results, sections, targets
-from benchmarks.bench import Bench, Failed
+from benchmarks import ordinary, pages, results, sections, targets
+from benchmarks.bench import CORES, Bench, Failed
 from benchmarks.data import IMAGES
 from benchmarks.tables import Reader
 from benchmarks.timing import Mark, windows_ms
@@ -16,18 +16,34 @@ def test_the_pages_match_the_results(page):
     assert pages.PLOT.exists() == (sections.PLOT in (ROOT / "docs/benchmarks.md").read_text())
 
 
-def test_a_quick_case_trains_beside_ddp_on_the_same_batches(lab, lan):
+def measure_quickly(lab, lan, *arguments):
     lan(0)
     require(IMAGES.is_dir(), "needs Debian's dataset-fashion-mnist")
     main = lab.script("import runpy\nrunpy.run_module('benchmarks', run_name='__main__')", "main.py")
-    only = ["--only", "join", "--only", "ddp"]
-    lab.start("python", main, "paced-4", "paced-4-join", "--quick", *only, "--results", "results.json").finish()
+    lab.start("python", main, *arguments, "--quick", "--results", "results.json").finish()
+    return results.load(lab.folder / "results.json")
 
-    measured = results.load(lab.folder / "results.json")
-    ours, ddp = measured["paced-4-join"]["join"], measured["paced-4"]["ddp"]
-    assert ours["score"] == pytest.approx(ddp["score"], abs=1e-3)
-    assert ours["score"] < 2
-    assert f"{ours['score']:.4f} / {ddp['score']:.4f}" in pages.render("docs/benchmarks.md", measured)
+
+def test_the_contenders_take_turns_on_the_same_batches(lab, lan):
+    require(CORES >= 2, "needs two cores")
+    measured = measure_quickly(lab, lan, "--workload", "mnist", "--link", "1gbit")
+
+    (run,) = measured["real"].values()
+    assert len(run["losses"]) == 3
+    assert list(run["losses"].values()) == pytest.approx([run["losses"]["one-process"]] * 3, abs=1e-3)
+    assert 0 <= run["by_workers"] <= run["spread"] <= 1
+    assert all("| MNIST net |" in pages.render(page, measured) for page in ("README.md", "docs/benchmarks.md"))
+
+
+def test_a_ratio_is_the_median_of_the_rounds_that_both_took():
+    run = {"ms": [10, 40, 30], "plain_ms": [20, 40, 90], "ddp_ms": [100]}
+    assert results.over(run, "plain_ms", "ms") == 2
+    assert results.over(run, "ms", "ddp_ms") == 0.1
+
+
+def test_every_ordinary_model_has_a_row_and_pages_need_no_figures():
+    assert list(ordinary.WORKLOADS) == list(results.ORDINARY)
+    assert not any("<sub>Cases" in pages.render(page, {}) for page in pages.PAGES)
 
 
 def test_launches_alternate_and_a_failure_costs_only_its_own_figures(tmp_path, capsys):
