@@ -1,11 +1,12 @@
 """The front of `parallel`, on the driver's thread: it loads targets, plans calls, and notes what workers answer."""
 
 import logging
+import math
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 from paramserver.core import events as ev
 from paramserver.core.calls import Calls, CallTask
@@ -32,6 +33,9 @@ from paramserver.server.publisher import WeightBucket
 from paramserver.shares.program import Program
 
 log = logging.getLogger("paramserver")
+
+HIDING = 1 / 6
+"""Of a share's time, what weights can take unnoticed: half of its forward."""
 
 NOT_FINITE_IN_A_ROW = 40
 """More than a GradScaler needs to find its scale."""
@@ -62,7 +66,8 @@ class Dispatcher(Front):
         self.replicas = Replicas(host.listener, host.peers)
         self.holdings = self.replicas.holdings
         self.driver = Driver(Engine(self.calls), self, host.listener, self.holdings, host.trace, host.neighbours)
-        self._planners: WeakSet[Planner] = WeakSet()
+        self._planners: WeakKeyDictionary[Planner, float] = WeakKeyDictionary()
+        """With the rate at which each one's transfers hide behind its computing."""
         self._not_finite: dict[Peer, int] = {}
         self._told: set[Peer] = set()
 
@@ -119,7 +124,7 @@ class Dispatcher(Front):
         self, planner: Planner, program: Program, demand: Demand, peers: Collection[Peer], *, trains: bool
     ) -> Plan:
         now, compression = time.perf_counter(), self.host.compression
-        self._planners.add(planner)
+        self._planners.setdefault(planner, 0.0)
         # In an order that does not depend on who joined first.
         peers = sorted((peer for peer in peers if self.usable(peer, program, now)), key=lambda p: (p.name, p.id))
         if trains:
@@ -127,8 +132,12 @@ class Dispatcher(Front):
         if self.calls.rules.even:
             return planner.even(demand, [peer.id for peer in peers])
         down, up = self.usual_bytes(program, trains=trains)
+        if planner.knows_alone:
+            hiding = HIDING * planner.alone_seconds(demand) / (1 + len(peers))
+            self._planners[planner] = len(peers) * max(down, up) / hiding
         routes = {peer.id: Route() for peer in peers}
         for peer in (peer for peer in peers if peer.remote and peer.rate):
+            peer.ample_rate = max(self._planners.values()) or math.inf
             chained = not compression.scheme and self.driver.routes.would_chain(peer, max(down, up))
             gradients, weights = (up, down) if compression.scheme else peer.link_bytes(up, down)
             routes[peer.id] = Route(peer.rate, weights, gradients, chained)

@@ -26,6 +26,9 @@ from paramserver.shares.program import Program
 
 FORWARD, BACKWARD = range(2)
 
+WATCHING = 1e-4
+"""Seconds for each of a target's tensors that it costs to watch forward's reads. Quicker weights are waited for."""
+
 
 class Unanswered(NamedTuple):
     """The server has to compute this share itself."""
@@ -125,7 +128,8 @@ class RemoteCall:
             weights, timed = replicas.weights_for(peer, keys), bool(self._planned and not scheme)
             size = link_schedule.link_bytes(peer, weights)
             task.wire = self._driver.routes.seconds(peer, peer.link_bytes(0, size)[1], task.beside)
-            arriving = tuple(lacking[peer.id]) if timed and peer.remote and len(weights) > 1 else ()
+            overlaps = timed and len(weights) > 1 and task.wire > WATCHING * len(program.tensors)
+            arriving = tuple(lacking[peer.id]) if overlaps else ()
             forward = messages.Forward(program.target, self._keeps)
             return Brief([forward], self._requests[peer.id], weights, arriving, chains=timed)
 

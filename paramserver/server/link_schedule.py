@@ -168,7 +168,7 @@ class LinkSchedule:
             connection.rates.clear()
         connection.rates.append(rate)
         connection.rate = max(connection.rates)
-        packs = connection.remote and PACKING_LEAD * connection.rate < packing.speed()
+        packs = connection.remote and connection.rate < min(packing.speed() / PACKING_LEAD, connection.ample_rate)
         channel, large = connection.channel, connection.rate >= FAST
         if (packs, large) != (connection.packs, channel.large):
             connection.packs, channel.packs, channel.large = packs, packs, large

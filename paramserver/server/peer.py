@@ -1,5 +1,6 @@
 """One connection of one worker. The I/O thread writes this record, and the driver reads it."""
 
+import math
 from collections import deque
 from dataclasses import dataclass, field
 
@@ -36,6 +37,8 @@ class Peer:
     download_bytes: int = 0
     """Of its latest lease's weights."""
     packs: bool = False
+    ample_rate: float = math.inf
+    """From this rate on, computing hides its transfers, so packing would only cost time. The front sets it."""
     rates: deque[float] = field(default_factory=lambda: deque(maxlen=4))
     """Bytes a second in its latest large downloads."""
     rate: float | None = None
