@@ -245,8 +245,13 @@ def own_cost(read: Reader) -> str:
     ):
         if run := read(*place):
             rows.append([label, f"{added(run):+.1%} of the plain loop's time"])
-    if run := read("call", "parallel"):
-        rows.append(["the server's own work for a call of DistilBERT", duration(ms(run) - ms(run, "plain_ms"))])
+    for label, contender in (
+        ("the server's own work for a call of DistilBERT", "parallel"),
+        ("the same, with ten times the tensors", "ten-times"),
+    ):
+        if run := read("call", contender):
+            own, plain = duration(ms(run) - ms(run, "plain_ms")), duration(ms(run, "plain_ms"))
+            rows.append([label, f"{own}, where the plain loop takes {plain}"])
     for label, place in (
         ("the checks and the watch of `parallel`, on the server", ("checks", "parallel")),
         ("the checks of `join`, on a worker", ("join-checks", "join")),

@@ -48,6 +48,9 @@ def _figures(read: Reader) -> Iterator[tuple[str, float, float]]:
             yield f"{case}: % over the plain loop", 100 * sections.added(run), limit
     if run := read("call", "parallel"):
         yield "the server's own ms for a call of DistilBERT", ms(run) - ms(run, "plain_ms"), 5
+        if deep := read("call", "ten-times"):
+            growth = (ms(deep) - ms(deep, "plain_ms")) / (ms(run) - ms(run, "plain_ms"))
+            yield "the same with ten times the tensors, in times that", growth, 10
     for case, contender, limit in (("checks", "parallel", 2), ("join-checks", "join", 1)):
         if run := read(case, contender):
             yield f"{case}: % of a step", 100 * run["checks_ms"] / ms(run), limit
