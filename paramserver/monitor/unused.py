@@ -7,6 +7,7 @@ from paramserver.monitor.formatting import counted, duration
 from paramserver.server.compression import Compression
 
 NO_SHARE = "%s would not shorten the step, and gets no share: %s"
+NO_SHARE_OF_EVALUATION = "%s would not shorten calls without gradients, and gets no share of those: %s"
 
 
 def explain(why: LeftOut, unit: str, compression: Compression) -> str:

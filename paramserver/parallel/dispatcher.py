@@ -69,7 +69,8 @@ class Dispatcher(Front):
         self._planners: WeakKeyDictionary[Planner, float] = WeakKeyDictionary()
         """With the rate at which each one's transfers hide behind its computing."""
         self._not_finite: dict[Peer, int] = {}
-        self._told: set[Peer] = set()
+        self._told: dict[Peer, dict[bool, Planner | None]] = {}
+        """By whether calls train: whose "no share" the log has given, and None once it has taken that back."""
 
     def held(self, worker: WorkerId, target: int) -> HeldTarget | None:
         """Any thread may ask."""
@@ -144,7 +145,7 @@ class Dispatcher(Front):
         plan = planner.plan(demand._replace(capacity=self.host.listener.schedule.capacity), routes, now)
         for worker in plan.probes:
             self._measure_link(self.host.peers[worker], program)
-        self._explain(planner, plan)
+        self._explain(planner, plan, trains=trains)
         return plan
 
     def usable(self, peer: Peer, program: Program, now: float) -> bool:
@@ -180,18 +181,21 @@ class Dispatcher(Front):
         for each in self._planners if host.compression.name != codec else ():
             each.end_rests()
 
-    def _explain(self, planner: Planner, plan: Plan) -> None:
+    def _explain(self, planner: Planner, plan: Plan, *, trains: bool) -> None:
         records = self.host.monitor.workers
         for why in planner.notices:
             peer = self.host.peers[why.worker]
             records[peer.id].unused = reason = unused.explain(why, "call", self.host.compression)
-            if peer not in self._told:
-                self._told.add(peer)
-                log.info(unused.NO_SHARE, peer, reason)
+            if trains not in (told := self._told.setdefault(peer, {})):
+                told[trains] = planner
+                log.info(unused.NO_SHARE if trains else unused.NO_SHARE_OF_EVALUATION, peer, reason)
         planner.notices.clear()
         for worker in plan.workers:
             if not planner.record(worker).why:
                 records[worker].unused = None
+                if (told := self._told.get(peer := self.host.peers[worker], {})).get(trains) is planner:
+                    told[trains] = None
+                    log.info("%s helps now, and gets shares again.", peer)
 
     # What the driver asks
 
@@ -251,7 +255,7 @@ class Dispatcher(Front):
             case ev.Lost():
                 self.host.lost(peer)
                 self._not_finite.pop(peer, None)
-                self._told.discard(peer)
+                self._told.pop(peer, None)
                 for planner in self._planners:
                     planner.records.pop(peer.id, None)
             case ChainEnded():

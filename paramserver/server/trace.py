@@ -20,6 +20,9 @@ log = logging.getLogger("paramserver")
 MOST_EVENTS = 1_000_000
 """About 100 MB, which a browser still opens."""
 
+_SIDE_BY_SIDE = ("link", "download")
+"""Lanes whose spans may overlap. Within one row, the format only lets them nest."""
+
 _CLOCK_DRIFT = 1e-4
 """The most that two machines' clocks part in a second."""
 
@@ -37,6 +40,7 @@ class Trace:
         names = ("trace.json" if number == 1 else f"trace-{number}.json" for number in count(1))
         path = next(directory / name for name in names if not (directory / name).exists())
         self._lanes: dict[tuple[int, str], int] = {}
+        self._ends: dict[tuple[int, str], float] = {}
         self._clocks: dict[Peer, tuple[float, float, float]] = {}
         self._began, self._written = time.perf_counter(), 0
         with self._ending_on_error():
@@ -76,7 +80,12 @@ class Trace:
         with self._lock, self._ending_on_error():
             while self._file and self._spans:
                 peer, lane, name, began, ended, args = self._spans.popleft()
-                where = {"pid": (machine := peer.id + 2 if peer else 1), "tid": self._lanes.get((machine, lane))}
+                machine = peer.id + 2 if peer else 1
+                if lane in _SIDE_BY_SIDE:
+                    rows = (lane if number == 1 else f"{lane} {number}" for number in count(1))
+                    lane = next(row for row in rows if self._ends.get((machine, row), began) <= began)
+                    self._ends[machine, lane] = ended
+                where = {"pid": machine, "tid": self._lanes.get((machine, lane))}
                 if where["tid"] is None:
                     where["tid"] = self._lanes[machine, lane] = len(self._lanes) + 10_000
                     self._write({"ph": "M", "name": "process_name", **where, "args": {"name": str(peer or "Server")}})

@@ -3,6 +3,7 @@
 import torch
 
 from testbed.lan import FULL
+from tests.harness import until
 from tests.server import linked
 
 SIZE = sum(weight.nbytes for weight in linked.Tied().double().parameters())
@@ -31,7 +32,7 @@ RECOVERS = """
     import os, time, torch, paramserver
     from pathlib import Path
 
-    recovered, shared = Path("recovered").absolute(), Path("shared").absolute()
+    recovered, shared, done = (Path(name).absolute() for name in ("recovered", "shared", "done"))
     weight = torch.rand(80_000, dtype=torch.float64, requires_grad=True)
 
     @paramserver.parallel
@@ -41,7 +42,7 @@ RECOVERS = """
             shared.touch()
         return x * weight.square().sum()
 
-    while not shared.exists():
+    while not done.exists():
         weight.grad = None
         scaled(torch.ones(64)).sum().backward()
         with torch.no_grad():
@@ -58,6 +59,9 @@ def test_a_link_that_was_too_slow_is_used_once_it_recovers(lab, lan):
     for host in hosts:
         host.rate(FULL)
     (lab.folder / "recovered").touch()
+    until((lab.folder / "shared").exists, lambda: server.output)
+    server.wait_for("helps now, and gets shares again")
+    (lab.folder / "done").touch()
     server.finish()
 
 

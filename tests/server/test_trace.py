@@ -48,6 +48,15 @@ def test_an_earlier_trace_is_kept_and_one_that_was_never_closed_lacks_only_its_b
     assert spans_in(tmp_path / "trace-2.json") == []
 
 
+def test_messages_that_travel_at_once_get_a_row_each(trace, tmp_path):
+    worker = Worker()
+    for began, ended in [(1.0, 3.0), (2.0, 4.0), (3.5, 5.0)]:
+        trace.add("lease travels", began, ended, "link", worker)
+    trace.close()
+    first, second, third = (each["tid"] for each in spans_in(tmp_path / "trace.json"))
+    assert first == third != second
+
+
 def test_it_ends_at_its_limit(trace, tmp_path, monkeypatch):
     monkeypatch.setattr(traces, "MOST_EVENTS", 10)
     for _ in range(20):
