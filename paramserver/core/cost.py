@@ -7,6 +7,7 @@ A share is computed in phases that each end in a wait for everyone: forward and 
 import math
 from collections import deque
 from collections.abc import Iterable, Sequence
+from statistics import median
 from typing import NamedTuple
 
 REMEMBERED = 12
@@ -14,6 +15,9 @@ REMEMBERED = 12
 
 _CHANGED, _IN_A_ROW = 1.4, 3
 """So many timings that are all this many times slower are a new speed. To be slow to see a gain in speed costs less."""
+
+_CLEARLY = 1.05
+"""Times better that the latest timings must foretell the next, to be used in place of all."""
 
 _USUAL_SWING = 0.1
 _FIXED_PARTS = (0, 1 / 64, 1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2, 1, 2, 4, 8)
@@ -121,6 +125,8 @@ class Cost:
         self.timings: deque[Timing] = deque(maxlen=REMEMBERED)
         self._fixed = fixed
         self._fitted: tuple[float, Estimate] | None = None
+        self._persistence = 0.0
+        """Above zero, the latest few timings have foretold the next better than all have. Speed then comes in spells."""
 
     def __bool__(self) -> bool:
         return bool(self.timings)
@@ -132,6 +138,10 @@ class Cost:
             # A trial's share is mostly fixed cost, and says little of a real one.
             if timing.size > 3 * max(self.timings).size:
                 self.timings.clear()
+        if len(self.timings) > _IN_A_ROW:
+            paces, pace = self._paces(), timing.busy / (self._fixed.size + timing.size)
+            of_all, of_latest = (abs(math.log(each / pace)) for each in (typical(paces), median(paces[-_IN_A_ROW:])))
+            self._persistence += (of_all - _CLEARLY * of_latest - self._persistence) / (2 * REMEMBERED)
         self.timings.append(timing)
         self._fitted = None
         if len(self.timings) >= 2 * _IN_A_ROW:
@@ -156,6 +166,8 @@ class Cost:
             swing = math.sqrt(sum((each / pace - 1) ** 2 for each in paces) / len(paces))
             # A few timings that happen to agree prove little.
             swing = max(swing, _USUAL_SWING * (len(paces) < REMEMBERED / 2))
+            if self._persistence > 0:
+                pace = median(self._paces()[-_IN_A_ROW:])
             delay, carried = typical(t.delay for t in timings), typical(t.carried / t.size for t in timings)
             self._fitted = self._fixed.size, Estimate(pace * self._fixed.size, pace, swing, delay, carried)
         return self._fitted[1]

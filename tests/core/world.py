@@ -47,6 +47,8 @@ class World:
     dips: bool = False
     erratic: bool = False
     """The last worker is 1 to 6 times as slow, for some seconds at a time."""
+    spells: bool = False
+    """Every machine is half as slow again for some calls at a time, as beside another program."""
     calls: int = 600
 
 
@@ -70,6 +72,7 @@ WORLDS = {
     "too heavy": World(model=90e6),
     "slow link": World(model=40e6, rate=GBIT / 8),
     "crowded link": World((1,) * 5, model=20e6, seconds=1),
+    "spells": World(spells=True, swing=0.05),
     "erratic": World((1, 1), erratic=True),
     **{f"{times} times slower": World((times,)) for times in (2, 5, 10, 30, 100)},
     **{f"a third, {times} times slower": World((1, times)) for times in (4, 20, 60)},
@@ -107,6 +110,8 @@ class Run:
         slowness *= 1 + world.swing * (2 * self.chance(machine + 2, self.call, phase) - 1)
         if world.erratic and machine == self.workers[-1]:
             slowness *= 1 + 5 * self.chance(self.call // 8)
+        if world.spells and self.chance(machine + 2, (self.call + 5 * machine) // 10) < 0.4:
+            slowness *= 1.5
         work = world.fixed + (1 - world.fixed) * samples / world.samples * self.length**1.2
         return world.seconds * (1 + phase) / 3 * slowness * work
 
