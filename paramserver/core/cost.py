@@ -126,7 +126,7 @@ class Cost:
         self._fixed = fixed
         self._fitted: tuple[float, Estimate] | None = None
         self._persistence = 0.0
-        """Above zero, the latest few timings have foretold the next better than all have. Speed then comes in spells."""
+        """Above zero, the latest few timings have foretold the next better than all have: speed comes in spells."""
 
     def __bool__(self) -> bool:
         return bool(self.timings)
