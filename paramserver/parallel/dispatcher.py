@@ -136,9 +136,9 @@ class Dispatcher(Front):
         if planner.knows_alone:
             hiding = HIDING * planner.alone_seconds(demand) / (1 + len(peers))
             self._planners[planner] = len(peers) * max(down, up) / hiding
-        routes = {peer.id: Route() for peer in peers}
+        routes, ample_rate = {peer.id: Route() for peer in peers}, max(self._planners.values()) or math.inf
         for peer in (peer for peer in peers if peer.remote and peer.rate):
-            peer.ample_rate = max(self._planners.values()) or math.inf
+            peer.ample_rate = ample_rate
             chained = not compression.scheme and self.driver.routes.would_chain(peer, max(down, up))
             gradients, weights = (up, down) if compression.scheme else peer.link_bytes(up, down)
             routes[peer.id] = Route(peer.rate, weights, gradients, chained)

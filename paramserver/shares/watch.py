@@ -134,8 +134,7 @@ class Watch(TorchFunctionMode):
             for tensor, _ in self._overlapping(first):
                 self.save(tensor)
         elif name in _STATISTICS:
-            given = [each for each in (*args[1:], *kwargs.values()) if not getattr(each, "requires_grad", True)]
-            for tensor, _ in self._overlapping(given):
+            for tensor, _ in self._overlapping([*args[1:], *kwargs.values()]):
                 if not tensor.requires_grad:
                     self.save(tensor)
         elif name in ("embedding", "embedding_bag"):
