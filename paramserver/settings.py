@@ -159,6 +159,13 @@ class Settings:
     shares: str = _option(
         "auto", _choice("auto", "even"), "run server", "HOW", "auto: by speed; even: equal, and runs repeat (auto)"
     )
+    batch_norm: str = _option(
+        "whole",
+        _choice("whole", "share"),
+        "run server",
+        "WHOSE",
+        "whole: the batch's statistics, as in one process; share: each share's own, as under DDP (whole)",
+    )
     min_workers: int | None = _option(
         None,
         _whole(0, limits.WORKERS),

@@ -5,6 +5,9 @@ from collections.abc import Iterable, Sized
 HEADER_BYTES = 4 << 20
 """Holds the manifest of a model with the most tensors allowed."""
 
+EXCHANGE_BYTES = 3 << 20
+"""Of all shares' summaries in one exchange, which travel in a header."""
+
 CONTAINERS = 200_000
 """Lists and maps in one header. An empty one takes a byte on the wire and seventy in memory."""
 

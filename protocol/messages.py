@@ -6,7 +6,7 @@ from msgspec import Meta, Struct
 
 from paramserver.protocol import limits
 
-VERSION = 3
+VERSION = 4
 """Raised by any change that an older peer would misread. Hello.protocol, Refusal, Inquiry and Status never change."""
 
 PROBE_PIECE = 1 << 20
@@ -384,6 +384,17 @@ class Started(Message):
     lease: Count
 
 
+class Exchange(Message):
+    """From a worker, its share's summaries. From the server, each share's, with none in the receiver's own place.
+
+    With no parts at all, the exchanges of this lease have failed, and nothing that it computes will count.
+    """
+
+    lease: Count
+    number: Annotated[int, Meta(ge=-(2**31), le=2**31)]
+    parts: Annotated[list[bytes], Meta(max_length=limits.WORKERS + 1)]
+
+
 class Cancel(Message):
     lease: Count
 
@@ -416,9 +427,11 @@ class Answer(Carrier):
 
     lease: Count
     busy: Seconds = 0.0
-    """Without the waits for weights."""
+    """Without the waits for weights and for other shares."""
     error: str | None = None
     handed_back: bool = False
+    alone: bool = False
+    """It went on without the other shares' summaries, so it must not count."""
     buckets: Annotated[int, Meta(ge=0, le=limits.TRANSFERS)] = 0
     """How many Gradients belong to it, apart from those of its Summing."""
     absent: Keys = ()
@@ -493,6 +506,7 @@ AnyMessage = (
     | Ready
     | Orders
     | Started
+    | Exchange
     | Cancel
     | Unload
     | Free

@@ -22,6 +22,8 @@ from paramserver.protocol.tensors.average import Sum
 from paramserver.protocol.tensors.buckets import Item
 from paramserver.protocol.text import printable
 from paramserver.protocol.transport.memory import Bucket
+from paramserver.shares.following import exchange
+from paramserver.shares.following.exchange import Summaries
 from paramserver.worker.connection import Received
 from paramserver.worker.gradients import GradientPush
 from paramserver.worker.link import ServerLink
@@ -47,7 +49,7 @@ class Job:
     received: Received
     answer: messages.Answer
     began: float = 0.0
-    """When its computing did, moved on by each wait for weights since."""
+    """When its computing did, moved on by each wait since."""
     cancelled: bool = False
     arriving: Sequence[int] = ()
     """Tensors that the action after Sync must wait for before it reads them."""
@@ -55,6 +57,7 @@ class Job:
     buffers: Sequence[Item] = ()
     """They go with the push."""
     result: Bucket | None = None
+    exchanges: deque[messages.Exchange] = field(default_factory=deque)
     spans: list[messages.Span] = field(default_factory=list)
 
     @contextlib.contextmanager
@@ -116,9 +119,11 @@ class ActionLoop(ABC, Generic[T]):
             case messages.Weights():
                 self.arrived_at = received.time
             case messages.Cancel(lease):
-                for job in (self.job, *self._queue):
-                    if isinstance(job, Job) and job.orders.lease == lease:
-                        job.cancelled = True
+                for job in self._jobs(lease):
+                    job.cancelled = True
+            case messages.Exchange(lease):
+                for job in self._jobs(lease):
+                    job.exchanges.append(message)
             case messages.Goodbye(error):
                 stop = ServerStopped(f"The server stopped: {printable(error)}") if error else RunOver()
                 self.over = self.over or stop
@@ -130,6 +135,24 @@ class ActionLoop(ABC, Generic[T]):
                 self.hear(received)
             case _ if not self.hear(received):
                 self._queue.append(message)
+
+    def _jobs(self, lease: int) -> list[Job]:
+        return [job for job in (self.job, *self._queue) if isinstance(job, Job) and job.orders.lease == lease]
+
+    def gather(self, job: Job, number: int, own: Summaries) -> tuple[Summaries, int]:
+        """Once the exchanges have failed, the share goes on by itself, so that its answer still shows its speed."""
+        if not job.answer.alone:
+            self.link.send(messages.Exchange(job.orders.lease, number, [exchange.encoded(own)]), urgent=True)
+            began = time.perf_counter()
+            with job.span("exchange"):
+                while not (job.exchanges or job.cancelled or self.void(job)):
+                    self.receive()
+            job.began += time.perf_counter() - began
+            if job.exchanges and (theirs := job.exchanges.popleft()).parts and theirs.number == number:
+                with contextlib.suppress(ProtocolError):
+                    return exchange.decoded(theirs.parts, own)
+            job.answer.alone = True
+        return own, 0
 
     def catch_up(self) -> None:
         while not self.over and not self.link.all_read():

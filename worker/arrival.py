@@ -14,11 +14,6 @@ _RAW_READS = {"numpy", "tolist", "__array__", "__dlpack__", "__repr__"}
 """What reaches a tensor's memory without an operation. Asking for its address does not yet."""
 
 
-def can_watch_reads() -> bool:
-    """Compiled code reads memory unseen. While reads are watched nothing compiles, so the past is all that counts."""
-    return not internals.has_compiled()
-
-
 def _memory(tensor: Tensor) -> int:
     """Views of one tensor have the same. A tensor with no memory of its own, such as a sparse one, has 0."""
     try:
@@ -64,7 +59,9 @@ class _Operations(internals.DispatchMode):
         kwargs = kwargs or {}
         if self._arrival.unread:
             self._arrival.wait_for([*args, *kwargs.values()])
-        return func(*args, **kwargs)
+        # A function mode would see operations here that it does not see on the server.
+        with internals.no_function_modes():
+            return func(*args, **kwargs)
 
 
 class _RawReads(TorchFunctionMode):

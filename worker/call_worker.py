@@ -129,7 +129,9 @@ class CallWorker(ActionLoop[None]):
                 result = self._forward(action, job)
             case messages.Backward(forward):
                 seeds = bundle.from_bucket(job.received.bucket)
-                result = self._held.activations[forward].backward(seeds, partial(self.emit, job))
+                result = self._held.activations[forward].backward(
+                    seeds, partial(self.emit, job), partial(self.gather, job)
+                )
         if self._held.spoiled:
             raise RuntimeError(self._held.spoiled)
         job.result = result and buckets.pack(bundle.to_items(result), self.link.pool)
@@ -160,18 +162,18 @@ class CallWorker(ActionLoop[None]):
     def _forward(self, order: messages.Forward, job: Job) -> Bundle:
         held = self._held
         target = held.targets[order.target]
-        executor, result = self._executor(target, job), None
-        if job.arriving and self.link.weights and not target.reads_unseen and arrival.can_watch_reads():
+        executor, result, gather = self._executor(target, job), None, partial(self.gather, job)
+        if job.arriving and self.link.weights and not target.reads_unseen:
             weights = arrival.Arrival({key: target.tensors[key] for key in job.arriving}, partial(self.load_next, job))
             request = bundle.from_bucket(job.received.bucket)
             with weights.watching():
-                result = executor.forward(request)
+                result = executor.forward(request, gather)
             if weights.unread:
                 log.info("The target has a weight that no operation reads, so forward waits for all of them.")
                 target.reads_unseen, result = True, None
         if result is None:
             self.load_all(job)
-            result = executor.forward(bundle.from_bucket(job.received.bucket))
+            result = executor.forward(bundle.from_bucket(job.received.bucket), gather)
         outputs, activations = result
         if order.keeps and activations:
             held.activations[job.orders.lease] = activations

@@ -42,8 +42,8 @@ class Client:
         self._thread = threading.Thread(target=self._run, name="paramserver-io", daemon=True)
         self._thread.start()
 
-    def send(self, connection: int, message: Message, bucket: Bucket | None = None) -> None:
-        self._order(connection, lambda link: link.channel.send(message, bucket), urgent=bucket is not None)
+    def send(self, connection: int, message: Message, bucket: Bucket | None, *, urgent: bool) -> None:
+        self._order(connection, lambda link: link.channel.send(message, bucket), urgent=urgent)
 
     def add_to_sum(self, connection: int, summing: Summing, lease: int, place: int, bucket: Bucket) -> None:
         self._order(connection, lambda link: link.chain.contribute(summing, lease, place, bucket), urgent=True)

@@ -66,8 +66,8 @@ class ServerLink:
                 self.weights.put(message, bucket)
         return received
 
-    def send(self, message: messages.Message, bucket: Bucket | None = None) -> None:
-        self._client.send(self.connection, message, bucket)
+    def send(self, message: messages.Message, bucket: Bucket | None = None, *, urgent: bool = False) -> None:
+        self._client.send(self.connection, message, bucket, urgent=urgent or bucket is not None)
 
     def add_to_sum(self, summing: messages.Summing, lease: int, place: int, bucket: Bucket) -> None:
         self._client.add_to_sum(self.connection, summing, lease, place, bucket)

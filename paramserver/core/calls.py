@@ -3,7 +3,7 @@
 Its rules:
 - A task is answered in time or taken over, never both. So each share of a phase is computed into the result once.
 - A task that needs an earlier one's activations goes only to the connection that holds them.
-- A task has no deadline until the server has done its own share, since until then it could not take it over.
+- A task has a deadline only while the server waits for it, at an exchange or with its own share done.
 """
 
 from dataclasses import dataclass
@@ -34,6 +34,12 @@ class CallTask(Task):
     wire: float = 0.0
     carried: float = 0.0
     """As in Timing. The driver fills both in, as it learns what the lease moves."""
+    held: float = 0.0
+    """Seconds for which its exchanges waited for other shares, which says nothing of this one."""
+
+    def whole_call(self) -> float:
+        planner, plan = self.planned or (None, None)
+        return planner.alone_seconds(plan.demand) if planner and plan and planner.knows_alone else 0.0
 
     def allowance_after(self, own: float, rules: Rules) -> float:
         """Its seconds, now that the server has taken `own` for its share."""
@@ -76,12 +82,21 @@ class Calls(Scheduler):
                 self.roster.refile(member)
             case ev.Offered(tasks):
                 self._offered += [task for task in tasks if isinstance(task, CallTask)]
-            case ev.Awaited(tasks, own):
+            case ev.Awaited(tasks, own, waited, exchanging):
                 for task in tasks:
                     assert isinstance(task, CallTask)
-                    task.allowance = task.allowance_after(own, self.rules)
+                    allowance = task.allowance_after(own, self.rules)
+                    # To give up on an exchange costs the whole call again.
+                    if exchanging or (waited and task.phase):
+                        allowance = max(allowance, own + task.whole_call() + 2 * task.wire + LATENESS_SLACK)
+                    task.allowance = allowance if exchanging else allowance + waited
                     for lease in task.leases:
                         self.deadlines.set(self.roster.members[lease.worker], lease)
+            case ev.Resumed(tasks):
+                for task in (task for task in tasks if not task.closed):
+                    task.allowance = None
+                    for lease in task.leases:
+                        lease.due = None
 
     def assign(self, now: float, *, settled: bool) -> Assignments:
         offered, self._offered = self._offered, []
@@ -100,7 +115,8 @@ class Calls(Scheduler):
         if isinstance(task, CallTask) and task.planned and isinstance(answer, ev.Pushed):
             planner, plan = task.planned
             # A sum is whole only after its slowest member's answer, and that wait is no cost of the others.
-            elapsed = max(now - max(lease.granted_at, member.free_since), 0.0 if answer.complete else task.wire)
+            elapsed = now - max(lease.granted_at, member.free_since) - task.held
+            elapsed = max(elapsed, 0.0 if answer.complete else task.wire)
             timing = Timing(task.size * plan.demand.size, answer.busy, elapsed, task.wire, task.carried)
             planner.timed(member.id, task.phase, timing, late=lease.overdue(now))
 

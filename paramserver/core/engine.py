@@ -37,7 +37,7 @@ class Engine(Generic[S]):
             case ev.Withdrawn(tasks):
                 for task in tasks:
                     self._withdraw(task, now)
-            case ev.Opened() | ev.Offered() | ev.Awaited():
+            case ev.Opened() | ev.Offered() | ev.Awaited() | ev.Resumed():
                 self.scheduler.hear(event, now)
             case _ if member := self.roster.members.get(event.worker):
                 self._hear(member, event, now)

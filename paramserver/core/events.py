@@ -27,6 +27,17 @@ class Awaited:
 
     tasks: Sequence[Task]
     own: float
+    waited: float = 0.0
+    """Seconds that it has spent on their exchanges besides."""
+    exchanging: bool = False
+    """It has got only as far as an exchange."""
+
+
+@dataclass(frozen=True)
+class Resumed:
+    """That exchange is over, so these tasks may be waiting for the server."""
+
+    tasks: Sequence[Task]
 
 
 @dataclass(frozen=True)
@@ -153,6 +164,7 @@ Event = (
     Opened
     | Offered
     | Awaited
+    | Resumed
     | Withdrawn
     | Tick
     | Joined

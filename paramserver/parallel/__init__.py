@@ -52,13 +52,12 @@ def parallel(
         target: A module, which is changed in place and returned, or a function. Without it, this returns a decorator.
         dim: The batch's dimension. Or a tree of dimensions shaped like the arguments, with None for what goes whole.
         keep: The key or position of the output to bring back while gradients are on, or a list of them.
-        count: A function of a share's arguments that gives a scalar output's denominator, or a mapping of them by
-            output.
+        count: Has no effect, since every denominator is followed.
         max_share: The most samples that a machine holds activations for at once. It costs a second forward.
         strict: Raise where a call would fall back to the server.
         settings: As for `join`, where they apply.
     """
-    given = {"dim": dim, "keep": keep, "count": count, "max_share": max_share, "strict": strict}
+    given = {"dim": dim, "keep": keep, "max_share": max_share, "strict": strict}
     if target is _OMITTED:
         return functools.partial(parallel, **given, **settings)
     # Imported here, so that the commands which need no torch start at once.
@@ -66,6 +65,6 @@ def parallel(
     from paramserver.parallel import target as targets
     from paramserver.shares import options
 
-    checked = options.Options.checked(target, **given)
+    checked = options.Options.checked(target, **given, batch_norm=startup.batch_norm_for(settings))
     workforce = startup.workforce_for(settings)
     return targets.wrap(target, checked, workforce, startup.at_end)

@@ -30,6 +30,7 @@ from paramserver.server.driver import Brief, Driver, Front, Pending
 from paramserver.server.listener import FromPeer
 from paramserver.server.peer import Peer
 from paramserver.server.publisher import WeightBucket
+from paramserver.server.relay import Relay
 from paramserver.shares.program import Program
 
 log = logging.getLogger("paramserver")
@@ -54,6 +55,7 @@ class Assignment(CallTask):
     peer: Peer | None = None
     lease: int = -1
     granted_at: float = 0.0
+    relay: tuple[Relay, int] | None = None
     reply: Bundle | None = None
     busy: float = 0.0
     error: str | None = None
@@ -203,7 +205,7 @@ class Dispatcher(Front):
         task = grant.lease.task
         assert isinstance(task, Assignment) and task.brief
         task.peer, task.lease, task.granted_at = peer, grant.lease.id, grant.lease.granted_at
-        brief, task.brief = task.brief(task, peer), None
+        brief, task.brief = task.brief(task, peer)._replace(relay=task.relay), None
         task.carried = self._carried(task, peer, len(brief.bucket.data) if brief.bucket else 0)
         return brief
 
@@ -218,6 +220,8 @@ class Dispatcher(Front):
     def answered(self, pending: Pending, answer: messages.Answer, *, complete: bool) -> ev.Event:
         task, peer = pending.lease.task, pending.peer
         assert isinstance(task, Assignment)
+        if task.relay:
+            task.held = task.relay[0].held[task.relay[1]]
         if answer.error is not None:
             # Of a share, only a replay shows whose fault it is. One that was taken over has had that.
             if task.then or (task.closed and answer.error.startswith(OUT_OF_MEMORY)):

@@ -8,12 +8,14 @@ from paramserver.parallel.workforce import Workforce
 from paramserver.protocol.errors import ProtocolError
 from paramserver.protocol.tensors.bundle import Bundle
 from paramserver.server.peer import Peer
-from paramserver.shares import check, pickling, replies
+from paramserver.shares import check, merging, pickling, replies
+from paramserver.shares.answers import Node
 from paramserver.shares.compute import Computed, Conditions, Piece
 from paramserver.shares.doubt import refuse_past_limits
 from paramserver.shares.held import Held
 from paramserver.shares.program import Program
-from paramserver.shares.tolerance import Tolerance, close, sketches_agree
+from paramserver.shares.tolerance import Tolerance, sketches_agree
+from paramserver.shares.verdict import Verdict
 
 _ANOTHER_PROCESSOR = 5
 """Its kernels round differently, which two runs on one machine do not."""
@@ -32,8 +34,8 @@ class _Asked:
 class FirstAnswers:
     """For one kind of call. Only even shares wait for an answer. Otherwise it is looked at by a later call."""
 
-    def __init__(self, workforce: Workforce) -> None:
-        self._workforce = workforce
+    def __init__(self, workforce: Workforce, verdict: Verdict) -> None:
+        self._workforce, self._verdict = workforce, verdict
         self._passed: set[Peer] = set()
         self._asked: list[_Asked] = []
         self._code = b""
@@ -48,8 +50,8 @@ class FirstAnswers:
         ]
 
     def ask(self, peers: Sequence[Peer], program: Program, held: Held, piece: Piece, conditions: Conditions) -> None:
-        conditions = conditions._replace(constant=True)
-        request = pickling.request([piece], conditions, held.references, held.device, once=False)
+        conditions = conditions._replace(purpose="trial")
+        request = pickling.request([piece], conditions, held.references, held.device)
         calls = [self._workforce.start(program, {peer.id: request}, None, backward=False) for peer in peers]
         expected = _on_the_server(held, piece, conditions)
         self._asked += [_Asked(*each, program, expected, held, piece) for each in zip(peers, calls, strict=True)]
@@ -61,7 +63,7 @@ class FirstAnswers:
             self._asked.remove(asked)
             if isinstance(reply, Unanswered):
                 fault = reply.error
-            elif not (fault := _fault(reply, asked.expected, asked.held, asked.piece)):
+            elif not (fault := _fault(reply, asked.expected, asked.held, asked.piece, self._verdict)):
                 self._passed = {peer for peer in self._passed if not peer.gone} | {asked.peer}
             if fault:
                 self._workforce.set_aside(asked.peer.id, asked.program, fault)
@@ -69,14 +71,13 @@ class FirstAnswers:
 
 
 def _on_the_server(held: Held, piece: Piece, conditions: Conditions) -> Computed:
-    # A copy, so that `requires_grad_` in the target does not reach an argument that goes whole.
-    with held.isolated(piece.arguments, piece.inputs) as leaves:
-        computed = held.machine.trial(piece._replace(inputs=leaves[len(held.tensors) :]), conditions, leaves)
+    with held.isolated(piece) as (isolated, leaves):
+        computed = held.machine.trial(isolated, conditions, leaves)
     refuse_past_limits("its output", computed.tensors)
-    return computed
+    return Computed(computed.answer, [each.detach() for each in computed.tensors])
 
 
-def _fault(bundle: Bundle, expected: Computed, held: Held, piece: Piece) -> str | None:
+def _fault(bundle: Bundle, expected: Computed, held: Held, piece: Piece, verdict: Verdict) -> str | None:
     try:
         reply, tensors = replies.forward(bundle, [piece], held.machine)
     except ProtocolError as error:
@@ -84,23 +85,26 @@ def _fault(bundle: Bundle, expected: Computed, held: Held, piece: Piece) -> str 
     if reply.doubt:
         return f"there, and not on the server, {reply.doubt[0]}"
     [answer], [found], wanted = reply.answers, tensors, expected.answer
-    dtypes = expected.dtypes | {each.dtype for each in expected.tensors}
-    tolerance = Tolerance.of(dtypes, [held.device.type, reply.device_type])
+    tolerance = Tolerance.of(verdict.dtypes, [held.device.type, reply.device_type])
     values = min(_ANOTHER_PROCESSOR * tolerance.values, max(tolerance.values, 1e-2))
     noise = tolerance.noise * _ANOTHER_PROCESSOR * max((each[0] for each in wanted.sketches.values()), default=0.0)
-    if not check.agree(answer.output, found, wanted.output, expected.tensors, values):
+    nodes = [Node("list", children=[each.output, *each.summaries]) for each in (answer, wanted)]
+    if not check.agree(nodes[0], found, nodes[1], expected.tensors, values):
         different = "outputs"
     elif answer.sketches.keys() != wanted.sketches.keys() or not all(
         sketches_agree(answer.sketches[index], sketch, tolerance.gradients, noise)
         for index, sketch in wanted.sketches.items()
     ):
         different = "gradients"
-    elif not all(
-        close(found[answer.buffers[name]], expected.tensors[wanted.buffers[name]], values)
-        for name in answer.buffers.keys() & wanted.buffers.keys()
-    ):
+    elif answer.buffers != wanted.buffers:
         different = "buffers"
     else:
+        # Its results are the server's, so where it takes another path, that is its device's, version's or caches' way.
+        unlike, paths = reply.versions or reply.device_type != held.device.type, (answer.path, wanted.path)
+        for site in merging.differing_sites(answer, wanted, values):
+            if unlike or not all(site in path and path[site][2] for path in paths):
+                verdict.excused.add(site)
+        verdict.seen |= answer.path.keys() - wanted.path.keys()
         return None
     if reply.versions:
         return f"its {different} differ from the server's, and {', and '.join(reply.versions)}. Install the same"

@@ -11,6 +11,7 @@ from torch import Tensor
 from paramserver.core import events as ev
 from paramserver.core.work import TaskState, WorkerId
 from paramserver.parallel.dispatcher import Assignment, Dispatcher
+from paramserver.parallel.meeting import Interrupted, Meeting
 from paramserver.parallel.stopwatch import Stopwatch
 from paramserver.protocol import messages
 from paramserver.protocol.tensors import buckets, bundle
@@ -22,6 +23,8 @@ from paramserver.server.aggregator import Aggregator
 from paramserver.server.driver import Brief
 from paramserver.server.peer import Peer
 from paramserver.server.reduction import Reduction
+from paramserver.shares.doubt import Unready
+from paramserver.shares.following.exchange import Summaries
 from paramserver.shares.program import Program
 
 FORWARD, BACKWARD = range(2)
@@ -44,6 +47,8 @@ class Pushed(NamedTuple):
     """A share whose gradient is not finite counts as unanswered."""
     counted: dict[WorkerId, set[int]]
     """For each unanswered share, the keys whose gradient is in `sums` already. A replay must add only the others."""
+    sound: bool
+    """No exchange has failed."""
 
 
 class RemoteCall:
@@ -59,25 +64,31 @@ class RemoteCall:
         self._tasks: dict[WorkerId, Assignment] = {}
         """Of the latest phase."""
         self._reduction: Reduction | None = None
-        self._began = 0.0
+        self._meeting = Meeting(dispatcher, 0)
         self._publication = 0
+        self._freed = False
         self._stale = False
         """A tensor that was taken to be unchanged was not, so the workers have computed on its old values."""
 
     def forward(self, requests: Mapping[WorkerId, Bundle]) -> None:
         """Send each its share, with the weights that it lacks."""
         self._requests = self._packed(requests)
-        self._start(self._offer_forward)
+        self._start(self._offer_forward, len(requests))
 
     def _packed(self, bundles: Mapping[WorkerId, Bundle]) -> dict[WorkerId, Bucket]:
         local = {worker for worker, peer in self._host.peers.copy().items() if not peer.remote}
         return {w: buckets.pack(bundle.to_items(b), self._pool if w in local else None) for w, b in bundles.items()}
 
-    def _start(self, offer: Callable[[], None]) -> None:
+    def _start(self, offer: Callable[[], None], workers: int) -> None:
+        self._meeting = Meeting(self._dispatcher, workers)
         with self._host.trace.span("send"):
             self._synchronize()
             self._driver.ask(offer)
-        self._began = time.perf_counter()
+        self._meeting.began = time.perf_counter()
+
+    def gather(self, number: int, own: Summaries) -> tuple[Summaries, int]:
+        """For the server's share, in the phase that is under way."""
+        return self._meeting.gather(number, own)
 
     def _synchronize(self) -> None:
         """The driver's thread has a stream of its own, which does not wait for the script's."""
@@ -88,7 +99,7 @@ class RemoteCall:
         planned = self._planned if self._planned and phase < self._planned[0].phases else None
         beside = [self._host.peers[worker] for worker in briefs if worker in self._host.peers]
         self._tasks, place = {}, 0
-        for worker, brief in briefs.items():
+        for seat, (worker, brief) in enumerate(briefs.items(), 1):
             size = self._planned[1].shares[worker] if self._planned else 1
             self._tasks[worker] = Assignment(
                 (range(place, place := place + size),),
@@ -99,7 +110,9 @@ class RemoteCall:
                 program=self._program,
                 brief=brief,
                 beside=beside,
+                relay=(self._meeting.relay, seat) if self._planned else None,
             )
+        self._meeting.tasks = list(self._tasks.values())
         self._dispatcher.offer(list(self._tasks.values()))
         for task in self._tasks.values():
             task.brief = None
@@ -148,33 +161,54 @@ class RemoteCall:
         """Call it straight after computing the server's share, since that is how the server's speed is measured."""
         own = self._own_share(FORWARD)
         self._wait(own)
-        while self._stale:
+        while self._stale and not any(self._meeting.relay.offers):
             self._stale = False
             self._driver.ask(self._free)
-            self._start(self._offer_forward)
+            self._start(self._offer_forward, len(self._requests))
             self._wait(own)
+        if self._stale:
+            raise Unready("a frozen tensor had been changed")
+        if self._meeting.relay.failed:
+            raise Interrupted
         asked, self._requests = list(self._requests), {}
         if not self._keeps:
             self._driver.post(partial(self._report, self._tasks), urgent=False)
         return {worker: self._reply(worker) for worker in asked}
 
     def _own_share(self, phase: int) -> float:
-        now = time.perf_counter()
+        meeting, now = self._meeting, time.perf_counter()
+        own = now - meeting.began - meeting.waited
         if self._stopwatch:
-            self._host.trace.add("backward" if phase else "forward", self._began, now)
-            self._stopwatch.own[phase:] = [now - self._began]
-        return now - self._began
+            self._host.trace.add("backward" if phase else "forward", meeting.began, now)
+            self._stopwatch.own[phase:] = [own]
+        return own
 
     def _wait(self, own: float) -> None:
-        tasks = list(self._tasks.values())
+        tasks, meeting = list(self._tasks.values()), self._meeting
+        meeting.relay.end(0)
 
         def awaited() -> None:
-            self._driver.tell(ev.Awaited(tasks, own))
+            self._driver.tell(ev.Awaited(tasks, own, meeting.waited))
             self._driver.mind_deadlines([lease for task in tasks for lease in task.leases])
 
         with self._host.monitor.awaiting_workers(), self._host.trace.span("wait for workers"):
             self._driver.post(awaited, urgent=False)
             self._driver.until(lambda: self.answered)
+
+    def failures(self) -> tuple[dict[WorkerId, Bundle | Unanswered], bool]:
+        """After an exchange broke off: the answers that there are, and whether every worker is alive and in time."""
+        tasks, offers = self._tasks, self._meeting.relay.offers
+        ended = [task for task in tasks.values() if task.relay and task.relay[1] in self._meeting.relay.ended]
+        self._driver.until(lambda: all(task.closed for task in ended), 1.0)
+        replies = {worker: self._reply(worker) for worker, task in tasks.items() if task.closed}
+        present = len(tasks) == len(offers) - 1 and all(isinstance(each, Bundle) for each in replies.values())
+        return replies, present
+
+    def give_up(self) -> None:
+        """On the workers' backward."""
+        if self._stopwatch:
+            self._stopwatch.taken_over = True
+        self._driver.ask(self._free)
 
     def _reply(self, worker: WorkerId) -> Bundle | Unanswered:
         if not (task := self._tasks.get(worker)):
@@ -200,12 +234,13 @@ class RemoteCall:
         keys = self._program.tensors if replicas.publications > self._publication else ()
         return {key for key in keys if replicas.changed_in.get(key, 0) > self._publication}
 
-    def backward(self, seeds: Mapping[WorkerId, Bundle]) -> None:
-        """With `retain_graph` it may come more than once."""
-        self._start(partial(self._offer_backward, self._packed(seeds)))
+    def backward(self, seeds: Mapping[WorkerId, Bundle], *, weights_changed: bool) -> None:
+        """With `retain_graph` it may come more than once. Workers get weights that have changed, as torch would."""
+        self._start(partial(self._offer_backward, self._packed(seeds), weights_changed), len(seeds))
 
-    def _offer_backward(self, seeds: Mapping[WorkerId, Bucket]) -> None:
+    def _offer_backward(self, seeds: Mapping[WorkerId, Bucket], weights_changed: bool) -> None:
         program, scheme = self._program, self._host.compression.scheme
+        keys = self._replicas.publish(program, scheme.down if scheme else None) if weights_changed else []
         pushing = self._replicas.pushing(program)
         aggregator = Aggregator(mean=False, ordered=self._dispatcher.calls.rules.even)
         aggregator.expected, layout = pushing.expected, [] if scheme else pushing.layout
@@ -216,9 +251,9 @@ class RemoteCall:
             task.wire = self._driver.routes.seconds(peer, peer.link_bytes(pushed, 0)[0], task.beside)
             backward = messages.Backward(self._forward[peer.id].lease)
             own_layout = layout if peer.remote or scheme else pushing.local_layout
-            return Brief(
-                [backward], seeds[peer.id], reduction=reduction, layout=own_layout, chains=pushing.known and not scheme
-            )
+            weights = self._replicas.weights_for(peer, keys) if keys else []
+            chains = pushing.known and not scheme and not keys
+            return Brief([backward], seeds[peer.id], weights, reduction=reduction, layout=own_layout, chains=chains)
 
         self._offer(BACKWARD, dict.fromkeys(seeds, brief))
 
@@ -234,15 +269,23 @@ class RemoteCall:
         sums |= {key: total.to(like[key].dtype) for key, total in sums.items() if total.dtype != like[key].dtype}
         replies = {worker: self._reply(worker) for worker in self._tasks}
         unanswered = [worker for worker, reply in replies.items() if isinstance(reply, Unanswered)]
-        return Pushed(sums, replies, {worker: reduction.counted[self._tasks[worker].lease] for worker in unanswered})
+        counted = {worker: reduction.counted[self._tasks[worker].lease] for worker in unanswered}
+        return Pushed(sums, replies, counted, not self._meeting.relay.failed)
+
+    def holds_activations_of(self, target: int) -> bool:
+        return self._keeps and not self._freed and self._program.target == target
 
     def free(self) -> None:
         """Let the workers drop their activations. It may come from a finalizer, on any thread, and more than once."""
+        self._freed = True
         self._driver.post(self._free)
 
     def _free(self) -> None:
         tasks, forward, self._forward, self._reduction = self._tasks, self._forward, {}, None
         self._driver.tell(ev.Withdrawn(list(tasks.values())))
+        self._meeting.relay.end(0)
+        if any(self._meeting.relay.offers) and any(task.leases for task in tasks.values()):
+            self._meeting.relay.fail()
         for task in forward.values() if self._keeps else ():
             if task.peer:
                 self._host.listener.send(task.peer, messages.Free([task.lease]))

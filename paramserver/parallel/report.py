@@ -21,7 +21,7 @@ _REASONS = 12
 class Report:
     def __init__(self, name: str) -> None:
         self.name = name
-        self.spread = self.samples = self.by_workers = 0
+        self.spread = self.samples = self.by_workers = self.exchanges = 0
         self.whole: collections.Counter[str] = collections.Counter()
         self.replayed: collections.Counter[str] = collections.Counter()
         """Workers' shares that the server computed again for backward, by the reason."""
@@ -80,21 +80,13 @@ class Report:
                 ),
             )
 
-    def batch_norm(self) -> None:
-        if self.once("BatchNorm"):
+    def exchanged(self, count: int, first: str, *, normalizes: str | None) -> None:
+        self.exchanges += count
+        if self.once("exchanges"):
             log.info(
-                "BatchNorm in %s normalizes each share by its own statistics, as under DDP. "
-                "The shares are the same in every run only with --shares even.",
-                self.name,
-            )
-
-    def changed_before_backward(self, parameter: str) -> None:
-        if self.once("changed"):
-            log.warning(
-                "%s was changed between forward and backward, by a fused optimizer or through .data. Workers use the "
-                "values that forward saw and the server uses the new ones, so the gradient may not be that of one "
-                "process. Call backward before changing it.",
-                parameter,
+                "The shares of %s exchange what they reduce over the batch, %s in forward, first at %s.%s",
+                *(self.name, "once" if count == 1 else f"{count:,} times", first),
+                ' batch_norm="share" saves BatchNorm\'s, and gives each share its own statistics.' * bool(normalizes),
             )
 
     def close(self) -> None:

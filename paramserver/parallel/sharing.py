@@ -29,7 +29,9 @@ class Sharing:
         self._often = 1.0
 
     def first_answers(self, checks: Checks) -> FirstAnswers:
-        return self._first_answers.get(checks) or self._first_answers.setdefault(checks, FirstAnswers(self._workforce))
+        if checks not in self._first_answers:
+            self._first_answers[checks] = FirstAnswers(self._workforce, checks.verdict)
+        return self._first_answers[checks]
 
     def begin(self, batch: Batch, stopwatch: Stopwatch) -> str | None:
         """Quick, and for every call. Returns the reason if it cannot be spread, whatever the target is like now."""

@@ -6,7 +6,7 @@ import operator
 import threading
 import time
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,9 @@ import torch
 from paramserver.core.splitting import Shares
 from paramserver.core.work import SERVER
 from paramserver.monitor.formatting import counted
-from paramserver.parallel.call import Call, Workers
+from paramserver.parallel.backward import Workers
+from paramserver.parallel.call import Call, piece_sizes
+from paramserver.parallel.meeting import Interrupted
 from paramserver.parallel.report import Report
 from paramserver.parallel.sharing import Sharing
 from paramserver.parallel.stopwatch import Stopwatch
@@ -23,21 +25,23 @@ from paramserver.parallel.workforce import Workforce
 from paramserver.protocol.errors import Error
 from paramserver.protocol.tensors import internals
 from paramserver.protocol.text import printable
-from paramserver.shares import check, fixed_draws, merging, randomness
+from paramserver.shares import check, randomness
 from paramserver.shares.batch import Batch
 from paramserver.shares.check_schedule import CallKind, Checks
 from paramserver.shares.compute import Conditions, raised_by_the_target
-from paramserver.shares.doubt import Doubt, Raised, raised
-from paramserver.shares.held import Held, Unready
-from paramserver.shares.joined_outputs import Mismatch, NotFinite, Undecided
+from paramserver.shares.doubt import Doubt, Mismatch, New, NotFinite, Raised, SetUp, Unready, raised
+from paramserver.shares.following.exchange import PIECES
+from paramserver.shares.held import Held
+from paramserver.shares.merging import WrongGuess
 from paramserver.shares.options import Options
 from paramserver.shares.program import Program
 from paramserver.shares.torch_modes import Modes
+from paramserver.shares.verdict import NewPath, Verdict
 
 _FORMS = 4
 """Pickles kept for one target, so that going between training and evaluation makes no new one."""
-_KINDS = 32
-"""Past this many, the values of arguments no longer make a new kind of call."""
+_TRIES = 3
+"""Of one call. A branch that goes another way may open a new path, and that another."""
 _is_training = operator.attrgetter("training")
 _numbers = itertools.count()
 
@@ -59,7 +63,6 @@ class Spreader:
         self.why_alone = ""
         """For the latest call, if no worker computed any of it."""
         self._kinds: dict[Hashable, CallKind] = {}
-        self._calls: weakref.WeakSet[Call] = weakref.WeakSet()
         self._sharings: dict[CallKind, Sharing] = {}
         if workforce:
             weakref.finalize(self, workforce.forget, self._number).atexit = False
@@ -83,26 +86,27 @@ class Spreader:
         held = held or self._current(roots, batch)
         if held is not latest:
             kind = self._kind(batch, held)
-        checks = kind.checks(held.signature)
+        checks = kind.checks(batch.size)
         try:
-            result = self._attempt(held, batch, kind, checks, stopwatch)
+            with _blaming_shares():
+                result = self._attempt(held, batch, kind, checks, stopwatch)
         except (Unready, NotFinite, Error):
             raise
         except Doubt as found:
             doubt = found
-        except Exception as error:
-            if not raised_by_the_target(error):
-                raise
-            cause = f"a share of the batch raised {printable(raised(error), 200)}"
-            doubt = Raised(cause, "Make it work for any number of samples, and check `dim`.")
         else:
             kind.succeeded()
             checks.spread_since_pass += 1
             return result
-        if isinstance(doubt, Mismatch) and checks.verdict:
+        if isinstance(doubt, Mismatch) and checks.spread_since_pass:
             late = f"{counted(checks.spread_since_pass, 'call')} had been spread since the check last passed."
             doubt = Mismatch(doubt.cause, f"{late} {doubt.remedy}")
-        kind.failed(doubt, for_good=isinstance(doubt, Mismatch))
+        if isinstance(doubt, SetUp) and not kind.has_set_up and not self._over(batch):
+            kind.has_set_up = True
+            raise Unready(doubt.cause)
+        # With no way to compute it whole, each call has to be tried.
+        if not self._over(batch):
+            kind.failed(doubt, for_good=isinstance(doubt, Mismatch))
         raise doubt
 
     def _current(self, roots: dict[str, Any], batch: Batch) -> Held:
@@ -115,10 +119,7 @@ class Spreader:
 
     def _kind(self, batch: Batch, held: Held) -> CallKind:
         training = bytes(map(_is_training, held.state.modules))
-        modes = (Modes.now(held.device), training, min(batch.size, 4))
-        key = (batch.kind(values=True), *modes)
-        if key not in self._kinds and len(self._kinds) >= _KINDS:
-            key = (batch.kind(values=False), *modes)
+        key = (batch.kind(), Modes.now(held.device), training, min(batch.size, 4))
         return self._kinds.get(key) or self._kinds.setdefault(key, CallKind())
 
     def _sharing(self, kind: CallKind) -> Sharing:
@@ -131,75 +132,106 @@ class Spreader:
     def _attempt(
         self, held: Held, batch: Batch, kind: CallKind, checks: Checks, stopwatch: Stopwatch | None
     ) -> tuple[Any, int]:
-        options, over = self._options, self._over(batch)
+        over, verdict = self._over(batch), checks.verdict
         held.refuse_what_cannot_be_shared()
-        normalizes = any(map(fixed_draws.uses_batch_statistics, held.norms))
-        plan = partial(self._plan, held, batch, kind, checks, stopwatch, 2 if normalizes else kind.least)
-        # Nothing is sent before a first check. Later ones are only for the calls that are cut.
-        surely = checks.verdict is None or over or bool(self._workforce and self._workforce.even)
-        shares, workers = plan(checked=surely and self._check_if_due(held, batch, checks, stopwatch))
-        if len(shares) > 1 and not surely and self._check_if_due(held, batch, checks, stopwatch):
-            shares, workers = plan(checked=True)
-        if len(shares) == 1 and not over:
-            raise Unready(self.why_alone)
-        if normalizes:
-            self._report.batch_norm()
-        assert checks.verdict is not None
-        conditions = self._conditions(held, batch, checks)
-        call = Call(held, batch, conditions, checks.verdict, shares, options, self._report)
-        try:
-            return self._forward(call, workers, over)
-        except Undecided:
-            with _aside(stopwatch, self._workforce, "check"):
-                self._check_all(held, batch, call.sizes, checks, conditions, over)
-        except Exception:
-            # `squeeze` drops the batch's dimension from a share of one sample.
-            if 1 not in call.sizes or kind.least == 2:
+        # Otherwise nothing is checked until a worker is ready, so that the first calls are plain ones.
+        surely = over or bool(self._workforce and self._workforce.even)
+        if checked := surely and checks.due():
+            held = self._check(held, batch, checks, stopwatch)
+        shares, workers = self._plan(held, batch, kind, checks, stopwatch, checked=checked)
+        if len(shares) > 1 and not surely and checks.due():
+            held, checked = self._check(held, batch, checks, stopwatch), True
+            shares, workers = self._plan(held, batch, kind, checks, stopwatch, checked=True)
+        for tries_left in reversed(range(_TRIES)):
+            if len(shares) == 1 and not over:
+                raise Unready(self.why_alone)
+            try:
+                with _blaming_shares():
+                    return self._forward(held, batch, verdict, shares, workers)
+            except (Unready, NotFinite):
                 raise
-            kind.least = 2
-            return self._attempt(held, batch, kind, checks, stopwatch)
-        call = Call(held, batch, conditions, checks.verdict, shares, options, self._report)
-        return self._forward(call, workers, over)
+            except Doubt as doubt:
+                cause = doubt.cause
+                if isinstance(doubt, WrongGuess):
+                    verdict.varies(doubt.site)
+                elif isinstance(doubt, NewPath) and not doubt.of_the_batch and (checked or cause in checks.explored):
+                    verdict.seen.update(doubt.sites)
+                elif not tries_left or (cause in checks.explored and (checked or not isinstance(doubt, New))):
+                    raise
+                else:
+                    checks.explored.add(cause)
+                    checked = False
+            # The call itself shows what a few samples did not.
+            if not checked:
+                held, checked = self._check(held, batch, checks, stopwatch, every_piece=True), True
+            shares, workers = self._plan(held, batch, kind, checks, stopwatch, checked=False)
+        raise Doubt(cause)
 
-    def _conditions(self, held: Held, batch: Batch, checks: Checks) -> Conditions:
-        verdict, modes = checks.verdict, Modes.now(held.device)
-        assert verdict is not None
+    def _forward(
+        self, held: Held, batch: Batch, verdict: Verdict, shares: Shares, workers: Workers | None
+    ) -> tuple[Any, int]:
+        over, most = self._over(batch), self._options.max_share
+        if over and verdict.normalization:
+            raise Doubt(
+                f"{verdict.normalization} needs the whole batch's statistics, which pieces cannot exchange",
+                'Pass batch_norm="share", so that each piece uses its own. Or raise max_share.',
+            )
+        if over and verdict.exchanges_gradients:
+            raise Doubt("its backward needs a reduction over the batch, which pieces cannot exchange", PIECES)
+        conditions = self._conditions(held, batch, verdict)
+        call = Call(held, batch, conditions, verdict, shares, most, self._report)
+        try:
+            return call.forward(workers, finite=not over or len(shares) > 1), call.by_workers
+        except (NotFinite, Interrupted):
+            if not over:
+                raise
+        # It is too large to compute whole, so the server computes it again in pieces.
+        call = Call(held, batch, conditions, verdict, {SERVER: batch.size}, most, self._report)
+        return call.forward(None, finite=False), 0
+
+    def _conditions(self, held: Held, batch: Batch, verdict: Verdict) -> Conditions:
         if verdict.made_differentiable:
             batch.require_gradients(batch.piece([0], held.state.names), verdict.made_differentiable)
-        if verdict.reentrant and any(map(internals.has_gradient_hooks, held.tensors)):
+        if verdict.reentrant and any(map(internals.gradient_hooks, held.tensors)):
             cause = "a parameter has a hook, and reentrant checkpointing would give it each share's gradient apart"
             raise Doubt(cause, "Checkpoint with use_reentrant=False.")
-        seeds = randomness.seeds(held.machine.generators, held.unnamed_generators - verdict.drawn)
-        return Conditions(modes, seeds, self._options.keep if modes.gradients else None, verdict.scalars)
+        modes, options = Modes.now(held.device), self._options
+        return Conditions(
+            modes,
+            batch.size,
+            options.keep if modes.gradients else None,
+            options.own_statistics,
+            randomness.states(held.machine.generators, verdict.drawn),
+            verdict.environment(),
+            verdict.knowledge,
+            fills_caches=self._over(batch),
+        )
 
     def _plan(
-        self,
-        held: Held,
-        batch: Batch,
-        kind: CallKind,
-        checks: Checks,
-        stopwatch: Stopwatch | None,
-        least: int,
-        *,
-        checked: bool,
+        self, held: Held, batch: Batch, kind: CallKind, checks: Checks, stopwatch: Stopwatch | None, *, checked: bool
     ) -> tuple[Shares, Workers | None]:
         """A worker's first answer is compared for each kind of call, and again at a check if the code has changed."""
-        alone = {SERVER: batch.size}
-        if not (self._workforce and stopwatch) or batch.size < 2 * least:
+        alone, verdict = {SERVER: batch.size}, checks.verdict
+        if not (self._workforce and stopwatch) or batch.size < 2 * verdict.least:
             self.why_alone = "the batch was too small to cut" if stopwatch else "there was no worker"
             return alone, None
         sharing = self._sharing(kind)
         answers = sharing.first_answers(checks)
         try:
             with stopwatch.paused():
-                program = self._program(held, again=checked)
+                program = self._program(held)
                 if checked:
                     answers.ask_again_if_changed(program)
                 peers = self._workforce.loaded(program)
+            if peers and not checks.passed:
+                checks.due()
+                held = self._check(held, batch, checks, stopwatch)
+                return self._plan(held, batch, kind, checks, stopwatch, checked=True)
+            with stopwatch.paused():
                 if untried := answers.untried(peers):
                     with self._workforce.trace.span("first answer"):
-                        samples = check.few_samples(batch.size, self._options.max_share, checks.chance)[-1]
-                        conditions = self._conditions(held, batch, checks)
+                        samples = checks.chance.sample(range(batch.size), min(2, batch.size))
+                        conditions = self._conditions(held, batch, verdict)
                         answers.ask(untried, program, held, batch.piece(samples, held.state.names), conditions)
                 peers = answers.passed(peers)
         except Doubt as doubt:
@@ -208,82 +240,48 @@ class Spreader:
             self._report.warn(doubt)
             self.why_alone = doubt.cause
             return alone, None
-        shares, self.why_alone = sharing.plan(program, batch, least, peers, stopwatch)
+        shares, self.why_alone = sharing.plan(program, batch, verdict.least, peers, stopwatch)
         return shares, Workers(self._workforce, program, stopwatch)
 
-    def _forward(self, call: Call, workers: Workers | None, over: bool) -> tuple[Any, int]:
-        self._calls.add(call)
+    def _check(
+        self, held: Held, batch: Batch, checks: Checks, stopwatch: Stopwatch | None, *, every_piece: bool = False
+    ) -> Held:
+        """Returns the target as it is afterwards, since under `max_share` the check may have filled a cache."""
+        sizes, began = piece_sizes(batch.size, self._options.max_share, 2), time.perf_counter()
+        groups = [range(end - size, end) for end, size in zip(itertools.accumulate(sizes), sizes, strict=True)]
+        groups = groups if every_piece else groups[:1]
+        conditions, was_passed, checks.passed = self._conditions(held, batch, checks.verdict), checks.passed, False
         try:
-            return call.forward(workers, finite=not over or workers is not None), call.by_workers
+            with _aside(stopwatch, self._workforce, "check"):
+                check.check(held, batch, groups, conditions, checks.verdict, checks.chance)
         except NotFinite:
-            if not over:
+            if not (was_passed or self._over(batch)):
                 raise
-        # It is too large to compute whole, so the server computes it again in pieces.
-        return call.without_workers().forward(None, finite=False), 0
-
-    def _check_if_due(self, held: Held, batch: Batch, checks: Checks, stopwatch: Stopwatch | None) -> bool:
-        if not checks.due(held.tensors):
-            return False
-        modes, began = Modes.now(held.device), time.perf_counter()
-        conditions = Conditions(modes, (), self._options.keep if modes.gradients else None, scalars=True)
-        with _aside(stopwatch, self._workforce, "check"):
-            if checks.large_one_due():
-                self._check_many(held, batch, conditions)
-            self._check_a_few(held, batch, checks, conditions)
+        checks.has_passed()
         if self._workforce and stopwatch and stopwatch.planned:
             planner, plan = stopwatch.planned
             self._workforce.note(partial(planner.charge, plan.workers, time.perf_counter() - began))
-        return True
+        return self._current(held.state.roots, batch) if self._over(batch) else held
 
-    def _check_a_few(self, held: Held, batch: Batch, checks: Checks, conditions: Conditions) -> None:
-        most = self._options.max_share
-        for attempts_left in reversed(range(4)):
-            try:
-                self._check(held, batch, check.few_samples(batch.size, most, checks.chance), checks, conditions)
-                return
-            except NotFinite:
-                # These few may have had every label ignored.
-                if not attempts_left and checks.verdict is None:
-                    raise
-
-    def _check_many(self, held: Held, batch: Batch, conditions: Conditions) -> None:
-        """A few samples never fill a limit, such as an expert's capacity. Without gradients it takes little memory."""
-        size = min(batch.size, self._options.max_share or batch.size)
-        if size <= check.FEW:
-            return
-        groups = [list(range(size // 3)), list(range(size // 3, size))]
-        conditions = conditions._replace(modes=conditions.modes._replace(gradients=False))
-        try:
-            check.check(held, batch, groups, conditions, self._options)
-        except Mismatch:
-            raise
-        except Exception as error:
-            # It may need gradients, as a target that takes a derivative does. The usual check finds any other fault.
-            if not (isinstance(error, Doubt) or raised_by_the_target(error)):
-                raise
-
-    def _check_all(
-        self, held: Held, batch: Batch, sizes: Sequence[int], checks: Checks, conditions: Conditions, over: bool
-    ) -> None:
-        ends = list(itertools.accumulate(sizes))
-        groups = [list(range(end - size, end)) for end, size in zip(ends, sizes, strict=True)]
-        if over:
-            conditions = conditions._replace(modes=conditions.modes._replace(gradients=False))
-        self._check(held, batch, groups, checks, conditions)
-
-    def _check(self, held: Held, batch: Batch, groups: list[list[int]], checks: Checks, conditions: Conditions) -> None:
-        verdict = check.check(held, batch, groups, conditions, self._options)
-        verdict.buffers = merging.statistics(held.machine) | verdict.buffers
-        checks.passed(checks.verdict.narrowed(verdict) if checks.verdict else verdict, held.tensors)
-
-    def _program(self, held: Held, *, again: bool) -> Program:
-        idle = not any(call.holds_activations for call in self._calls)
+    def _program(self, held: Held) -> Program:
+        idle = not (self._workforce and self._workforce.holds_activations(self._number))
         replaced = self._sent.keys if idle and self._sent and self._sent not in self._forms else None
-        program = held.program(self._number, self._report.name, replaced, again=again)
+        program = held.program(self._number, self._report.name, replaced)
         if held is not self._sent:
             self._report.before_sending(held, program)
         self._sent = held
         return program
+
+
+@contextlib.contextmanager
+def _blaming_shares() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, Doubt | Error) or not raised_by_the_target(error):
+            raise
+        cause = f"a share of the batch raised {printable(raised(error), 200)}"
+        raise Raised(cause, "Make it work for any number of samples, and check `dim`.") from None
 
 
 @contextlib.contextmanager

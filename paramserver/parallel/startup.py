@@ -29,6 +29,7 @@ log = logging.getLogger("paramserver")
 
 _QUIET_WAIT = 2.0
 _REMIND_EVERY = 60.0
+_OF_ONE_TARGET = {"max_share", "batch_norm"}
 
 current: "ParallelServer | None" = None
 left_for_join: dict[str, Any] = {}
@@ -57,6 +58,12 @@ def workforce_for(keywords: dict[str, Any]) -> Workforce | None:
         return None
     current = ParallelServer(settings, context.current)
     return current.workforce
+
+
+def batch_norm_for(keywords: dict[str, Any]) -> str:
+    """Each target has its own setting, unless the command line gives one for all."""
+    flags = context.current.flags if context.current else {}
+    return str((applicable.checked(keywords, flags) | flags).get("batch_norm", options.Settings.batch_norm))
 
 
 def at_end(report: Callable[[], None]) -> None:
@@ -108,7 +115,7 @@ class ParallelServer:
 
     def fixed_among(self, script: Mapping[str, Any]) -> list[str]:
         """The settings that `script` would change, and that a server which is listening cannot."""
-        return sorted(self._changes(script).keys() - applicable.OF_RECORDS - applicable.IGNORED - {"max_share"})
+        return sorted(self._changes(script).keys() - applicable.OF_RECORDS - applicable.IGNORED - _OF_ONE_TARGET)
 
     def _allowed_changes(self, script: Mapping[str, Any]) -> dict[str, Any]:
         for name in self.fixed_among(script):

@@ -22,9 +22,7 @@ from paramserver.protocol.tensors import internals
 from paramserver.shares import keeping, reachable
 from paramserver.shares.batch import Batch
 from paramserver.shares.compute import running
-from paramserver.shares.doubt import Doubt, Raised
-from paramserver.shares.held import Unready
-from paramserver.shares.joined_outputs import NotFinite
+from paramserver.shares.doubt import Doubt, NotFinite, Raised, Unready
 from paramserver.shares.options import Options
 
 _NO_WORKER = "there was no worker"
@@ -36,7 +34,6 @@ class Target:
         """`inner` computes a call as plain PyTorch would."""
         self.inner, self._options, self._workforce = inner, options, workforce
         self._signature_of = target.forward if isinstance(target, nn.Module) else target
-        self.compiled = isinstance(target, nn.Module) and inner != internals.plain_call(target)
         self.report = Report(_name(target))
         self._lock = threading.RLock()
         """Keeps other threads out while the target is changed for a check, a share or a replay."""
@@ -84,8 +81,7 @@ class Target:
             one_thread.refuse_another()
             output, by_workers = self._spreader.spread(batch, stopwatch if with_workers else None)
         except Doubt as found:
-            # Without its traceback, which holds the shares' activations.
-            doubt = type(found)(*found.args) if with_workers or options.max_share else Unready(_NO_WORKER)
+            doubt = found.bare() if with_workers or options.max_share else Unready(_NO_WORKER)
         if doubt:
             output = self._fall_back(args, kwargs, doubt, size)
         cause = doubt.cause if doubt else None if by_workers else self._spreader.why_alone

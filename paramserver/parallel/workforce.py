@@ -2,6 +2,7 @@
 
 import os
 import time
+import weakref
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
 
@@ -32,6 +33,7 @@ class Workforce:
         self._host, self._before_first_call = host, before_first_call
         self._dispatcher, self._pool = Dispatcher(host, even=even), Pool()
         self.driver = self._dispatcher.driver
+        self._calls: weakref.WeakSet[RemoteCall] = weakref.WeakSet()
         self._process: int | None = os.getpid()
         """None once it is closed. A forked child, such as a loader's process, has no driver either."""
         host.server_computes = True
@@ -103,12 +105,16 @@ class Workforce:
         self, program: Program, requests: Mapping[WorkerId, Bundle], stopwatch: Stopwatch | None, *, backward: bool
     ) -> RemoteCall:
         call = RemoteCall(self._dispatcher, self._pool, program, stopwatch, keeps=backward)
+        self._calls.add(call)
         try:
             call.forward(requests)
         except BaseException:
             call.free()
             raise
         return call
+
+    def holds_activations(self, target: int) -> bool:
+        return any(call.holds_activations_of(target) for call in self._calls)
 
     def set_aside(self, worker: WorkerId, program: Program, reason: str) -> None:
         self.driver.ask(partial(self._dispatcher.set_aside, worker, program, reason))

@@ -15,6 +15,7 @@ _AT_REST = 3
 """After this many looks without a change, a tensor may be read in full after the call has started, not before."""
 
 _EXCERPT = 64
+_DATA = 1 << 20
 
 
 @dataclass
@@ -41,7 +42,10 @@ class Changes:
                 changed.append(key)
                 continue
             differs = excerpt != seen.excerpt
-            if presumed is not None and not differs and seen.rests >= _AT_REST:
+            # By then the server's own share may be writing to a buffer, and a trained bias may move by a few bits.
+            frozen = type(tensor) is not Tensor and not tensor.requires_grad
+            stands = not differs and seen.rests >= _AT_REST and (frozen or tensor.nbytes > _DATA)
+            if presumed is not None and stands:
                 presumed[key] = tensor
                 continue
             digest = (

@@ -12,6 +12,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -31,6 +32,7 @@ from paramserver.server.listener import FromPeer, Listener
 from paramserver.server.peer import Peer
 from paramserver.server.publisher import WeightBucket
 from paramserver.server.reduction import Reduction
+from paramserver.server.relay import Relay
 from paramserver.server.routes import Routes
 from paramserver.server.trace import Trace
 
@@ -54,6 +56,8 @@ class Brief(NamedTuple):
     """Of a direct push."""
     chains: bool = False
     """Whether it may go along a chain with the leases that are granted beside it."""
+    relay: tuple[Relay, int] | None = None
+    """For its exchanges, with its place there."""
 
 
 @dataclass(eq=False)
@@ -130,6 +134,10 @@ class Driver:
 
     def start(self) -> None:
         self._thread.start()
+
+    @property
+    def alive(self) -> bool:
+        return self._thread.is_alive()
 
     def post(self, job: Callable[[], None], *, urgent: bool = True) -> None:
         """Also from a finalizer. Jobs run in order, once all that has come from workers is heard."""
@@ -368,13 +376,21 @@ class Driver:
                 reduction.places[lease.id], holding.counted = lease.task.turns[0].start, False
             self._pending[lease.id] = Pending(lease, peer, reduction)
             orders = messages.Orders(lease.id, actions, self._neighbours(peer.machine), self._trace.on)
+            if brief.relay:
+                peer.relays[lease.id] = brief.relay
             self._listener.send(peer, orders, brief.bucket)
+            if brief.relay:
+                self._listener.after_sending(partial(self._attach, peer, lease.id, *brief.relay))
             if delivery.link_bytes(peer) <= INLINE:
                 self._events.append(ev.Delivered(peer.id, lease.id))
         delivery.send({peer: lease.id for peer, lease in leases.items() if briefs[peer].weights or peer.remote})
         self._front.granted()
         self.mind_deadlines(list(leases.values()))
         self._trace.add("send leases", began, time.perf_counter(), "engine", leases=len(leases))
+
+    def _attach(self, peer: Peer, lease: int, relay: Relay, place: int) -> None:
+        """Once the lease has left, so that nothing for it comes before it."""
+        relay.attach(place, lambda *exchange: self._listener.send_at_once(peer, messages.Exchange(lease, *exchange)))
 
     def _chain_for(self, leases: dict[Peer, Lease], briefs: dict[Peer, Brief]) -> Chain | None:
         """The chain that these leases use, with a sum begun on it if they push."""

@@ -49,6 +49,7 @@ _FROM_WORKERS = (
     | messages.Unlink
     | messages.Ready
     | messages.Started
+    | messages.Exchange
     | messages.ScriptWarning
     | messages.Goodbye
 )
@@ -129,6 +130,10 @@ class Listener(Inbox):
 
     def send(self, peer: Peer, message: messages.Message, bucket: Bucket | None = None) -> None:
         self._orders.post(partial(self._send, peer, message, bucket))
+
+    def send_at_once(self, peer: Peer, message: messages.Message) -> None:
+        """For one that may overtake what other threads have posted."""
+        self._send(peer, message) if threading.current_thread() is self._thread else self.send(peer, message)
 
     def await_link(self, peer: Peer) -> None:
         self._orders.post(lambda: None if peer.gone else self.schedule.ask(peer))
@@ -293,6 +298,7 @@ class Listener(Inbox):
                 peer.leases[message.lease] = False
         elif not isinstance(message, _FROM_WORKERS):
             raise ProtocolError(f"a {type(message).__name__} message, which is not a worker's to send")
+        peer.relay(message)
         incoming = peer.channel.receive(message, data)
         match message:
             case messages.Credit():
@@ -363,6 +369,7 @@ class Listener(Inbox):
 
     def _drop(self, peer: Peer, what: str, failure: Failure | None = None, level: int = logging.WARNING) -> None:
         peer.gone = True
+        peer.end_relays()
         del self._peers[peer.route]
         self._transmit(peer.route, messages.Expired())
         self.schedule.forget(peer)

@@ -4,8 +4,9 @@ import math
 from collections import deque
 from dataclasses import dataclass, field
 
-from paramserver.protocol.messages import Endpoint
+from paramserver.protocol.messages import Answer, Endpoint, Exchange, Message
 from paramserver.protocol.transport.transfers import Channel
+from paramserver.server.relay import Relay
 
 _LEASES_REMEMBERED = 16
 
@@ -27,6 +28,8 @@ class Peer:
     gone: bool = False
     leases: dict[int, bool] = field(default_factory=dict)
     """Its latest, each with whether it is yet to be answered."""
+    relays: dict[int, tuple[Relay, int]] = field(default_factory=dict)
+    """By lease, with its place there. The driver adds each before the lease leaves."""
     suspect: int | None = None
     """The lease whose Started must be echoed."""
     answers: int = 0
@@ -58,6 +61,19 @@ class Peer:
         self.leases[lease] = True
         if len(self.leases) > _LEASES_REMEMBERED and not self.leases[oldest := next(iter(self.leases))]:
             del self.leases[oldest]
+
+    def relay(self, message: Message) -> None:
+        if isinstance(message, Exchange) and (seat := self.relays.get(message.lease)):
+            seat[0].offer(seat[1], message.number, message.parts[0]) if any(message.parts[:1]) else seat[0].fail()
+        elif isinstance(message, Answer) and (seat := self.relays.pop(message.lease, None)):
+            if message.alone:
+                seat[0].fail()
+            seat[0].end(seat[1])
+
+    def end_relays(self) -> None:
+        while self.relays:
+            relay, place = self.relays.popitem()[1]
+            relay.end(place)
 
     def link_bytes(self, up: float, down: float) -> tuple[float, float]:
         """What these become on its link. The server may never see its gradients, which pack less well than weights."""

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from paramserver.protocol.tensors.buckets import NAMES
 from paramserver.shares import tolerance, trees
-from paramserver.shares.denominators import Denominators
 from paramserver.shares.doubt import Doubt
 from paramserver.shares.keeping import NotKept
 from paramserver.shares.watch import is_dense
@@ -27,8 +26,6 @@ class Node(msgspec.Struct, array_like=True):
     keys: list[str | int] = []
     children: list["Node"] = []
     differentiable: bool = False
-    denominators: list[float] = []
-    is_loss: bool = False
 
 
 class Digest(msgspec.Struct, array_like=True):
@@ -40,10 +37,14 @@ class Digest(msgspec.Struct, array_like=True):
 
 class Outcome(msgspec.Struct, array_like=True):
     output: Node
-    buffers: dict[str, Index]
-    """The new values of those that changed, by name."""
+    summaries: list[Node]
+    """Of the reductions that are joined afterwards, and then the other tensors that go into those."""
+    path: dict[int, tuple[int, float, bool]]
+    """As the follower noted it."""
+    buffers: list[str]
+    """Those that changed."""
     changes: dict[str, Digest]
-    """Whatever else changed."""
+    """Whatever else did."""
     drawn: list[Index]
     """The generators that were drawn from."""
     made_differentiable: list[Index]
@@ -72,20 +73,16 @@ class Places(msgspec.Struct, array_like=True):
     retain: bool = False
 
 
-def describe(value: Any, tensors: list[Tensor], scalars: Denominators | None = None, name: str = "its output") -> Node:
+def describe(value: Any, tensors: list[Tensor], name: str = "its output") -> Node:
     """Appends the value's tensors to `tensors`."""
     if isinstance(value, Tensor) and is_dense(value) and value.dtype in NAMES:
         tensors.append(value)
-        node = Node("tensor", len(tensors) - 1, differentiable=value.requires_grad)
-        if scalars and value.numel() == 1 and (origin := scalars.origin(value)):
-            node.denominators, node.is_loss = [float(each) for each in origin.denominators], origin.is_loss
-        return node
-    of_numbers = [float(each) for each in scalars.of_numbers] if scalars else []
+        return Node("tensor", len(tensors) - 1, differentiable=value.requires_grad)
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
         tensors.append(torch.from_numpy(np.array(value)))
-        return Node("array", len(tensors) - 1, denominators=of_numbers if value.size == 1 else [])
+        return Node("array", len(tensors) - 1)
     if value is None or type(value) in (bool, int, float, str):
-        return Node("value", value, denominators=of_numbers if type(value) is float else [])
+        return Node("value", value)
     if isinstance(value, NotKept | bytes | torch.dtype):
         return Node("constant", repr(value))
     if (parts := trees.children(value, fields=True)) is None:
@@ -93,7 +90,7 @@ def describe(value: Any, tensors: list[Tensor], scalars: Denominators | None = N
         if "cache" in type(value).__name__.lower():
             remedy = "Pass use_cache=False, or leave it out with `keep`."
         raise Doubt(f"{name} is a {type(value).__name__}, which cannot be joined from shares", remedy)
-    inner = [describe(each, tensors, scalars, f"{name}[{key!r}]") for key, each in parts.items()]
+    inner = [describe(each, tensors, f"{name}[{key!r}]") for key, each in parts.items()]
     if isinstance(value, list | tuple):
         return Node("list" if isinstance(value, list) else "tuple", children=inner)
     return Node("mapping", keys=[key if type(key) in (str, int) else repr(key) for key in parts], children=inner)

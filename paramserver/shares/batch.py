@@ -13,14 +13,12 @@ from paramserver.protocol.errors import UsageError
 from paramserver.shares import pickling, trees
 from paramserver.shares.compute import Piece
 from paramserver.shares.doubt import Doubt
+from paramserver.shares.following.tags import Layout, Own, Tag
 from paramserver.shares.reachable import State
 from paramserver.shares.watch import is_dense
 
 Cut = int | tuple["Cut", ...] | None
 """The dimension along which a value is cut, a Cut for each of its parts, or None if it goes whole."""
-
-_DISTINCT_INTEGERS = 8
-"""A small integer often chooses what the target does, so each is a kind of call. A large one is usually a count."""
 
 
 class Batch:
@@ -65,9 +63,9 @@ class Batch:
         """The elements of one sample in all that is cut, such as its tokens or pixels."""
         return max(1.0, _elements(self.roots, self._cut) / self.size)
 
-    def kind(self, *, values: bool) -> object:
-        """What the check has to see once: the structure, and with `values` also the switches among the arguments."""
-        return _kind(self.roots, self._cut, values)
+    def kind(self) -> object:
+        """The structure of the arguments, and the switches among them."""
+        return _kind(self.roots, self._cut)
 
     def modules(self) -> list[nn.Module]:
         """Those among the arguments, such as a decorated method's `self`. They are held like the target."""
@@ -77,7 +75,13 @@ class Batch:
         roots = _take(self.roots, self._cut, samples, {})
         state = State(roots, known)
         place = samples.start if isinstance(samples, range) else 0
-        return Piece(place, state, [tensor for tensor in state.tensors if pickling.travels(tensor)])
+        inputs, tags = [tensor for tensor in state.tensors if pickling.travels(tensor)], dict(_tags(roots, self._cut))
+        return Piece(place, len(samples), state, inputs, [tags.get(id(tensor)) for tensor in inputs])
+
+    @property
+    def has_python_samples(self) -> bool:
+        """Some are in a list or an array, where what the target does with them cannot be followed."""
+        return any(not isinstance(value, Tensor) for value, _ in _cut_values(self.roots, self._cut))
 
     def require_gradients(self, piece: Piece, inputs: Sequence[int]) -> None:
         """Do to the caller's tensors what the target did to a piece's, with `requires_grad_`."""
@@ -173,6 +177,24 @@ def _whole(value: Any, cut: Cut) -> Iterator[Any]:
             yield from _whole(part, inner)
 
 
+def _cut_values(value: Any, cut: Cut) -> Iterator[tuple[Any, int]]:
+    if isinstance(cut, tuple):
+        for part, inner in zip(_values(value), cut, strict=True):
+            yield from _cut_values(part, inner)
+    elif cut is not None:
+        yield value, cut
+
+
+def _tags(roots: Any, cut: Cut) -> Iterator[tuple[int, Tag]]:
+    """By the id of each tensor that was cut, or that is in an item of a list that was."""
+    for value, dim in _cut_values(roots, cut):
+        if isinstance(value, Tensor):
+            yield id(value), Layout(dim)
+        elif not isinstance(value, np.ndarray) and not all(type(item) is str for item in value):
+            for sample, item in enumerate(value):
+                yield from ((id(each), Own(frozenset([sample]))) for each in State({"": item}).tensors)
+
+
 def _pairs(given: Any, taken: Any, cut: Cut) -> Iterator[tuple[Any, Any]]:
     if isinstance(cut, tuple):
         for parts in zip(_values(given), _values(taken), cut, strict=True):
@@ -181,22 +203,17 @@ def _pairs(given: Any, taken: Any, cut: Cut) -> Iterator[tuple[Any, Any]]:
         yield given, taken
 
 
-def _kind(value: Any, cut: Cut, values: bool) -> object:
+def _kind(value: Any, cut: Cut) -> object:
     if isinstance(value, Tensor):
-        is_zero = values and value.ndim == 0 and is_dense(value) and not value.detach().any()
-        return cut, value.ndim, value.dtype, value.requires_grad, is_zero
+        return cut, value.ndim, value.dtype, value.requires_grad
     if isinstance(cut, int):
         return cut, type(value)
     if (parts := trees.children(value)) is not None:
         if cut is None and isinstance(value, list | tuple):
-            return frozenset(_kind(part, None, False) for part in value)
+            return frozenset(_kind(part, None) for part in value)
         cuts = cut or [None] * len(parts)
-        return tuple((key, _kind(part, inner, values)) for (key, part), inner in zip(parts.items(), cuts, strict=True))
-    if isinstance(value, bool) or (values and isinstance(value, str)):
-        return repr(value)
-    if values and isinstance(value, int):
-        return max(-1, min(value, _DISTINCT_INTEGERS))
-    return type(value), isinstance(value, float) and value == 0
+        return tuple((key, _kind(part, inner)) for (key, part), inner in zip(parts.items(), cuts, strict=True))
+    return value if isinstance(value, bool) else type(value)
 
 
 def _take(value: Any, cut: Cut, samples: range | list[int], taken: dict[tuple[int, int], Any]) -> Any:

@@ -1,177 +1,234 @@
-"""Compares a few samples computed whole with uneven shares of them, and learns from that how to join shares."""
+"""Learns what following a target needs to know, and then compares three samples computed whole and in two shares.
+
+Following is the first line. The comparison is the second, for what operations do not show. Neither leaves a trace: they
+draw what the call itself will draw, use the real tensors, and put everything back.
+"""
 
 import contextlib
-import functools
-import itertools
+import math
 import random
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from paramserver.protocol.tensors import numerics
-from paramserver.shares import answers, compute, counting, graphs, intermediates, joined_outputs, merging, randomness
+from paramserver.shares import answers, compute, graphs, intermediates, joined_outputs, merging, randomness
 from paramserver.shares.batch import Batch
-from paramserver.shares.compute import Computed, Conditions, Piece
-from paramserver.shares.doubt import Doubt, side_effect
+from paramserver.shares.compute import Computed, Conditions, raised_by_the_target
+from paramserver.shares.doubt import Doubt, Mismatch, NotFinite, Unready
+from paramserver.shares.following import sites, survey
+from paramserver.shares.following.computing import MIXES
+from paramserver.shares.following.exchange import Exchange, Live, Logged, Wanted
+from paramserver.shares.following.sites import Keys, Site
+from paramserver.shares.following.survey import Reads, Survey
 from paramserver.shares.held import Held
-from paramserver.shares.joined_outputs import MIXES, Mismatch
-from paramserver.shares.options import Options
-from paramserver.shares.reachable import State
 from paramserver.shares.tolerance import Tolerance, close, folded, norm
+from paramserver.shares.verdict import Verdict
 
-FEW = 5
-
-
-@dataclass
-class Verdict:
-    """What the checks of one kind of call have learned."""
-
-    outputs: joined_outputs.Rules = field(default_factory=dict)
-    buffers: merging.Rules = field(default_factory=dict)
-    harmless: set[str] = field(default_factory=set)
-    dtypes: set[torch.dtype] = field(default_factory=set)
-    reentrant: bool = False
-    made_differentiable: list[int] = field(default_factory=list)
-    drawn: set[int] = field(default_factory=set)
-    sources: intermediates.Sources = field(default_factory=dict)
-
-    @functools.cached_property
-    def scalars(self) -> bool:
-        return any(rule.name not in ("along", "items") for rules in self.outputs.values() for rule in rules)
-
-    def narrowed(self, new: "Verdict") -> "Verdict":
-        """Only the rules that fitted every check."""
-        return replace(
-            new,
-            outputs=_common(self.outputs, new.outputs, joined_outputs.name_of),
-            buffers=_common(self.buffers, new.buffers, "the buffer {}".format),
-            harmless=self.harmless | new.harmless,
-            drawn=self.drawn | new.drawn,
-        )
+_FEW = 3
+_DEPENDS = "its output for a sample depends on the other samples"
 
 
-def _common(old: dict[Any, list[Any]], new: dict[Any, list[Any]], name_of: Any) -> dict[Any, list[Any]]:
-    def plain(rule: Any) -> Any:
-        return rule._replace(constants=None) if isinstance(rule, joined_outputs.Rule) else rule
-
-    common = {key: [r for r in rules if plain(r) in map(plain, old.get(key, rules))] for key, rules in new.items()}
-    for key in (key for key, rules in common.items() if not rules):
-        raise Mismatch(f"no one way of joining {name_of(key)} fits every batch", MIXES)
-    return old | common
-
-
-def few_samples(size: int, most: int | None, chance: random.Random) -> list[list[int]]:
-    """Two shares, uneven if they can be. None of one sample where possible, since `squeeze` drops its dimension."""
-    limit = min(size, max(most or size, 2))
-    sizes = (min(limit, FEW) // 2, (min(limit, FEW) + 1) // 2)
-    chosen = sorted(chance.sample(range(size), sum(sizes)))
-    return [chosen[: sizes[0]], chosen[sizes[0] :]]
-
-
-def check(held: Held, batch: Batch, groups: Sequence[list[int]], conditions: Conditions, options: Options) -> Verdict:
-    """Raises a Doubt if the shares of these samples do not give what they give together. It leaves no trace."""
-    conditions = conditions._replace(constant=True, scalars=True, seeds=randomness.seeds(held.machine.generators))
-    arguments = State(batch.roots, held.state.names)
-    inputs = [tensor for tensor in arguments.tensors if tensor.requires_grad]
-    names = [held.state.names[id(each)] for each in held.tensors] + ["an argument"] * len(inputs)
-    with held.isolated(arguments, inputs) as leaves, held.machine.fixed(conditions):
-        comparison = _Comparison(held, batch, conditions, options, leaves, names)
+def check(
+    held: Held, batch: Batch, groups: Sequence[range], conditions: Conditions, verdict: Verdict, chance: random.Random
+) -> None:
+    """Adds to the verdict, or raises a Doubt. `groups` is the whole batch, or pieces of one that is too large."""
+    conditions = conditions._replace(generators=randomness.states(held.machine.generators), variables={})
+    for group in groups:
+        reads = _survey(held, batch, list(group), conditions, verdict)
+    conditions = conditions._replace(
+        generators={at: conditions.generators[at] for at in verdict.drawn},
+        knowledge=verdict.knowledge._replace(guesses={}),
+        purpose="check",
+        reads=reads,
+    )
+    verdict.by_python |= batch.has_python_samples
+    if verdict.least == 1:
         try:
-            return comparison.run(groups)
-        finally:
-            comparison.put_back()
+            _compare(held, batch, (1, 2), conditions, verdict, chance)
+            return
+        except (Unready, NotFinite):
+            raise
+        except Exception as error:
+            # One sample is special to much code, such as `squeeze`.
+            if not (isinstance(error, Doubt) or raised_by_the_target(error)):
+                raise
+    _compare(held, batch, (2, 3), conditions, verdict, chance)
+    verdict.least = 2
+
+
+def _survey(held: Held, batch: Batch, samples: list[int], conditions: Conditions, verdict: Verdict) -> Reads:
+    def run(chosen: list[int], reads: Reads) -> Survey:
+        with held.isolated(batch.piece(chosen, held.state.names)) as (piece, leaves):
+            computed = held.machine.survey(piece, conditions, reads)
+            found: Survey = computed.tracer
+            found.returned(computed.output)
+            found.runs_in_backward |= bool(graphs.python_nodes(computed.tensors))
+            if found.runs_in_backward:
+                with _gradients(computed, leaves, None):
+                    _backward(held, computed, compute.probes(computed.tensors), conditions)
+        verdict.drawn |= set(computed.answer.drawn)
+        verdict.variables |= computed.variables
+        verdict.made_differentiable = computed.answer.made_differentiable
+        verdict.dtypes |= found.dtypes | {each.dtype for each in computed.tensors}
+        return found
+
+    whole, size = run(samples, {}), 2 if len(samples) == _FEW else _FEW
+    found: dict[int, Site] = {}
+    outputs: dict[Keys, int | None] = {}
+    # Past the first few, to reach what only a rare sample does.
+    for start in range(0, len(samples), size):
+        few = run([samples[at % len(samples)] for at in range(start, start + size)], whole.reads)
+        found = survey.compare(whole, few) | found
+        outputs = survey.outputs(whole, few) | outputs
+        if not (missing := whole.occurrences.keys() - found.keys() - whole.made_elsewhere):
+            break
+    # A cache of some package may have spared the later runs a part of the first.
+    if missing and (missing := missing & run(samples, {}).occurrences.keys()):
+        raise Doubt(
+            f"the whole batch takes a path that no few samples do, at {sites.line_of(min(missing))}",
+            "Do not branch on the size of the batch.",
+        )
+    verdict.learn(found, whole.reads, outputs)
+    verdict.seen |= whole.occurrences.keys() | few.made_elsewhere
+    return whole.reads
+
+
+def _compare(
+    held: Held, batch: Batch, sizes: Sequence[int], conditions: Conditions, verdict: Verdict, chance: random.Random
+) -> None:
+    total = sum(sizes)
+    for attempts_left in reversed(range(4)):
+        chosen = sorted(chance.sample(range(batch.size), min(batch.size, total)))
+        try:
+            samples = [chosen[at % len(chosen)] for at in range(total)]
+            _Comparison(held, batch, conditions._replace(total=total), verdict).run(samples, sizes)
+            return
+        except NotFinite:
+            # These few may have had every label ignored.
+            if not attempts_left:
+                raise
+        except Wanted:
+            raise Mismatch("a share reduces over the batch where the whole batch does not", MIXES) from None
 
 
 class _Comparison:
-    def __init__(
-        self, held: Held, batch: Batch, conditions: Conditions, options: Options, leaves: list[Tensor], names: list[str]
-    ) -> None:
-        self._held, self._machine, self._batch = held, held.machine, batch
-        self._conditions, self._options, self._leaves, self._names = conditions, options, leaves, names
-        self._others: list[tuple[Tensor, Tensor | None]] = []
+    def __init__(self, held: Held, batch: Batch, conditions: Conditions, verdict: Verdict) -> None:
+        self._held, self._batch, self._conditions, self._verdict = held, batch, conditions, verdict
+        self._tolerance = Tolerance.of(verdict.dtypes, [held.device.type])
         self._folds: dict[int, bool] = {}
+        self._tags: dict[int, Sequence[object]] = {}
+        self._leaves: dict[int, Sequence[Tensor]] = {}
 
-    def _forward(self, samples: list[int]) -> tuple[Piece, Computed]:
-        piece = self._batch.piece(samples, self._held.state.names)
-        computed = self._machine.forward(piece, self._conditions)
-        computed.size, computed.counts = len(samples), counting.counts(self._options.count, piece, computed.output)
-        return piece, computed
+    def _forward(self, samples: list[int], place: int, exchange: Exchange, sizes: Sequence[int] = ()) -> Computed:
+        held, conditions = self._held, self._conditions._replace(standing_for=sizes)
+        with held.isolated(self._batch.piece(samples, held.state.names)._replace(place=place)) as (piece, leaves):
+            computed = held.machine.forward(piece, conditions, exchange)
+        self._leaves[id(computed)], self._tags[id(computed)] = leaves, piece.tags
+        return computed
 
-    def run(self, groups: Sequence[list[int]]) -> Verdict:
-        machine = self._machine
-        _, whole = self._forward(list(itertools.chain(*groups)))
-        reach = graphs.reach(whole.tensors, self._leaves)
-        sources = intermediates.sources(whole.output)
-        self._others = [(leaf, leaf.grad) for leaf in reach.others]
-        for leaf in reach.others:
-            leaf.grad = None
-        outputs: list[Tensor] = []
-        answers.describe(whole.output, outputs)
-        probes = compute.probes(outputs) if self._conditions.modes.gradients else {}
-        with self._gradients() as expected:
-            self._backward(whole, probes, with_stored=True)
+    def run(self, samples: list[int], sizes: Sequence[int]) -> None:
+        verdict, tolerance, live = self._verdict, self._tolerance, Live(detached=True)
+        whole = self._forward(samples, 0, live, sizes)
+        follower, exchanged = whole.tracer, len(live.log)
+        reach = graphs.reach(whole.tensors, self._leaves[id(whole)])
+        output, _ = self._joined([whole], finite=True)
+        verdict.sources = intermediates.sources(whole.output)
+        expected = self._gradients([whole])
 
-        pieces, shares = zip(*map(self._forward, groups), strict=True)
-        if set(map(id, reach.others)) & set(map(id, graphs.reach(shares[0].tensors, self._leaves).others)):
+        logs = [Logged(live.log) for _ in sizes]
+        starts = [sum(sizes[:at]) for at in range(len(sizes))]
+        shares = [self._forward(samples[at : at + n], at, log) for at, n, log in zip(starts, sizes, logs, strict=True)]
+        others = graphs.reach(shares[0].tensors, self._leaves[id(shares[0])]).others
+        if set(map(id, reach.others)) & set(map(id, others)):
             cause = "it uses a tensor that needs a gradient and that would not travel with it"
             raise Mismatch(cause, "Make that tensor an attribute or an argument of the target.")
-        dtypes = whole.dtypes | {each.dtype for each in whole.tensors}
-        tolerance = Tolerance.of(dtypes, [machine.device.type])
-        merging.refuse_unequal_changes([whole, *shares], None, min(tolerance.values, 1e-6))
-        self._refuse_counters(pieces[0], shares[0])
-        rules = joined_outputs.learn(whole, shares, tolerance)
-        buffers = merging.learn(machine.buffers(), whole, shares, tolerance)
+        merging.refuse_unequal_changes([whole, *shares], min(tolerance.values, 1e-6))
+        merging.refuse_disagreement(shares, (), tolerance.values)
+        self._refuse_unfollowed_draws(whole, shares)
+        if all(each.tracer.comparable for each in (whole, *shares)):
+            self._compare_exchanges(live.log[:exchanged], logs)
+            self._compare_outputs(output, self._joined(shares, finite=False)[0])
+            self._compare_buffers(whole, shares)
+            for name in self._unequal(self._gradients(shares), expected, whole):
+                raise Mismatch(f"the gradient of {name} from shares is not the whole batch's", MIXES)
+        if follower.exchanges_gradients and not all(each.tracer.repeatable for each in (whole, *shares)):
+            raise Mismatch(
+                "it draws for one sample or a selection at a time, and also has exchanges in backward, so that no "
+                "machine could take over from a lost worker",
+                'Draw for the whole tensor at once, or pass batch_norm="share".',
+            )
+        verdict.changes |= set(whole.answer.changes)
+        verdict.seen |= {site for each in shares for site, (_, _, followed) in each.answer.path.items() if not followed}
+        verdict.reentrant |= reach.reentrant
+        verdict.exchanges_gradients |= follower.exchanges_gradients
+        verdict.coupled |= follower.exchanges_gradients or follower.runs_in_backward
+        verdict.normalization = verdict.normalization or follower.normalization
+        verdict.by_python |= bool(follower.left_torch) or any(each.looped for each in verdict.knowledge.sites.values())
 
+    def _joined(self, shares: Sequence[Computed], *, finite: bool) -> tuple[object, list[Computed]]:
+        """From copies of their tensors, at which a backward ends."""
         apart = [replace(s, tensors=[t.detach().requires_grad_(t.requires_grad) for t in s.tensors]) for s in shares]
-        with self._conditions.modes.applied(machine.device):
-            try:
-                output = joined_outputs.join(apart, rules, tolerance, finite=False)
-            except joined_outputs.Undecided as doubt:
-                raise Doubt(*doubt.args) from None
-        joined: list[Tensor] = []
-        node = answers.describe(output, joined)
-        if not agree(node, joined, whole.answer.output, outputs, tolerance.values):
-            raise Mismatch("its output for a sample depends on the other samples", MIXES)
-        if seeded := [index for index in probes if joined[index].requires_grad]:
-            torch.autograd.backward([joined[index] for index in seeded], [probes[index] for index in seeded])
-        with self._gradients() as found:
-            for each, share in zip(shares, apart, strict=True):
-                seeds = {index: tensor.grad for index, tensor in enumerate(share.tensors) if tensor.grad is not None}
-                self._backward(each, seeds, with_stored=each is shares[0])
-        for name in self._unequal(found, expected, tolerance):
-            raise Mismatch(f"the gradient of {name} from shares is not the whole batch's", MIXES)
-        harmless, differentiated = set(whole.answer.changes), whole.answer.made_differentiable
-        drawn = {index for each in (whole, *shares) for index in each.answer.drawn}
-        return Verdict(rules, buffers, harmless, dtypes, reach.reentrant, differentiated, drawn, sources)
+        with self._conditions.modes.applied(self._held.device):
+            return joined_outputs.join(apart, joined_outputs.values(apart), self._tolerance, finite=finite), apart
 
-    def _backward(self, computed: Computed, seeds: dict[int, Tensor], *, with_stored: bool) -> None:
-        """The script may go on to differentiate what forward stored, and would then use the server's share's."""
-        if with_stored and self._conditions.modes.gradients:
-            seeds = seeds | {
-                len(computed.tensors) + index: seed for index, seed in compute.probes(computed.stored).items()
-            }
-            computed = replace(computed, tensors=[*computed.tensors, *computed.stored])
-        if seeds:
-            self._machine.backward(computed, seeds, self._conditions)
+    def _compare_exchanges(self, values: Sequence[Sequence[Tensor]], logs: Sequence[Logged]) -> None:
+        slack = self._tolerance.values
+        for expected, *requests in zip(values, *(log.requests for log in logs), strict=False):
+            found = requests[0].formula.evaluate([each.summaries for each in requests], requests[0].constants)
+            if not all(close(a, b, slack, slack) for a, b in zip(found, expected, strict=True)):
+                raise Mismatch("a reduction over the batch is not what its shares add up to", MIXES)
 
-    @contextlib.contextmanager
-    def _gradients(self) -> Iterator[dict[int, Tensor]]:
+    def _compare_outputs(self, expected: object, found: object) -> None:
+        wanted: list[Tensor] = []
+        tensors: list[Tensor] = []
+        nodes = answers.describe(found, tensors), answers.describe(expected, wanted)
+        if not agree(nodes[0], tensors, nodes[1], wanted, self._tolerance.values):
+            raise Mismatch(_DEPENDS, MIXES)
+
+    def _compare_buffers(self, whole: Computed, shares: Sequence[Computed]) -> None:
+        own = {id(each.tensor): each.values for each in shares[0].after.saved}
+        for each in (each for each in whole.after.saved if id(each.tensor) not in whole.tracer.averaged):
+            if not close(own.get(id(each.tensor), each.tensor), each.values, self._tolerance.values):
+                name = self._held.state.names[id(each.tensor)]
+                raise Mismatch(f"it changes the buffer {name} in a way that needs the whole batch", MIXES)
+
+    def _gradients(self, shares: Sequence[Computed]) -> dict[int, Tensor]:
         """By the leaf's index. A large one is folded, unless an element that is not finite would hide the others."""
         found: dict[int, Tensor] = {}
+        inputs: list[float] = []
+        if not self._conditions.modes.gradients:
+            return found
+        output, apart = self._joined(shares, finite=False)
+        outputs = intermediates.differentiable(output)
+        torch.autograd.backward(outputs, list(compute.probes(outputs).values())) if outputs else None
+        held = len(self._held.tensors)
 
         def add(index: int, gradient: Tensor) -> None:
+            if index >= held:
+                inputs.append(norm(gradient) if tags[index - held] else 0.0)
+                return
             if index not in self._folds:
                 self._folds[index] = gradient.numel() > graphs.LARGE and numerics.finite(gradient)
             gradient = folded(gradient) if self._folds[index] else gradient
             found[index] = found[index].to_dense() + gradient if index in found else gradient
 
-        with graphs.gradients_to(add, self._leaves, rare=True):
-            yield found
+        assert shares[0].joins
+        for share, copies in zip(shares, apart, strict=True):
+            seeds = {index: each.grad for index, each in enumerate(copies.tensors) if each.grad is not None}
+            if share is not shares[0]:
+                seeds |= zeros_for_what_is_alike(shares[0], apart[0].tensors, share)
+            tags = self._tags[id(share)]
+            with _gradients(share, self._leaves[id(share)], add):
+                _backward(self._held, share, seeds, self._conditions)
+        if inputs:
+            found[held] = torch.tensor([math.hypot(*inputs)], dtype=torch.float64, device="cpu")
+        return found
 
-    def _unequal(self, found: dict[int, Tensor], expected: dict[int, Tensor], tolerance: Tolerance) -> Iterator[str]:
+    def _unequal(self, found: dict[int, Tensor], expected: dict[int, Tensor], whole: Computed) -> Iterator[str]:
+        tolerance, held = self._tolerance, self._held
         norms = {index: norm(gradient) for index, gradient in expected.items()}
         noise = tolerance.noise * max(norms.values(), default=0.0)
         for index in sorted(found.keys() | expected.keys()):
@@ -180,21 +237,37 @@ class _Comparison:
             else:
                 same = norm(found[index] if index in found else expected[index]) <= noise
             if not same:
-                yield self._names[index]
+                yield held.state.names[id(held.tensors[index])] if index < len(held.tensors) else "an argument"
 
-    def _refuse_counters(self, piece: Piece, first: Computed) -> None:
-        """A counter changes alike in every share. It shows by changing again when the target runs again."""
-        if plain := [name for name, digest in first.answer.changes.items() if not digest.sketches]:
-            with first.after.revisited():
-                again = self._machine.forward(piece, self._conditions).answer.changes
-            for name in (
-                name for name in plain if again.get(name, first.answer.changes[name]) != first.answer.changes[name]
-            ):
-                raise side_effect(name)
+    def _refuse_unfollowed_draws(self, whole: Computed, shares: Sequence[Computed]) -> None:
+        for at, state in whole.generators.items():
+            is_pythons = isinstance(self._held.machine.generators[at], randomness.PYTHONS)
+            if is_pythons and any(share.generators.get(at) != state for share in shares):
+                raise Mismatch(
+                    "a package draws for each sample, from NumPy or `random`, in a way that cannot be followed",
+                    "Draw outside the target, and pass the result in.",
+                )
 
-    def put_back(self) -> None:
-        for leaf, gradient in self._others:
-            leaf.grad = gradient
+
+def zeros_for_what_is_alike(own: Computed, tensors: Sequence[Tensor], other: Computed) -> dict[int, Tensor]:
+    """The first share gets the whole gradient of such a tensor. The others must join the exchanges behind it."""
+    assert own.joins
+    wanted = [at for at in own.joins.alike if tensors[at].grad is not None and len(other.tensors) == len(tensors)]
+    return {at: torch.zeros_like(tensors[at]) for at in wanted}
+
+
+@contextlib.contextmanager
+def _gradients(computed: Computed, leaves: Sequence[Tensor], take: object) -> Iterator[None]:
+    others = graphs.reach(computed.tensors, leaves).others
+    with graphs.unhooked(others), graphs.gradients_to(take or (lambda *_: None), leaves, rare=True):  # type: ignore[arg-type]
+        yield
+
+
+def _backward(held: Held, computed: Computed, seeds: dict[int, Tensor], conditions: Conditions) -> None:
+    if seeds:
+        with held.machine.as_it_left(computed):
+            # A part of the graph may be in some package's cache, and be needed again.
+            held.machine.backward(computed, seeds, conditions, retain=True)
 
 
 def agree(

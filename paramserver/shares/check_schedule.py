@@ -1,77 +1,54 @@
 """When a kind of call is checked, and when one that fell back is tried again."""
 
 import random
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from torch import Tensor
-
-from paramserver.shares.check import Verdict
 from paramserver.shares.doubt import Doubt
+from paramserver.shares.verdict import Verdict
 
 _DOUBLING_ENDS = 256
-_LATER_GAPS = (256, 768)
-_LARGE_EVERY = 4
-"""Checks. So calls 1, 16 and 256 are compared at the batch's own size."""
+_LATER_GAPS = (512, 1536)
 _LONGEST_PAUSE = 256
-_SIGNATURES = 16
-"""A target that takes more forms than this is checked only by the schedule, or every call of it would be."""
-_EXCERPT = 4096
-
-
-def _is_zero(tensor: Tensor) -> bool:
-    """By its first elements. Taking too many tensors for zero costs at most one more check."""
-    tensor = tensor.detach()
-    while tensor.numel() > _EXCERPT:
-        tensor = tensor[0] if tensor.ndim > 1 else tensor[:_EXCERPT]
-    return not tensor.any()
 
 
 @dataclass(eq=False)
 class Checks:
-    """Of one kind of call, with the target in one form."""
+    """Of one kind of call, for batches of about one size."""
 
-    verdict: Verdict | None = None
-    calls: int = 0
+    verdict: Verdict = field(default_factory=Verdict)
+    passed: bool = False
     spread_since_pass: int = 0
     chance: random.Random = field(default_factory=lambda: random.Random(0))
+    explored: set[str] = field(default_factory=set)
+    """The causes of doubts that a check did not clear up, and so is not run for again."""
+    _calls: int = 0
     _next: int = 1
-    _passes: int = 0
-    _zeros: list[int] = field(default_factory=list)
 
-    def due(self, tensors: Sequence[Tensor]) -> bool:
-        """Call it once for each call."""
-        self.calls += 1
-        # What a tensor of zeros multiplied was hidden from the last check, so the schedule begins again.
-        if not all(index < len(tensors) and _is_zero(tensors[index]) for index in self._zeros):
-            self.calls, self._next = min(self.calls, 2), 1
-        return self.calls >= self._next
+    def due(self) -> bool:
+        """Call it once for each call that is to be cut."""
+        self._calls += 1
+        return self._calls >= self._next or not self.passed
 
-    def large_one_due(self) -> bool:
-        return self._passes % _LARGE_EVERY == 0
-
-    def passed(self, verdict: Verdict, tensors: Sequence[Tensor]) -> None:
-        self.verdict, self.spread_since_pass, self._passes = verdict, 0, self._passes + 1
-        self._zeros = [index for index, each in enumerate(tensors) if each.is_floating_point() and _is_zero(each)]
-        if self.calls >= self._next:
-            doubled = 1 << self.calls.bit_length()
-            self._next = doubled if doubled <= _DOUBLING_ENDS else self.calls + self.chance.randint(*_LATER_GAPS)
+    def has_passed(self) -> None:
+        self.passed, self.spread_since_pass = True, 0
+        doubled = 1 << self._calls.bit_length()
+        often = self.verdict.by_python and doubled <= _DOUBLING_ENDS
+        self._next = doubled if often else self._calls + self.chance.randint(*_LATER_GAPS)
 
 
 @dataclass(eq=False)
 class CallKind:
     """Calls whose arguments have one structure, under the same modes."""
 
-    least: int = 1
-    """Samples in a share."""
-    _checks: dict[int | None, Checks] = field(default_factory=dict)
+    has_set_up: bool = False
+    _checks: dict[int, Checks] = field(default_factory=dict)
     _doubt: Doubt | None = None
     _pause: float = 0
-    _failures: int = 0
+    _failures: float = 0
 
-    def checks(self, signature: int) -> Checks:
-        key = signature if signature in self._checks or len(self._checks) < _SIGNATURES else None
-        return self._checks.get(key) or self._checks.setdefault(key, Checks())
+    def checks(self, samples: int) -> Checks:
+        """A target may branch on the size of its batch, which no share shows."""
+        return self._checks.get(key := samples.bit_length()) or self._checks.setdefault(key, Checks())
 
     def paused(self) -> Doubt | None:
         """Why this call is not even tried."""
@@ -80,9 +57,10 @@ class CallKind:
 
     def failed(self, doubt: Doubt, *, for_good: bool) -> None:
         """Many side effects happen once, such as setting a layer from its first batch. So the next call is tried."""
-        self._doubt = Doubt(doubt.cause, doubt.remedy)
-        self._pause = float("inf") if for_good else min(2**self._failures - 1, _LONGEST_PAUSE)
-        self._failures += 1
+        self._doubt = doubt.bare()
+        self._pause = float("inf") if for_good else min(2 ** int(self._failures) - 1, _LONGEST_PAUSE)
+        self._failures = min(self._failures + 1, 16)
 
     def succeeded(self) -> None:
-        self._failures = 0
+        """A call that falls back has cost more than one that is spread gains."""
+        self._failures = max(0.0, self._failures - 0.5)

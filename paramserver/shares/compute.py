@@ -1,9 +1,10 @@
-"""Runs the target on one piece of a batch, seeded and watched, and can take back whatever that changed."""
+"""Runs the target on one piece of a batch, followed and watched, and can take back whatever that changed."""
 
 import contextlib
+import functools
 import operator
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
@@ -12,10 +13,18 @@ from torch import Tensor, nn
 
 from paramserver.protocol.errors import Error
 from paramserver.protocol.tensors import internals
-from paramserver.shares import answers, fixed_draws, graphs, keeping, randomness
+from paramserver.shares import answers, caches, environment, graphs, keeping, randomness
 from paramserver.shares.answers import Outcome
-from paramserver.shares.doubt import Doubt, side_effect
-from paramserver.shares.object_snapshot import ABSENT, Difference, Snapshot
+from paramserver.shares.doubt import Doubt, SetUp, Unready, side_effect
+from paramserver.shares.following.computing import Share
+from paramserver.shares.following.exchange import Exchange, Live
+from paramserver.shares.following.follower import Follower
+from paramserver.shares.following.sites import Knowledge
+from paramserver.shares.following.survey import Reads, Survey
+from paramserver.shares.following.tags import Tag
+from paramserver.shares.following.tracer import Tracer
+from paramserver.shares.joins import Joins
+from paramserver.shares.object_snapshot import ABSENT, Difference, Snapshot, substituted
 from paramserver.shares.reachable import State
 from paramserver.shares.torch_modes import Modes
 from paramserver.shares.watch import Saved, Watch, is_dense
@@ -23,8 +32,8 @@ from paramserver.shares.watch import Saved, Watch, is_dense
 _MARK = "raised_by_a_parallel_target"
 _SMALL_BUFFER = 1 << 16
 """Elements. Such a buffer is copied before each share, in case an operation writes to it that the watch cannot read."""
-_LARGE_BUFFER = 32 << 20
-"""Bytes. Past it a buffer is data, and no copy is kept for replays."""
+_LARGE_BUFFER, _STILL = 32 << 20, 8
+"""Bytes, and calls. A buffer so large that stands still for so long is data, and its copy for replays is dropped."""
 
 
 class _Running(threading.local):
@@ -38,11 +47,14 @@ running = _Running()
 @contextlib.contextmanager
 def _the_targets_turn() -> Iterator[None]:
     """Marks what is raised within it, and leaves its type and traceback for the script to see."""
+    was_inside, running.inside = running.inside, True
     try:
         yield
     except Exception as error:
         vars(error)[_MARK] = True
         raise
+    finally:
+        running.inside = was_inside
 
 
 def raised_by_the_target(error: Exception) -> bool:
@@ -54,13 +66,20 @@ class Conditions(NamedTuple):
     """What every piece of a call is computed under."""
 
     modes: Modes
-    seeds: Sequence[int | None]
-    """For each generator. None for one that the target is not known to use."""
+    total: int
+    """Samples in the batch."""
     keep: Sequence[Any] | None
-    scalars: bool
-    """Some output is a scalar, so denominators are read."""
-    constant: bool = False
-    """For a check or a trial."""
+    own_statistics: bool
+    generators: randomness.States
+    """Those that the target is known to use, as the call found them."""
+    variables: environment.Variables
+    knowledge: Knowledge
+    purpose: str = ""
+    """"check" or "trial", if it is no real call."""
+    reads: Reads | None = None
+    standing_for: Sequence[int] = ()
+    fills_caches: bool = False
+    """No plain call will, since the batch is too large for one."""
 
 
 class Piece(NamedTuple):
@@ -68,23 +87,24 @@ class Piece(NamedTuple):
 
     place: int
     """Of its first sample in the batch."""
+    size: int
     arguments: State
     """Its roots are "args" and "kwargs"."""
     inputs: Sequence[Tensor]
     """The arguments' tensors, in an order that every machine agrees on."""
+    tags: Sequence[Tag]
 
 
 class _LeftOut(keeping.Unusable):
-    def __init__(self, name: str, watch: Watch) -> None:
-        self._name, self._watch = name, watch
+    def __init__(self, name: str, tracer: Tracer) -> None:
+        self._name, self._tracer = name, tracer
 
     def __getattr__(self, name: str) -> Any:
         self._refuse()
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         cause = f"it uses {self._name}, which pickling leaves out, so that workers lack it"
-        self._watch.stop(Doubt(cause, "Use it outside the target, and pass in what the target needs."))
-        raise AssertionError
+        self._tracer.stop(Doubt(cause, "Use it outside the target, and pass in what the target needs."))
 
 
 class Moment(NamedTuple):
@@ -92,12 +112,18 @@ class Moment(NamedTuple):
 
     saved: Sequence[Saved]
     snapshot: Snapshot | None
+    uncopied: Sequence[tuple[Tensor, int]] = ()
+    """With their versions."""
 
     def restore(self) -> None:
         if self.snapshot:
             self.snapshot.restore()
         for each in self.saved:
             each.restore()
+
+    def is_whole(self, saved: Sequence[Tensor]) -> bool:
+        """Whether it can still bring back all of that moment, given that it has `saved` these too."""
+        return all(version(tensor) == old or id(tensor) in map(id, saved) for tensor, old in self.uncopied)
 
     @contextlib.contextmanager
     def revisited(self) -> Iterator[None]:
@@ -117,15 +143,15 @@ class Computed:
     answer: Outcome
     tensors: list[Tensor]
     output: Any = None
+    joins: Joins | None = None
+    tracer: Any = None
+    before: Moment = Moment((), None)  # noqa: RUF009
     after: Moment = Moment((), None)  # noqa: RUF009
-    """What forward changed in the target, as it left it, which is how backward must find it."""
-    dtypes: set[torch.dtype] = field(default_factory=set)
-    stored: list[Tensor] = field(default_factory=list)
-    """The tensors that forward left in the target's attributes."""
-    draws_in_backward: bool = False
-    size: int = 0
-    counts: float | Mapping[Any, float] | None = None
-    """What `count` gave for its arguments. The server sets this and `size` before it joins the pieces."""
+    """What forward changed in the target, as it found it and as it left it."""
+    generators: randomness.States = field(default_factory=dict)
+    """Those that it drew from, as it left them."""
+    variables: set[str] = field(default_factory=set)
+    """Those that it read and was not given."""
 
 
 class Machine:
@@ -137,8 +163,9 @@ class Machine:
         """The target is the first of the State's roots. `tensors` and `generators` are in the server's order."""
         self.state, self.tensors, self.device = state, tensors, device
         self.generators = randomness.generators(device, generators)
+        self.numbers = {id(tensor): number for number, tensor in enumerate(tensors)}
         self._named = [(tensor, state.names.get(id(tensor), "a tensor")) for tensor in tensors]
-        self._copies: dict[int, tuple[int, Saved]] = {}
+        self._copies: dict[int, tuple[int, Saved | None, int]] = {}
 
     def buffers(self) -> dict[str, Tensor]:
         held = ((name, holder.get(key)) for name, (holder, key) in self.state.buffers.items())
@@ -146,64 +173,90 @@ class Machine:
 
     def moment(self, snapshot: Snapshot) -> Moment:
         """With the buffers, for a replay. A large one is copied again only when its version has changed."""
-        saved = []
+        saved, uncopied = [], []
         for buffer in self.buffers().values():
             if buffer.numel() <= _SMALL_BUFFER:
                 saved.append(Saved.of(buffer))
-            elif buffer.nbytes <= _LARGE_BUFFER:
-                if self._copies.get(id(buffer), (None,))[0] != version(buffer):
-                    self._copies[id(buffer)] = (version(buffer), Saved.of(buffer))
-                saved.append(self._copies[id(buffer)][1])
-        return Moment(saved, snapshot)
+                continue
+            old, copy, calls = self._copies.get(id(buffer), (None, None, 0))
+            if old != version(buffer):
+                copy, calls = Saved.of(buffer), 0
+            copy = None if calls > _STILL and buffer.nbytes > _LARGE_BUFFER else copy
+            self._copies[id(buffer)] = version(buffer), copy, calls + 1
+            saved.append(copy) if copy else uncopied.append((buffer, version(buffer)))
+        return Moment(saved, snapshot, uncopied)
 
     def wrote_buffers(self) -> None:
         self._copies.clear()
 
-    @contextlib.contextmanager
-    def fixed(self, conditions: Conditions) -> Iterator[None]:
-        """Around both forward and backward of a check or a trial."""
-        statistics = fixed_draws.fixed_statistics(self.state.modules, self.device, conditions.modes.default_dtype)
-        with statistics, fixed_draws.uncompiled():
-            yield
-
-    def forward(self, piece: Piece, conditions: Conditions, before: Snapshot | None = None) -> Computed:
+    def forward(
+        self,
+        piece: Piece,
+        conditions: Conditions,
+        exchange: Exchange,
+        before: Snapshot | None = None,
+        *,
+        draws_for_good: bool = False,
+    ) -> Computed:
         """Leaves the target and the arguments as it found them, also when it raises.
 
-        `before` is the target as it is now, if the caller knows that.
+        `before` is the target as it is now, if the caller knows that. With `draws_for_good` the generators are used as
+        they are and stay as it leaves them, so that another thread which draws from them gets no number twice.
         """
+        buffers = {id(each): each for each in self.buffers().values()}
+        how = conditions.own_statistics, conditions.standing_for, conditions.purpose
+        share = Share(piece.place, piece.size, conditions.total, self.generators, buffers, *how)
+        inputs = list(zip(piece.inputs, piece.tags, strict=True))
+        follower = Follower(share, exchange, conditions.knowledge, inputs, conditions.reads)
+        return self._forward(piece, conditions, follower, before, draws_for_good)
+
+    def survey(self, piece: Piece, conditions: Conditions, reads: Reads) -> Computed:
+        return self._forward(piece, conditions, Survey(piece.size, piece.inputs, reads), None, False)
+
+    def _forward(
+        self, piece: Piece, conditions: Conditions, tracer: Tracer, before: Snapshot | None, draws_for_good: bool
+    ) -> Computed:
         state, arguments, buffers = self.state, piece.arguments, self.buffers()
         inputs = [(each, _argument(arguments.names.get(id(each), ""))) for each in piece.inputs]
         watched = [*self._named, *inputs]
-        watch = Watch(watched, list(buffers.values()), piece.inputs, conditions.scalars)
+        tracer.held, tracer.watch = self.numbers, Watch(watched, list(buffers.values()), piece.inputs)
+        watch = tracer.watch
         for buffer in buffers.values():
-            if state.compiled or buffer.numel() <= _SMALL_BUFFER:
+            if buffer.numel() <= _SMALL_BUFFER:
                 watch.save(buffer)
         old_versions = versions([*self.tensors, *piece.inputs])
         before, given = before or Snapshot(state), Snapshot(arguments)
         to_restore = [before, given]
         try:
-            with randomness.seeded(self.generators, conditions.seeds, piece.place) as drawn:
-                mode = fixed_draws.FixedDraws(self.generators) if conditions.constant else None
-                output = self._run(arguments, conditions, watch, mode)
+            with (
+                self._drawing(arguments, {} if draws_for_good else conditions.generators, draws_for_good) as drawn,
+                self._surroundings(conditions, tracer) as variables,
+                _the_targets_turn(),
+            ):
+                output = tracer.run(self._call(arguments))
             if conditions.keep is not None:
                 output = keeping.kept(output, conditions.keep)
             to_restore = [each for each in to_restore if not each.holds()]
             for difference in given.differences() if given in to_restore else ():
                 raise side_effect(_argument(difference.name))
             tensors: list[Tensor] = []
-            node = answers.describe(output, tensors, watch.denominators)
+            answer = Outcome(answers.describe(output, tensors), [], {}, [], {}, list(drawn), watch.made_differentiable)
             changed = {key: saved for key, saved in watch.saved.items() if saved.differs()}
+            differences = before.differences() if before in to_restore else []
+            stored, replaced = self._record_changes(answer, differences, changed, buffers, watched)
+            joins = None
+            if isinstance(tracer, Follower):
+                with conditions.modes.applied(self.device):
+                    joins = Joins(tracer, conditions.knowledge, answer, tensors, buffers, replaced, stored)
             # An output may be a view of a buffer, which is about to be put back.
             written = {internals.storage_of(saved.tensor) for saved in changed.values()}
             tensors = [each.clone() if internals.storage_of(each) in written else each for each in tensors]
-            answer = Outcome(node, {}, {}, drawn, watch.made_differentiable)
-            differences = before.differences() if before in to_restore else []
-            stored = self._record_changes(answer, tensors, differences, changed, buffers, watched)
             written_now = [Saved.of(saved.tensor) for saved in changed.values()]
-            after = Moment(written_now, Snapshot(state) if differences else None)
-            dtypes, draws = (mode.dtypes, mode.needed_in_backward) if mode else (set(), False)
-            return Computed(answer, tensors, output, after, dtypes, stored, draws)
+            found = Moment(list(changed.values()), None)
+            left = Moment(written_now, Snapshot(state) if differences else None)
+            return Computed(answer, tensors, output, joins, tracer, found, left, drawn, variables)
         finally:
+            tracer.watch = None
             for snapshot in to_restore:
                 snapshot.restore()
             for saved in watch.saved.values():
@@ -212,102 +265,152 @@ class Machine:
             if versions([*self.tensors, *piece.inputs]) != old_versions:
                 _refuse_unseen_writes(watched, old_versions, watch.saved)
 
-    def _run(self, arguments: State, conditions: Conditions, watch: Watch, mode: Any) -> Any:
+    @contextlib.contextmanager
+    def _drawing(self, arguments: State, start: randomness.States, for_good: bool) -> Iterator[dict[int, Any]]:
+        """Yields a mapping that afterwards has the state of each generator that was drawn from."""
+        found, given = randomness.states(self.generators), randomness.states(arguments.generators)
+        randomness.set_states(self.generators, start)
+        began, drawn = found | randomness.states(self.generators, start), dict[int, Any]()
+        try:
+            yield drawn
+        finally:
+            drawn |= {at: now for at, now in randomness.states(self.generators).items() if now != began[at]}
+            if not for_good:
+                randomness.set_states(self.generators, {at: found[at] for at in {*drawn, *start} & found.keys()})
+            used = [at for at, now in randomness.states(arguments.generators).items() if now != given[at]]
+            randomness.set_states(arguments.generators, given)
+        for at in used:
+            name = _argument(arguments.names[id(arguments.generators[at])])
+            raise Doubt(f"it draws from {name}", "Draw outside the target and pass the result, or hold the generator.")
+
+    @contextlib.contextmanager
+    def _surroundings(self, conditions: Conditions, tracer: Tracer) -> Iterator[set[str]]:
+        """Yields as `environment.watched` does."""
+        state = self.state
+        hidden = [(holder, key, holder.get(key), _LeftOut(name, tracer)) for holder, key, name in state.left_out]
+        for holder, key, _, stand_in in hidden:
+            holder[key] = stand_in
+        try:
+            with contextlib.ExitStack() as stack:
+                if any(isinstance(self.generators[at], randomness.PYTHONS) for at in conditions.generators):
+                    stack.enter_context(randomness.global_draws_traced())
+                    if state.draws_by_name:
+                        stack.enter_context(substituted(state, randomness.PYTHONS, randomness.traced))
+                if state.caches and not conditions.fills_caches:
+                    stack.enter_context(substituted(state, caches.Cache, functools.partial(self._copy_of, tracer)))
+                stack.enter_context(conditions.modes.applied(self.device))
+                yield stack.enter_context(environment.watched(conditions.variables))
+        finally:
+            for holder, key, value, stand_in in hidden:
+                if holder.get(key) is stand_in:
+                    holder[key] = value
+
+    def _copy_of(self, tracer: Tracer, cache: Any) -> Any:
+        if not any(cache is each for each in self.state.caches):
+            return cache
+        copy = caches.Copy(lambda: tracer.stop(Unready(f"the cache of {cache.__name__} had yet to be filled")))
+        copy.fill(caches.contents(cache))
+        return copy
+
+    def _call(self, arguments: State) -> Callable[[], Any]:
         target = next(iter(self.state.roots.values()))
         if isinstance(target, nn.Module):
             call = vars(target).get(internals.CALL) or internals.plain_call(target)
             target = getattr(call, "inner", call)
-        hidden = [(holder, key, holder.get(key), _LeftOut(name, watch)) for holder, key, name in self.state.left_out]
-        for holder, key, _, stand_in in hidden:
-            holder[key] = stand_in
-        was_inside, running.inside = running.inside, True
-        try:
-            with conditions.modes.applied(self.device), mode or contextlib.nullcontext(), watch, _the_targets_turn():
-                return target(*arguments.roots["args"], **arguments.roots["kwargs"])
-        finally:
-            running.inside = was_inside
-            for holder, key, value, stand_in in hidden:
-                if holder.get(key) is stand_in:
-                    holder[key] = value
-            if watch.doubt:
-                raise watch.doubt
+        return functools.partial(target, *arguments.roots["args"], **arguments.roots["kwargs"])
 
     def _record_changes(
         self,
         answer: Outcome,
-        tensors: list[Tensor],
         differences: Sequence[Difference],
         changed: Mapping[int, Saved],
         buffers: Mapping[str, Tensor],
         watched: Sequence[tuple[Tensor, str]],
-    ) -> list[Tensor]:
-        stored: list[Tensor] = []
-        new = {name: buffer for name, buffer in buffers.items() if id(buffer) in changed}
-        of_buffers = {internals.storage_of(buffer) for buffer in new.values()}
+    ) -> tuple[dict[str, list[Tensor]], dict[str, Tensor]]:
+        """Returns the tensors that were left in each attribute, and the new tensor of each buffer that has one."""
+        stored: dict[str, list[Tensor]] = {}
+        replaced: dict[str, Tensor] = {}
+        answer.buffers = [name for name, buffer in buffers.items() if id(buffer) in changed]
+        of_buffers = {internals.storage_of(buffers[name]) for name in answer.buffers}
         for tensor, name in watched if changed else ():
             if id(tensor) in changed and (tensor.requires_grad or internals.storage_of(tensor) not in of_buffers):
                 raise side_effect(name)
         for name, _, _, value in differences:
             if name in buffers and isinstance(value, Tensor) and is_dense(value) and not value.requires_grad:
-                new[name] = value
+                replaced[name] = value
                 continue
             try:
-                answer.changes[name] = answers.digest(None if value is ABSENT else value, stored)
+                answer.changes[name] = answers.digest(None if value is ABSENT else value, stored.setdefault(name, []))
             except Doubt:
-                raise side_effect(name) from None
-        for name, value in new.items():
-            answer.buffers[name] = len(tensors)
-            tensors.append(value.detach().clone())
-        return stored
+                raise SetUp(*side_effect(name).args) from None
+        return stored, replaced
 
     def backward(
         self, computed: Computed, seeds: Mapping[int, Tensor], conditions: Conditions, *, retain: bool = False
     ) -> None:
-        """`seeds` are by the index of the output. Gradients go to `.grad`."""
-        outputs = [computed.tensors[index] for index in seeds]
+        """`seeds` are by the index of the output. Gradients go to `.grad`, and what it changes stays changed."""
+        outputs, tracer = [computed.tensors[index] for index in seeds], computed.tracer
         gradients = [seed.to(output.device) for seed, output in zip(seeds.values(), outputs, strict=True)]
-        with contextlib.ExitStack() as stack:
-            # It also takes back what forward changes when checkpointing runs it again.
-            stack.enter_context(computed.after.revisited())
-            stack.enter_context(conditions.modes._replace(autocast=None).applied(self.device))
-            if conditions.constant:
-                stack.enter_context(self._refusing_changes(computed.answer))
-                stack.enter_context(randomness.seeded(self.generators, conditions.seeds, 0))
-                # Seeing each operation takes several times as long as a small one does.
-                if computed.draws_in_backward or graphs.has_python_in_backward(outputs):
-                    stack.enter_context(fixed_draws.FixedDraws(self.generators))
-            with _the_targets_turn():
+        conditions = conditions._replace(modes=conditions.modes._replace(autocast=None))
+        if not tracer.runs_in_backward:
+            with conditions.modes.applied(self.device), _the_targets_turn():
                 torch.autograd.backward(outputs, gradients, retain_graph=retain)
+            return
+        snapshot = Snapshot(self.state)
+        try:
+            with self._surroundings(conditions, tracer), _the_targets_turn():
+                tracer.backward(outputs, gradients, retain=retain)
+            # Checkpointing makes forward's changes again.
+            for difference in () if snapshot.holds() else snapshot.differences():
+                if difference.name not in computed.answer.changes:
+                    raise Doubt(f"its backward changes {difference.name}", "Do that outside, in a hook on an output.")
+        except BaseException:
+            snapshot.restore()
+            raise
+
+    def derivatives(
+        self, computed: Computed, seeds: Mapping[int, Tensor], leaves: Sequence[Tensor], conditions: Conditions
+    ) -> Sequence[Tensor | None]:
+        """For `create_graph` and batched gradients, which cannot go through `.grad`."""
+        outputs = [computed.tensors[index] for index in seeds]
+        given = [seed.to(output.device) for seed, output in zip(seeds.values(), outputs, strict=True)]
+        again = torch.is_grad_enabled()
+        if not computed.tracer.runs_in_backward:
+            return torch.autograd.grad(outputs, leaves, given, True, again, allow_unused=True)
+        with self._surroundings(conditions._replace(modes=Modes.now(self.device)), computed.tracer):
+            return computed.tracer.derivatives(outputs, given, leaves, again)  # type: ignore[no-any-return]
+
+    @contextlib.contextmanager
+    def as_it_left(self, computed: Computed) -> Iterator[None]:
+        """Around a backward that must leave no trace. Within it, the target is as that forward left it."""
+        if not computed.tracer.runs_in_backward:
+            with computed.after.revisited():
+                yield
+            return
+        present, found = self.moment(Snapshot(self.state)), randomness.states(self.generators)
+        try:
+            with computed.after.revisited():
+                yield
+        finally:
+            Moment([each for each in present.saved if each.differs()], present.snapshot).restore()
+            randomness.set_states(self.generators, found)
 
     def trial(self, piece: Piece, conditions: Conditions, leaves: Sequence[Tensor]) -> Computed:
         """With a sketch of each leaf's gradient, which costs the link and the memory next to nothing."""
-        with self.fixed(conditions):
-            computed = self.forward(piece, conditions)
-            sketches = computed.answer.sketches
+        # As the first half of a batch whose second half is the same.
+        conditions = conditions._replace(total=2 * piece.size)
+        computed = self.forward(piece, conditions, Live(lambda _, own: ([*own, *own], 0)))
+        sketches = computed.answer.sketches
 
-            def add(index: int, gradient: Tensor) -> None:
-                sketch = answers.sketch(gradient)
-                sketches[index] = list(map(operator.add, sketches[index], sketch)) if index in sketches else sketch
+        def add(index: int, gradient: Tensor) -> None:
+            sketch = answers.sketch(gradient)
+            sketches[index] = list(map(operator.add, sketches[index], sketch)) if index in sketches else sketch
 
-            if conditions.modes.gradients and (seeds := probes(computed.tensors)):
-                with graphs.gradients_to(add, leaves, rare=True):
-                    self.backward(computed, seeds, conditions)
+        if conditions.modes.gradients and (seeds := probes(computed.tensors)):
+            with graphs.gradients_to(add, leaves, rare=True), self.as_it_left(computed):
+                # A part of the graph may be in some package's cache, and be needed again.
+                self.backward(computed, seeds, conditions, retain=True)
         return computed
-
-    @contextlib.contextmanager
-    def _refusing_changes(self, forward: Outcome) -> Iterator[None]:
-        """In backward, as by an autograd Function that keeps a gradient's statistics."""
-        before = self.moment(snapshot := Snapshot(self.state))
-        try:
-            yield
-            changed = [] if snapshot.holds() else [difference.name for difference in snapshot.differences()]
-            written = {id(each.tensor) for each in before.saved if each.differs()}
-            changed += [name for name, buffer in self.buffers().items() if id(buffer) in written]
-        finally:
-            before.restore()
-        for name in changed:
-            if name not in forward.changes and name not in forward.buffers:
-                raise Doubt(f"its backward changes {name}", "Do that outside the target, in a hook on an output.")
 
 
 def probes(tensors: Sequence[Tensor]) -> dict[int, Tensor]:
@@ -337,6 +440,6 @@ def _refuse_unseen_writes(
             storage = internals.storage_of(tensor)
             if not any(internals.storage_of(each.memory) == storage for each in saved.values()):
                 raise Error(
-                    f"A parallel target changed {name} in compiled code or an extension, where that cannot be taken "
+                    f"A parallel target changed {name} in TorchScript or an extension, where that cannot be taken "
                     "back. Change it outside the target, or register it as a buffer."
                 )

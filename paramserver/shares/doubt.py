@@ -14,8 +14,33 @@ class Doubt(Exception):
         super().__init__(cause, remedy)
         self.cause, self.remedy = cause, remedy
 
+    def bare(self) -> "Doubt":
+        """Without its traceback, which holds the shares' activations."""
+        kind = next((kind for kind in (Unready, NotFinite, Raised) if isinstance(self, kind)), Doubt)
+        return kind(self.cause, self.remedy)
+
     def __str__(self) -> str:
         return f"{self.cause}. {self.remedy}".rstrip()
+
+
+class New(Doubt):
+    """The checks so far do not cover this call."""
+
+
+class Mismatch(Doubt):
+    """The check has shown that shares do not give what the whole batch gives."""
+
+
+class Unready(Doubt):
+    """Nothing is wrong, so it is neither a warning nor an error under `strict`."""
+
+
+class SetUp(Doubt):
+    """It changes what is no data, such as its hooks. That is seldom done more than once."""
+
+
+class NotFinite(Doubt):
+    pass
 
 
 class Raised(Doubt):

@@ -17,6 +17,7 @@ from paramserver.protocol.tensors.bundle import Bundle
 from paramserver.shares import answers, compute, graphs, packages, randomness, rebuild
 from paramserver.shares.compute import Computed, Conditions, Machine, Piece
 from paramserver.shares.doubt import Doubt, refuse_past_limits
+from paramserver.shares.following.exchange import Exchange, Gather, Live, Logged, in_turn
 from paramserver.shares.object_snapshot import Snapshot, replace_everywhere
 from paramserver.shares.reachable import State
 
@@ -61,42 +62,47 @@ class Executor:
         """Every share leaves the target as it found it."""
         self._emitter = _Emitter(held, [each.gradient_key for each in self._header.tensors])
 
-    def forward(self, request: Bundle) -> tuple[Bundle, "Activations | None"]:
+    def forward(self, request: Bundle, gather: Gather) -> tuple[Bundle, "Activations | None"]:
         file = io.BytesIO(request.description)
         asked: rebuild.Request = pickle.load(file)
         conditions, machine, given = asked.conditions, self._machine, iter(request.tensors)
-        pieces = [self._piece(file, place, [(next(given), each) for each in inputs]) for place, inputs in asked.pieces]
-        moment = machine.moment(self._at_rest) if asked.once and conditions.modes.gradients else None
-        reply, tensors = answers.Reply([], device_type=self._device.type), list[Tensor]()
-        graphs_held: list[Computed | None] = []
-        reentrant = False
+        pieces = [self._piece(file, at, n, [(next(given), each) for each in inputs]) for at, n, inputs in asked.pieces]
+        trains, several = conditions.modes.gradients and not conditions.purpose, len(pieces) > 1
+        moment = machine.moment(self._at_rest) if several and trains else None
+        live, reentrant = Live(gather), False
+
+        def compute_piece(piece: Piece, exchange: Exchange) -> Computed:
+            nonlocal reentrant
+            computed = machine.forward(piece, conditions, exchange, self._at_rest)
+            if trains:
+                reach = graphs.reach(computed.tensors, [*machine.tensors, *piece.inputs])
+                computed.answer.reached, reentrant = reach.indices, reentrant or reach.reentrant
+            return Computed(computed.answer, [each.detach() for each in computed.tensors]) if several else computed
+
         try:
-            for piece in pieces:
-                with _importable(self._imported), _naming_what_is_missing(self._header):
-                    computed = (
-                        self._try(piece, conditions)
-                        if conditions.constant
-                        else machine.forward(piece, conditions, self._at_rest)
-                    )
-                if conditions.modes.gradients and not conditions.constant:
-                    reach = graphs.reach(computed.tensors, [*machine.tensors, *piece.inputs])
-                    computed.answer.reached, reentrant = reach.indices, reentrant or reach.reentrant
-                computed.answer.tensors = len(computed.tensors)
-                reply.answers.append(computed.answer)
-                tensors += [each.detach().resolve_conj() for each in computed.tensors]
-                graphs_held.append(None if asked.once else computed)
-                del computed
+            with _importable(self._imported), _naming_what_is_missing(self._header):
+                if conditions.purpose:
+                    results = [machine.trial(pieces[0], conditions, [*machine.tensors, *pieces[0].inputs])]
+                elif several:
+                    results = in_turn([functools.partial(compute_piece, each) for each in pieces], gather, live.log)
+                else:
+                    results = [compute_piece(pieces[0], live)]
+            tensors = [each.detach().resolve_conj() for computed in results for each in computed.tensors]
             refuse_past_limits("its output", tensors)
         except Doubt as doubt:
             return Bundle(msgspec.msgpack.encode(answers.Reply([], (doubt.cause, doubt.remedy))), []), None
-        if conditions.constant:
+        for computed in results:
+            computed.answer.tensors = len(computed.tensors)
+        reply = answers.Reply([computed.answer for computed in results], device_type=self._device.type)
+        if conditions.purpose:
             reply.versions = packages.differences(self._header.packages)
         bundle = Bundle(msgspec.msgpack.encode(reply), tensors)
-        if conditions.constant or not conditions.modes.gradients:
+        if not trains:
             return bundle, None
-        return bundle, Activations(self, conditions, pieces, graphs_held, moment, early=not (reentrant or asked.once))
+        held = moment or results[0]
+        return bundle, Activations(self, conditions, pieces, held, live, early=not (reentrant or several))
 
-    def _piece(self, file: io.BytesIO, place: int, given: Sequence[tuple[Tensor, rebuild.Input]]) -> Piece:
+    def _piece(self, file: io.BytesIO, place: int, size: int, given: Sequence[tuple[Tensor, rebuild.Input]]) -> Piece:
         inputs = []
         for tensor, how in given:
             moved = (tensor if how.stays_on_cpu else tensor.to(self._device)).data
@@ -104,15 +110,11 @@ class Executor:
             inputs.append(made.requires_grad_(how.differentiable))
         arguments = State(_Unpickler(file, self._tables | {"input": inputs}).load(), self._machine.state.names)
         self._remap_devices(arguments)
-        return Piece(place, arguments, inputs)
+        return Piece(place, size, arguments, inputs, [how.tag for _, how in given])
 
     def _remap_devices(self, state: State) -> None:
         if (servers := self._header.device_type) != self._device.type:
             replace_everywhere(state, str, functools.partial(rebuild.on_device, servers=servers, device=self._device))
-
-    def _try(self, piece: Piece, conditions: Conditions) -> Computed:
-        with _cleared(leaves := [*self._machine.tensors, *piece.inputs]):
-            return self._machine.trial(piece, conditions, leaves)
 
 
 class _Emitter:
@@ -150,17 +152,19 @@ class Activations:
         executor: Executor,
         conditions: Conditions,
         pieces: Sequence[Piece],
-        computed: Sequence[Computed | None],
-        moment: compute.Moment | None,
+        held: Computed | compute.Moment,
+        live: Live,
         *,
         early: bool,
     ) -> None:
+        """Of several pieces it holds only the moment from which to run each again."""
         self._machine, self._imported = executor._machine, executor._imported
         self._emitter = executor._emitter
-        self._conditions, self._pieces, self._computed = conditions, pieces, computed
-        self._moment, self._early = moment, early
+        self._conditions, self._pieces, self._held = conditions, pieces, held
+        self._live, self._early = live, early
 
-    def backward(self, seeds: Bundle, emit: Callable[[int, Tensor], None]) -> Bundle:
+    def backward(self, seeds: Bundle, emit: Callable[[int, Tensor], None], gather: Gather) -> Bundle:
+        self._live.gather = gather
         asked = msgspec.msgpack.decode(seeds.description, type=answers.Places)
         held = self._machine.tensors
         inputs = [each for piece in self._pieces for each in piece.inputs]
@@ -179,12 +183,12 @@ class Activations:
 
     def _backward(self, number: int, seeds: Mapping[int, Tensor], retain: bool) -> None:
         machine, conditions = self._machine, self._conditions
-        if computed := self._computed[number]:
+        with contextlib.ExitStack() as stack:
+            if not isinstance(computed := self._held, Computed):
+                stack.enter_context(computed.revisited())
+                computed, retain = machine.forward(self._pieces[number], conditions, Logged(self._live.log)), False
+            stack.enter_context(machine.as_it_left(computed))
             machine.backward(computed, seeds, conditions, retain=retain)
-            return
-        assert self._moment is not None
-        with self._moment.revisited():
-            machine.backward(machine.forward(self._pieces[number], conditions), seeds, conditions)
 
 
 @contextlib.contextmanager

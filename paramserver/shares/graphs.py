@@ -53,8 +53,17 @@ def _walk(outputs: Sequence[Tensor], tensors: Sequence[Tensor]) -> tuple[Reach, 
     return Reach(sorted(indices), others, reentrant), seen
 
 
-def has_python_in_backward(outputs: Sequence[Tensor]) -> bool:
-    return any(issubclass(kind, BackwardCFunction) for kind in set(map(type, _walk(outputs, ())[1])))
+class Ours(torch.autograd.Function):
+    """Its backward is none of the target's code."""
+
+
+def is_python(node: Any) -> bool:
+    """Whether this node is the backward of one of the target's autograd Functions."""
+    return isinstance(node, BackwardCFunction) and not issubclass(internals.function_of(node), Ours)
+
+
+def python_nodes(outputs: Sequence[Tensor]) -> list[Any]:
+    return list(filter(is_python, _walk(outputs, ())[1]))
 
 
 def sum_in_place(outputs: Sequence[Tensor], tensors: Sequence[Tensor]) -> None:
@@ -78,7 +87,8 @@ def _without_base(gradients: tuple[Tensor | None], _: Any) -> tuple[Tensor] | No
 def gradients_to(take: Callable[[int, Tensor], None], leaves: Sequence[Tensor], *, rare: bool) -> Iterator[None]:
     """Moves each leaf's gradient to `take`, with its index. A large one goes as soon as it is made, perhaps in parts.
 
-    So a backward inside it never holds a whole model of gradients. If it is `rare`, as a check is, the memory that
+    A backward inside it fires none of the leaves' hooks, changes no `.grad`, and never holds a whole model of
+    gradients. If it is `rare`, as a check is, the memory that
     they took also goes back to the system, which costs the next step some time.
     """
     freed = 0
@@ -94,13 +104,31 @@ def gradients_to(take: Callable[[int, Tensor], None], leaves: Sequence[Tensor], 
             take(index, gradient)
 
     wanted = [(index, leaf) for index, leaf in enumerate(leaves) if leaf.requires_grad]
-    with contextlib.ExitStack() as hooks:
+    with unhooked([leaf for _, leaf in wanted]), contextlib.ExitStack() as hooks:
         for index, leaf in wanted:
             if leaf.numel() > LARGE:
                 hooks.enter_context(leaf.register_post_accumulate_grad_hook(functools.partial(move, index)))
         yield
-    for index, leaf in wanted:
-        move(index, leaf)
+        for index, leaf in wanted:
+            move(index, leaf)
+
+
+@contextlib.contextmanager
+def unhooked(leaves: Sequence[Tensor]) -> Iterator[None]:
+    """Within it they have no hooks and no gradient."""
+    gradients = [leaf.grad for leaf in leaves]
+    tables = [(table, dict(table)) for leaf in leaves for table in internals.gradient_hooks(leaf)]
+    try:
+        for leaf in leaves:
+            leaf.grad = None
+        for table, _ in tables:
+            table.clear()
+        yield
+    finally:
+        for table, hooks in tables:
+            table.update(hooks)
+        for leaf, gradient in reversed(list(zip(leaves, gradients, strict=True))):
+            leaf.grad = gradient
 
 
 def probe(output: Tensor, number: int) -> Tensor:

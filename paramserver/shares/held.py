@@ -5,7 +5,6 @@ import ctypes
 import functools
 import threading
 from collections.abc import Iterator, Sequence
-from itertools import compress
 from operator import attrgetter
 from typing import Any
 
@@ -14,9 +13,9 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from paramserver.protocol.tensors import internals
-from paramserver.shares import compute, pickling, randomness
-from paramserver.shares.compute import Machine
-from paramserver.shares.doubt import Doubt
+from paramserver.shares import compute, graphs, pickling
+from paramserver.shares.compute import Machine, Piece
+from paramserver.shares.doubt import Doubt, Unready
 from paramserver.shares.object_snapshot import Snapshot, substituted
 from paramserver.shares.program import Program
 from paramserver.shares.reachable import State
@@ -24,11 +23,7 @@ from paramserver.shares.tensor_keys import TensorKeys
 from paramserver.shares.watch import BACKWARD_HOOKS
 
 _TRAITS: tuple[Any, ...] = (Tensor.data_ptr, Tensor.stride, *map(attrgetter, ("shape", "dtype", "requires_grad")))
-_EXCERPT = 16
-
-
-class Unready(Doubt):
-    """Nothing is wrong, so it is neither a warning nor an error under `strict`."""
+_EXCERPT = 256
 
 
 class Held:
@@ -47,12 +42,8 @@ class Held:
         self.snapshot = Snapshot(state)
         self._layouts = self._layouts_now()
         self.differentiable = [tensor.requires_grad for tensor in self.tensors]
-        self.norms = [module for module in state.modules if isinstance(module, internals.BatchNorm)]
-        self._addresses: list[int] = []
+        self.addresses: list[int] = []
         self._starts: list[memoryview] = []
-        named = {name.partition(".")[0] for name in state.packages}
-        self.unnamed_generators = {index for name, index in randomness.BY_PACKAGE.items() if name not in named}
-        """The global generators of packages that the script's own code in the target does not mention."""
         self.keys: TensorKeys | None = None
         self.references: pickling.References = {}
         self._program: Program | Doubt | None = None
@@ -62,15 +53,15 @@ class Held:
 
     def is_current(self, roots: dict[str, Any]) -> bool:
         same = list(map(id, roots.values())) == list(map(id, self.state.roots.values()))
-        return same and self.snapshot.holds() and self._layouts == self._layouts_now()
+        return same and self.snapshot.holds_all() and self._layouts == self._layouts_now()
 
     def versions(self) -> list[int]:
         return compute.versions(self.parameters)
 
     def excerpts(self) -> list[bytes]:
         """The first bytes of each parameter. Reading those on another device would mean waiting for it."""
-        if (addresses := list(map(Tensor.data_ptr, self.parameters))) != self._addresses:
-            self._addresses = addresses
+        if (addresses := list(map(Tensor.data_ptr, self.parameters))) != self.addresses:
+            self.addresses = addresses
             sizes = [min(p.nbytes, _EXCERPT) if p.is_cpu and p.is_contiguous() else 0 for p in self.parameters]
             self._starts = [
                 memoryview((ctypes.c_char * n).from_address(at)) for n, at in zip(sizes, addresses, strict=True)
@@ -87,18 +78,6 @@ class Held:
         return list(map(id, self.tensors)) == list(map(id, other.tensors))
 
     @functools.cached_property
-    def signature(self) -> int:
-        """The same while only numbers change, unless one leaves zero or comes to it, as a gate does."""
-        contents = self.snapshot.contents
-        kinds = list(map(type, contents))
-        plain = {kind for kind in set(kinds) if issubclass(kind, str | int | float)}
-        values = compress(contents, map(plain.__contains__, kinds))
-        traits = (repr(each) if isinstance(each, bool | str) else each == 0 for each in values)
-        # An integer that becomes a float is still only a number.
-        shape = map(dict.fromkeys(plain).get, kinds, kinds)
-        return hash((*traits, *shape, *self.differentiable))
-
-    @functools.cached_property
     def _hooked(self) -> nn.Module | None:
         return next(filter(internals.has_backward_hooks, self.state.modules), None)
 
@@ -113,9 +92,8 @@ class Held:
         for iterator in self.state.iterators:
             raise Doubt(f"it holds the iterator {names[id(iterator)]}", "Take from it outside the target.")
 
-    def program(self, target: int, name: str, replaced: TensorKeys | None, *, again: bool) -> Program:
-        """With `again`, it is pickled anew if it holds objects whose changes only that shows."""
-        if self._program is None or (again and self.state.unwatched):
+    def program(self, target: int, name: str, replaced: TensorKeys | None) -> Program:
+        if self._program is None:
             self.keys = keys = self.keys or TensorKeys(self.tensors, target, replaced)
             try:
                 code, self.references = pickling.target(self.state, self.tensors, keys.held, self.device)
@@ -127,31 +105,47 @@ class Held:
         return self._program
 
     @contextlib.contextmanager
-    def isolated(
-        self, arguments: State, inputs: Sequence[Tensor], *, connected: bool = False
-    ) -> Iterator[list[Tensor]]:
-        """Yields the target's tensors and then `inputs`, with a stand-in for each one that needs a gradient.
+    def isolated(self, piece: Piece, gate: "Gate | None" = None) -> Iterator[tuple[Piece, list[Tensor]]]:
+        """Yields the piece, and the target's tensors followed by its inputs, so that backward ends at each of those.
 
-        A backward inside it stops at the stand-ins: it fires no hook, changes no `.grad`, and counts no path twice
-        where one of these tensors was computed from another. If `connected`, gradients stay differentiable in the
-        real tensors.
+        One that was computed from another has a stand-in. Through a `gate`, it stays differentiable in the real one.
         """
-        tensors = [*self.tensors, *inputs]
-        wanted = [*self.differentiable, *(each.requires_grad for each in inputs)]
+        tensors = [*self.tensors, *piece.inputs]
         with torch.inference_mode(False), torch.enable_grad():
-            stand_ins = {
-                id(tensor): _stand_in(tensor, connected)
-                for tensor, differentiable in zip(tensors, wanted, strict=True)
-                if differentiable
-            }
-        with substituted(self.state, stand_ins), substituted(arguments, stand_ins):
-            yield [stand_ins.get(id(tensor), tensor) for tensor in tensors]
+            new = {id(each): _stand_in(each, gate) for each in tensors if each.grad_fn is not None}
+
+        def replace(value: Any) -> Any:
+            return new.get(id(value), value)
+
+        leaves, machine = list(map(replace, tensors)), self.machine
+        with contextlib.ExitStack() as stack:
+            if not new.keys().isdisjoint(map(id, self.tensors)):
+                stack.enter_context(substituted(self.state, Tensor, replace))
+                stack.callback(setattr, machine, "numbers", machine.numbers)
+                machine.numbers = machine.numbers | {id(leaves[at]): at for at in range(len(self.tensors))}
+            if new:
+                stack.enter_context(substituted(piece.arguments, Tensor, replace))
+            yield piece._replace(inputs=leaves[len(self.tensors) :]), leaves
 
 
-def _stand_in(tensor: Tensor, connected: bool) -> Tensor:
-    if connected and tensor.requires_grad:
-        made = tensor.view_as(tensor)
-    else:
-        made = nn.Parameter(tensor.detach()) if isinstance(tensor, nn.Parameter) else tensor.detach().requires_grad_()
+class Gate:
+    """Shut while a replay's own gradients are taken, so that no path counts twice."""
+
+    open = False
+
+
+class _Gated(graphs.Ours):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, gate: Gate) -> Tensor:
+        ctx.gate = gate
+        return tensor.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, None]:
+        return gradient if ctx.gate.open else None, None
+
+
+def _stand_in(tensor: Tensor, gate: Gate | None) -> Tensor:
+    made: Tensor = _Gated.apply(tensor, gate) if gate else tensor.detach().requires_grad_()
     vars(made).update(vars(tensor))
     return made

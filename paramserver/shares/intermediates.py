@@ -20,15 +20,15 @@ Sources = dict[int, list[int]]
 """For each differentiable output, the others that its graph leads to, which come before it here."""
 
 
-def _differentiable(output: Any) -> list[Tensor]:
+def differentiable(output: Any) -> list[Tensor]:
     if isinstance(output, Tensor):
         return [output] if output.requires_grad else []
-    return [each for part in (trees.children(output, fields=True) or {}).values() for each in _differentiable(part)]
+    return [each for part in (trees.children(output, fields=True) or {}).values() for each in differentiable(part)]
 
 
 def sources(output: Any) -> Sources:
     """Of a whole batch's output. Empty if no output leads to another."""
-    tensors, found = _differentiable(output), []
+    tensors, found = differentiable(output), []
     for tensor in tensors:
         others = [at for at, each in enumerate(tensors) if each is not tensor and each.grad_fn is not None]
         reach = graphs.reach([tensor], [tensors[at] for at in others]) if others else None
@@ -39,7 +39,7 @@ def sources(output: Any) -> Sources:
 
 def guarded(output: Any, learned: Sources) -> Any:
     """The joined output, with an edge from each tensor to those that it was computed from."""
-    if not learned or len(tensors := _differentiable(output)) != len(learned):
+    if not learned or len(tensors := differentiable(output)) != len(learned):
         return output
     made: dict[int, Tensor] = {}
     """By the id of the joined tensor, so that one which is returned twice stays one."""

@@ -1,98 +1,52 @@
-"""Makes one change to the target out of those that the shares made. Rules are learned and used as for outputs."""
+"""Makes sure that the shares did the same, and leaves the target as one process would have."""
 
-import functools
-from collections.abc import Collection, Mapping, Sequence
+import math
+from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor
 
-from paramserver.protocol.tensors import internals
+from paramserver.shares import randomness
+from paramserver.shares.answers import Outcome
 from paramserver.shares.compute import Computed, Machine
-from paramserver.shares.doubt import Doubt, side_effect
-from paramserver.shares.joined_outputs import Mismatch, Undecided
-from paramserver.shares.tolerance import Tolerance, close, norm, sketches_agree
+from paramserver.shares.doubt import Doubt, New, side_effect
+from paramserver.shares.following import sites
+from paramserver.shares.joins import OUTPUTS
+from paramserver.shares.tolerance import sketches_agree
 
-Rules = dict[str, list[str]]
-"""By the buffer's name."""
-
-_RULES = ("same", "mean", "sum", "max", "min")
-_REMEDY = "Return what it needs, and update it outside the target."
-
-
-def _values(name: str, old: Tensor, shares: Sequence[Computed]) -> list[Tensor]:
-    places = [share.answer.buffers.get(name) for share in shares]
-    return [old if at is None else share.tensors[at].to(old.device) for at, share in zip(places, shares, strict=True)]
+SAME_PATH = (
+    "Python may work on the share's own samples there, or read something that differs between machines, such as a "
+    "file. Compute that with torch, or pass it in."
+)
 
 
-def _near(found: Tensor, expected: Tensor, old: Tensor, tolerance: float) -> bool:
-    """Measured against the change, which can be far smaller than the buffer."""
-    if not expected.is_floating_point() or old.shape != expected.shape:
-        return close(found, expected, tolerance)
-    change = min(norm(expected - old), norm(expected))
-    return close(found, expected, 16 * torch.finfo(expected.dtype).eps, tolerance * change)
+def differing_sites(one: Outcome, other: Outcome, tolerance: float) -> list[int]:
+    if one.path == other.path:
+        return []
+    return [
+        site
+        for site in one.path | other.path
+        if not (a := one.path.get(site))
+        or not (b := other.path.get(site))
+        or a[0] != b[0]
+        or not math.isclose(a[1], b[1], rel_tol=tolerance)
+    ]
 
 
-def _merged(rule: str, old: Tensor, values: Sequence[Tensor], sizes: Sequence[int], tolerance: float) -> Tensor | None:
-    first = values[0]
-    if any(value.shape != first.shape or value.dtype != first.dtype for value in values):
-        return None
-    if rule == "same":
-        return first if all(_near(value, first, old, tolerance) for value in values[1:]) else None
-    if rule in ("max", "min"):
-        return (
-            None if first.is_complex() else functools.reduce(torch.maximum if rule == "max" else torch.minimum, values)
-        )
-    if rule == "mean" and first.is_floating_point():
-        return sum(((value - first) * (size / sum(sizes)) for value, size in zip(values, sizes, strict=True)), first)
-    if rule == "sum" and first.dtype != torch.bool and old.shape == first.shape:
-        return sum((value - old for value in values[1:]), first)
-    return None
+def refuse_disagreement(shares: Sequence[Computed], excused: Collection[int], tolerance: float) -> None:
+    """`excused` has the sites at which a worker's code or device is known to differ, harmlessly."""
+    first = shares[0].answer
+    for other in (share.answer for share in shares[1:]):
+        for site in (site for site in differing_sites(first, other, tolerance) if site not in excused):
+            where = "in what they return" if site == OUTPUTS else f"at {sites.line_of(site)}"
+            raise Doubt(f"its shares differ {where}", SAME_PATH)
+        for name in {*first.buffers} ^ {*other.buffers}:
+            raise Doubt(f"only some of its shares change the buffer {name}", SAME_PATH)
+    refuse_unequal_changes(shares, tolerance)
 
 
-def _changed(shares: Sequence[Computed]) -> list[str]:
-    return list(dict.fromkeys(name for share in shares for name in share.answer.buffers))
-
-
-def statistics(machine: Machine) -> Rules:
-    """BatchNorm's, which the check holds fixed. The mean is the whole batch's, and the variance that within shares."""
-    name = machine.state.name_of
-    norms = [module for module in machine.state.modules if isinstance(module, internals.BatchNorm)]
-    known = {"running_mean": "mean", "running_var": "mean", "num_batches_tracked": "same"}
-    return {name(getattr(module, internals.BUFFERS), key): [rule] for module in norms for key, rule in known.items()}
-
-
-def learn(buffers: Mapping[str, Tensor], whole: Computed, shares: Sequence[Computed], tolerance: Tolerance) -> Rules:
-    rules, sizes = {}, [share.size for share in shares]
-    for name in _changed([whole, *shares]):
-        old = buffers[name].detach()
-        [expected], values = _values(name, old, [whole]), _values(name, old, shares)
-        rules[name] = [
-            rule
-            for rule in _RULES
-            if (merged := _merged(rule, old, values, sizes, tolerance.values)) is not None
-            and _near(merged, expected, old, tolerance.values)
-        ]
-        if not rules[name]:
-            raise Mismatch(f"it changes the buffer {name} in a way that needs the whole batch", _REMEDY)
-    return rules
-
-
-def merge(
-    buffers: Mapping[str, Tensor], shares: Sequence[Computed], rules: Rules, tolerance: Tolerance
-) -> dict[str, Tensor]:
-    new, sizes = {}, [share.size for share in shares]
-    for name in _changed(shares):
-        old = buffers[name].detach()
-        values = _values(name, old, shares)
-        first, *others = [_merged(rule, old, values, sizes, tolerance.values) for rule in rules.get(name, ())] or [None]
-        if first is None or not all(each is not None and _near(each, first, old, tolerance.values) for each in others):
-            raise Undecided(f"the check cannot tell how the shares' changes to the buffer {name} add up", _REMEDY)
-        new[name] = first
-    return new
-
-
-def refuse_unequal_changes(shares: Sequence[Computed], harmless: Collection[str] | None, tolerance: float) -> None:
-    """Of anything but buffers. One that is not known to be `harmless` has to be checked first."""
+def refuse_unequal_changes(shares: Sequence[Computed], tolerance: float) -> None:
+    """Of anything but buffers."""
     for name in dict.fromkeys(name for share in shares for name in share.answer.changes):
         first, *others = digests = [share.answer.changes.get(name) for share in shares]
         if first is None or None in digests:
@@ -101,8 +55,6 @@ def refuse_unequal_changes(shares: Sequence[Computed], harmless: Collection[str]
             pairs = zip(other.sketches, first.sketches, strict=False)
             if other.text != first.text or not all(sketches_agree(*pair, tolerance) for pair in pairs):
                 raise _unequal_change(name)
-        if harmless is not None and name not in harmless:
-            raise Undecided(*side_effect(name).args)
 
 
 def _unequal_change(name: str) -> Doubt:
@@ -111,15 +63,31 @@ def _unequal_change(name: str) -> Doubt:
     return Doubt(doubt.cause, f"{doubt.remedy} If it should be the same for any samples, check `dim`.")
 
 
-def commit(machine: Machine, own: Computed, merged: Mapping[str, Tensor]) -> None:
-    """Leave the target as the server's share left it, but with the merged buffers."""
-    if not merged and not own.answer.changes:
+class WrongGuess(New):
+    site = 0
+
+
+def refuse_wrong_guesses(own: Computed, reduced: Sequence[Tensor]) -> None:
+    assert own.joins
+    for site, place, taken in own.joins.claims:
+        if bool(reduced[place]) != taken:
+            wrong = WrongGuess(f"{sites.line_of(site)} went another way than before")
+            wrong.site = site
+            raise wrong
+
+
+def commit(machine: Machine, own: Computed, reduced: Sequence[Tensor], *, drew_for_good: bool) -> None:
+    """Leave the target as the server's share left it, but with the whole batch's value in each buffer."""
+    assert own.joins
+    if not drew_for_good:
+        randomness.set_states(machine.generators, own.generators)
+    if not (own.after.saved or own.after.snapshot):
         return
-    before = machine.buffers()
+    before = machine.buffers() if own.joins.buffers else {}
     own.after.restore()
-    for name, value in merged.items():
-        holder, key = machine.state.buffers[name]
-        if holder[key] is not before[name] or holder[key].shape != value.shape:
+    for name, place in own.joins.buffers.items():
+        (holder, key), value = machine.state.buffers[name], reduced[place].detach()
+        if holder[key] is not before[name]:
             holder[key] = value.clone()
         else:
             with torch.inference_mode(holder[key].is_inference()):

@@ -12,15 +12,15 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
-from torch import Tensor
 
 from paramserver.protocol.tensors import internals
+from paramserver.shares import caches
 from paramserver.shares.reachable import PLAIN, State
 
 ABSENT: Any = type("Absent", (), {})()
-_WRAPPERS = (tuple, functools.partial, weakref.ref, types.BuiltinMethodType)
+_WRAPPERS = (tuple, functools.partial, weakref.ref, types.BuiltinMethodType, types.MethodType, staticmethod, property)
 _OPAQUE_BYTES = 1 << 16
-"""A larger object, such as a tokenizer, takes too long to pickle for each call. Each check compares it."""
+"""A larger object, such as a tokenizer, takes long to pickle. It is compared only as a call begins."""
 
 
 class Difference(NamedTuple):
@@ -80,7 +80,7 @@ class Snapshot:
         self._opaque_states = [
             thing.__getstate__() if hasattr(thing, "__setstate__") else None for thing, _ in self._opaque
         ]
-        state.unwatched |= any(data and len(data) > _OPAQUE_BYTES for _, data in pickles)
+        state.large += [(thing, data) for thing, data in pickles if data and len(data) > _OPAQUE_BYTES]
         state.opaque = [thing for thing, _ in self._opaque]
 
     def holds(self) -> bool:
@@ -92,6 +92,10 @@ class Snapshot:
             and all(_bytes(array) == data for array, data, _ in self._arrays)
             and all(_pickled(thing) == data for thing, data in self._opaque)
         )
+
+    def holds_all(self) -> bool:
+        """With the large objects."""
+        return self.holds() and all(_pickled(thing) == data for thing, data in self.state.large)
 
     def _changed(self) -> Iterator[tuple[Any, Any]]:
         """Each mapping or collection that changed, with what it held."""
@@ -114,6 +118,8 @@ class Snapshot:
     def differences(self) -> list[Difference]:
         state, found = self.state, []
         for holder, old in self._changed():
+            if isinstance(holder, caches.Entries):
+                continue
             if isinstance(old, list):
                 found.append(Difference(state.names[id(holder)], holder, ABSENT, list(holder)))
                 continue
@@ -131,7 +137,8 @@ class Snapshot:
         if self.holds():
             return
         for holder, old in list(self._changed()):
-            _refill(holder, old)
+            if not isinstance(holder, caches.Entries):
+                _refill(holder, old)
         for array, data, objects in self._arrays:
             if isinstance(array, bytearray):
                 array[:] = data
@@ -178,17 +185,23 @@ def _replaced(value: Any, replace: Callable[[Any], Any]) -> Any:
     elif isinstance(value, weakref.ref):
         if (new := replace(value())) is not value():
             return weakref.ref(new)
-    elif isinstance(value, types.BuiltinMethodType) and (new := replace(value.__self__)) is not value.__self__:
+    elif isinstance(value, staticmethod | property):
+        inner = value.fget if isinstance(value, property) else value.__func__
+        if (new := replace(inner)) is not inner:
+            return value.getter(new) if isinstance(value, property) else staticmethod(new)
+    elif (new := replace(value.__self__)) is not value.__self__:
         return getattr(new, value.__name__)
     return value
 
 
-def replace_everywhere(state: State, kind: type, replace: Callable[[Any], Any]) -> list[tuple[Any, Any, Any]]:
+def replace_everywhere(state: State, kind: Any, replace: Callable[[Any], Any]) -> list[tuple[Any, Any, Any]]:
     """`replace` is asked about each value of this `kind`. Returns the holder, key and former value of each change."""
     undo = []
     concerns = functools.cache(lambda each: issubclass(each, (kind, *_WRAPPERS)))
     holder: Any
-    for holder in filter(len, (*state.mappings, *(each for each in state.collections if not isinstance(each, set)))):
+    for holder in filter(len, (*state.mappings, *state.collections)):
+        if isinstance(holder, set | caches.Entries):
+            continue
         values, items = (holder.values(), holder.items()) if hasattr(holder, "items") else (holder, enumerate(holder))
         for key, value in list(compress(items, map(concerns, map(type, values)))):
             if (new := _replaced(value, replace)) is not value:
@@ -198,9 +211,9 @@ def replace_everywhere(state: State, kind: type, replace: Callable[[Any], Any]) 
 
 
 @contextlib.contextmanager
-def substituted(state: State, substitutes: dict[int, Tensor]) -> Iterator[None]:
-    """Within it, the State holds these in place of the tensors with those ids."""
-    undo = replace_everywhere(state, Tensor, lambda value: substitutes.get(id(value), value)) if substitutes else []
+def substituted(state: State, kind: Any, replace: Callable[[Any], Any]) -> Iterator[None]:
+    """Within it, the State holds what `replace` gives for each value of this `kind`."""
+    undo = replace_everywhere(state, kind, replace)
     try:
         yield
     finally:

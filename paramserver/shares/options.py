@@ -1,7 +1,6 @@
 """The arguments of `parallel`, checked."""
 
 import numbers
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,9 +12,10 @@ from paramserver.shares import trees
 class Options:
     dim: Any = 0
     keep: tuple[Any, ...] | None = None
-    count: Callable[..., Any] | Mapping[Any, Callable[..., Any]] | None = None
     max_share: int | None = None
     strict: bool = False
+    own_statistics: bool = False
+    """batch_norm="share"."""
 
     @classmethod
     def checked(
@@ -24,9 +24,9 @@ class Options:
         *,
         dim: Any = 0,
         keep: Any = None,
-        count: Any = None,
         max_share: Any = None,
         strict: Any = False,
+        batch_norm: str = "whole",
     ) -> "Options":
         if isinstance(target, type):
             raise UsageError(f"parallel was given the class {target.__name__}. Give it an instance of that class.")
@@ -40,16 +40,11 @@ class Options:
         kept = None if keep is None else tuple(keep) if isinstance(keep, list | tuple | set) else (keep,)
         if kept is not None and not (kept and all(isinstance(each, str) or _is_whole(each) for each in kept)):
             raise UsageError(f'keep={keep!r} names no output. Give a key or a position, as in keep="loss", or a list.')
-        if count is not None and not all(map(callable, count.values() if isinstance(count, Mapping) else [count])):
-            raise UsageError(
-                f"count={count!r} is not a function. Give one that takes a share's arguments and returns the "
-                "denominator, as in count=lambda x, mask: mask.sum()."
-            )
         if max_share is not None and not (_is_whole(max_share) and max_share >= 1):
             raise UsageError(f"max_share={max_share!r} is not a number of samples. Give a whole number, 1 or more.")
         if not isinstance(strict, bool):
             raise UsageError(f"strict={strict!r} is neither True nor False.")
-        return cls(dim, kept, count, max_share and int(max_share), strict)
+        return cls(dim, kept, max_share and int(max_share), strict, batch_norm == "share")
 
 
 def _is_whole(value: Any) -> bool:

@@ -43,6 +43,14 @@ def _is_own(top: str, place: str | None) -> bool:
     return _package(top) is None and not any(path.parent.glob("*.dist-info"))
 
 
+@functools.lru_cache(maxsize=4096)
+def is_installed_file(name: str) -> bool:
+    """Also for the server's path of code that was sent here."""
+    path = Path(name)
+    in_python = name.startswith("<frozen") or path.is_relative_to(sysconfig.get_path("stdlib"))
+    return in_python or bool({"site-packages", "dist-packages"} & set(path.parts))
+
+
 def is_installed(module: ModuleType) -> bool:
     name = vars(module).get("__name__", "")
     return name in sys.modules and not is_own(name)

@@ -5,6 +5,7 @@ import contextlib
 import copyreg
 import functools
 import io
+import os
 import pathlib
 import pickle  # noqa: TID251
 import sys
@@ -20,10 +21,11 @@ from torch import Tensor, nn
 from paramserver.protocol.tensors import internals
 from paramserver.protocol.tensors.buckets import NAMES
 from paramserver.protocol.tensors.bundle import Bundle
-from paramserver.shares import packages, randomness, rebuild
+from paramserver.shares import caches, packages, randomness, rebuild
 from paramserver.shares import reachable as states
 from paramserver.shares.compute import Conditions, Piece
 from paramserver.shares.doubt import Doubt, raised, refuse_past_limits
+from paramserver.shares.following.tags import Tag
 from paramserver.shares.watch import is_dense
 
 References = Mapping[int, tuple[str, int]]
@@ -83,8 +85,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return rebuild.reference, (thing(),)
         if isinstance(thing, torch.autocast) and thing.device == self._device.type:
             return rebuild.autocast, (self._device, thing.fast_dtype, *internals.autocast_switches(thing))
-        if isinstance(thing, functools._lru_cache_wrapper) and not packages.is_importable(thing):
-            return rebuild.cached, (thing.__wrapped__, thing.cache_parameters())
+        if isinstance(thing, caches.Cache) and not packages.is_importable(thing):
+            return caches.Copy, (), caches.contents(thing), None, None, caches.Copy.fill
+        if thing is os.environ:
+            return getattr, (os, "environ")
         if isinstance(thing, functools.cached_property):
             return rebuild.cached_property, (thing.func, thing.attrname)
         if states.refuses_pickling(thing):
@@ -198,13 +202,13 @@ def target(
     return file.getvalue(), references | {id(each): ("shared", index) for index, each in enumerate(shared)}
 
 
-def request(
-    pieces: Sequence[Piece], conditions: Conditions, references: References, device: torch.device, *, once: bool
-) -> Bundle:
+def request(pieces: Sequence[Piece], conditions: Conditions, references: References, device: torch.device) -> Bundle:
     file = io.BytesIO()
-    inputs = [[_input(each, device) for each in piece.inputs] for piece in pieces]
-    places = [(piece.place, described) for piece, described in zip(pieces, inputs, strict=True)]
-    pickle.dump(rebuild.Request(conditions, places, once), file)
+    described = [
+        (piece.place, piece.size, [_input(*each, device) for each in zip(piece.inputs, piece.tags, strict=True)])
+        for piece in pieces
+    ]
+    pickle.dump(rebuild.Request(conditions, described), file)
     for piece in pieces:
         own = {id(tensor): ("input", index) for index, tensor in enumerate(piece.inputs)}
         with _explained("an argument", piece.arguments):
@@ -214,6 +218,6 @@ def request(
     return Bundle(file.getvalue(), tensors)
 
 
-def _input(tensor: Tensor, device: torch.device) -> rebuild.Input:
+def _input(tensor: Tensor, tag: Tag, device: torch.device) -> rebuild.Input:
     on_cpu = tensor.device.type == "cpu" != device.type
-    return rebuild.Input(tensor.requires_grad, on_cpu, isinstance(tensor, nn.Parameter))
+    return rebuild.Input(tensor.requires_grad, on_cpu, isinstance(tensor, nn.Parameter), tag)

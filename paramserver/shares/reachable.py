@@ -5,6 +5,7 @@ import copyreg
 import enum
 import functools
 import logging
+import os
 import pathlib
 import re
 import sys
@@ -18,7 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from paramserver.protocol.tensors import internals
-from paramserver.shares import packages, randomness
+from paramserver.shares import caches, packages, randomness
 from paramserver.shares.holders import Attributes, Entries, Namespace, names_used
 
 WRAPPERS: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -40,8 +41,14 @@ _UNCHANGING = (
         re.Pattern,
         pathlib.PurePath,
     ),
-    *(logging.Logger, types.CodeType, types.GetSetDescriptorType, types.MemberDescriptorType, torch.autocast),
-    *(types.MethodDescriptorType, types.WrapperDescriptorType, *internals.OPERATIONS),
+    *(
+        logging.Logger,
+        types.CodeType,
+        types.GetSetDescriptorType,
+        types.MemberDescriptorType,
+        torch.autocast,
+    ),
+    *(types.MethodDescriptorType, types.WrapperDescriptorType, type(os.environ), *internals.OPERATIONS),
 )
 _MODULE_DICTS = (internals.MODULES, internals.PARAMETERS, internals.BUFFERS)
 
@@ -74,8 +81,11 @@ class State:
         self.arrays: list[Any] = []
         self.opaque: list[Any] = []
         """Objects whose state only pickling shows."""
-        self.unwatched = False
-        """Some of those are too large to pickle for each call."""
+        self.large: list[tuple[Any, bytes]] = []
+        """Those of them that take long to pickle, with their pickles."""
+        self.caches: list[Any] = []
+        self.draws_by_name = False
+        """It holds one of Python's or NumPy's generators, or a method of one."""
         self.iterators: list[Any] = []
         self.tensors: list[Tensor] = []
         self.modules: list[nn.Module] = []
@@ -85,7 +95,6 @@ class State:
         self.imported: dict[str, types.ModuleType] = {}
         """The script's own modules that a function imports when it runs."""
         self.packages: set[str] = set()
-        self.compiled = False
         self._formats: dict[int, str] = {}
         self._known = known
         self._queue: collections.deque[tuple[Any, str]] = collections.deque()
@@ -147,10 +156,16 @@ class State:
             if not packages.is_installed(thing):
                 self._hold(Namespace(thing), thing.__name__, skip=[key for key in vars(thing) if key[:2] == "__"])
         elif isinstance(thing, randomness.GENERATORS):
+            self.draws_by_name |= not isinstance(thing, torch.Generator)
             if not randomness.is_global(thing):
                 self.generators.append(thing)
-            elif not isinstance(thing, torch.Generator):
-                self.packages.add(kind.__module__)
+        elif isinstance(thing, caches.Cache):
+            if not packages.is_importable(thing):
+                self.caches.append(thing)
+                self._reach(thing.__wrapped__, name)
+                self._hold(caches.Entries(thing), f"the cache of {thing.__wrapped__.__name__}", "{0}")
+        elif kind is caches.Copy:
+            self._reach(thing.__wrapped__, name)
         elif isinstance(thing, _UNCHANGING) or kind.__module__ == "typing":
             self._reach(kind, name)
         elif isinstance(thing, np.ndarray | bytearray):
@@ -162,11 +177,9 @@ class State:
             self._visit_object(thing, name)
 
     def _visit_function(self, function: types.FunctionType, name: str) -> None:
-        if inner := unwrapped(function):
-            self.compiled |= function not in WRAPPERS
-            if not packages.is_importable(function):
-                self._reach(inner, name)
-                return
+        if (inner := unwrapped(function)) and not packages.is_importable(function):
+            self._reach(inner, name)
+            return
         self.packages.add(function.__module__ or "")
         if packages.is_importable(function):
             return
@@ -209,8 +222,6 @@ class State:
             self._hold(attributes, name, skip=self._find_left_out(thing, name))
             return
         self.modules.append(thing)
-        call = attributes.get(internals.CALL)
-        self.compiled |= is_compiled(thing) or (call is not None and getattr(call, "compiled", True))
         for key in _MODULE_DICTS:
             if isinstance(attributes.get(key), dict):
                 self._hold(attributes[key], name)
@@ -227,6 +238,8 @@ class State:
         except Exception:  # Pickling will raise it again, if the target is ever sent.
             return list(attributes)
         if not isinstance(sent, dict):
+            # It keeps more than its attributes, as an extension's class may.
+            self.opaque += [thing] * isinstance(sent, bytes | str)
             return []
         rebuilds = getattr(kind, "__setstate__", None) not in (None, nn.Module.__setstate__)
         missing = [key for key, value in attributes.items() if value is not None and sent.get(key) is None]
@@ -249,8 +262,6 @@ def _parts(thing: Any) -> list[Any] | None:
         return [thing.fget, thing.fset]
     if isinstance(thing, functools.cached_property):
         return [thing.func]
-    if isinstance(thing, functools._lru_cache_wrapper):
-        return [] if packages.is_importable(thing) else [thing.__wrapped__]
     if isinstance(thing, weakref.ref):
         return [thing()]
     if isinstance(thing, types.MappingProxyType):

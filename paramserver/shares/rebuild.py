@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from paramserver.shares.compute import Conditions
+from paramserver.shares.following.tags import Tag
 from paramserver.shares.packages import Package
 
 
@@ -57,16 +58,15 @@ class Input(NamedTuple):
     differentiable: bool
     stays_on_cpu: bool
     is_parameter: bool
+    tag: Tag
 
 
 class Request(NamedTuple):
     """It comes before the arguments of a share's pieces."""
 
     conditions: Conditions
-    pieces: list[tuple[int, list[Input]]]
-    """The place and the inputs of each."""
-    once: bool
-    """Hold one piece's activations at a time, and run forward again for backward."""
+    pieces: list[tuple[int, int, list[Input]]]
+    """The place, the size and the inputs of each. Of several, it holds one's activations at a time."""
 
 
 def tensor(held: HeldTensor, base: Tensor) -> Tensor:
@@ -97,10 +97,6 @@ def fill_closure(function: Any, state: tuple[dict[int, Any], dict[str, Any]]) ->
         function.__closure__[index].cell_contents = value
     for name, value in state[1].items():
         setattr(function, name, value)
-
-
-def cached(function: Any, parameters: dict[str, Any]) -> Any:
-    return functools.lru_cache(**parameters)(function)
 
 
 def cached_property(function: Any, name: str) -> Any:

@@ -28,12 +28,17 @@ def _decode(bundle: Bundle, kind: type[T]) -> T:
         raise ProtocolError(f"its answer is malformed: {printable(str(error), 200)}") from None
 
 
+def doubt(bundle: Bundle) -> tuple[str, str] | None:
+    found = _decode(bundle, Reply).doubt
+    return found and (printable(found[0], 300), printable(found[1], 300))
+
+
 def forward(bundle: Bundle, pieces: Sequence[Piece], machine: Machine) -> tuple[Reply, list[list[Tensor]]]:
     """With the tensors of each piece."""
     reply = _decode(bundle, Reply)
     reply.versions = [printable(each, 200) for each in reply.versions[:20]]
     if reply.doubt:
-        reply.doubt = printable(reply.doubt[0], 300), printable(reply.doubt[1], 300)
+        reply.doubt = doubt(bundle)
         return reply, []
     _require(len(reply.answers) == len(pieces), "it is for another number of pieces")
     _require(sum(answer.tensors for answer in reply.answers) == len(bundle.tensors), "it has another number of tensors")
@@ -46,14 +51,12 @@ def forward(bundle: Bundle, pieces: Sequence[Piece], machine: Machine) -> tuple[
 
 
 def _check_answer(answer: Outcome, tensors: Sequence[Tensor], piece: Piece, machine: Machine) -> None:
-    used = list(answer.buffers.values())
-    _check_node(answer.output, tensors, used, _DEPTH)
+    used: list[int] = []
+    for node in (answer.output, *answer.summaries):
+        _check_node(node, tensors, used, _DEPTH)
     _require(sorted(used) == list(range(len(tensors))), "it does not use each tensor once")
-    buffers = machine.buffers() if answer.buffers else {}
-    for name, index in answer.buffers.items():
-        _require(
-            name in buffers and buffers[name].dtype == tensors[index].dtype, "it changes a buffer that is not here"
-        )
+    _require(all(node.kind == "tensor" for node in answer.summaries), "a summary is no tensor")
+    _require(all(name in machine.state.buffers for name in answer.buffers), "it changes a buffer that is not here")
     _require(all(index < len(machine.generators) for index in answer.drawn), "it names a generator that is not here")
     leaves = [*machine.tensors, *piece.inputs]
     _require(all(index < len(leaves) for index in (*answer.reached, *answer.sketches)), "it names an unknown tensor")
@@ -64,7 +67,6 @@ def _check_node(node: Node, tensors: Sequence[Tensor], used: list[int], depth: i
     _require(depth, "it is nested too deeply")
     _require(len(node.keys) == (len(node.children) if node.kind == "mapping" else 0), "its keys do not match")
     _require(node.kind in ("list", "tuple", "mapping") or not node.children, "a value has parts")
-    _require(not node.is_loss or all(each >= 0 for each in node.denominators), "a loss has a negative denominator")
     if node.kind in ("tensor", "array"):
         _require(type(node.value) is int and 0 <= node.value < len(tensors), "it names a tensor that did not come")
         assert isinstance(node.value, int)
@@ -75,10 +77,14 @@ def _check_node(node: Node, tensors: Sequence[Tensor], used: list[int], depth: i
         _check_node(child, tensors, used, depth - 1)
 
 
-def differentiable(node: Node) -> list[int]:
-    """The indices of the output's tensors that need a gradient."""
-    own = [node.value] if node.differentiable and node.kind == "tensor" and isinstance(node.value, int) else []
-    return own + [index for child in node.children for index in differentiable(child)]
+def differentiable(answer: Outcome) -> list[int]:
+    """The indices of the answer's tensors that need a gradient."""
+
+    def among(node: Node) -> list[int]:
+        own = [node.value] if node.differentiable and node.kind == "tensor" and isinstance(node.value, int) else []
+        return own + [index for child in node.children for index in among(child)]
+
+    return [index for node in (answer.output, *answer.summaries) for index in among(node)]
 
 
 def backward(bundle: Bundle, leaves: Sequence[Sequence[Tensor]]) -> Mapping[tuple[int, int], Tensor]:

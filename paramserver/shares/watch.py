@@ -1,9 +1,8 @@
-"""Sees each torch call of a share, and stops one that would change anything but a buffer before it does.
+"""Stops a torch call that would change anything but a buffer, before it does.
 
 Version counters would not do: `.data` and BatchNorm write without raising them, and a write cannot be taken back.
 """
 
-import functools
 import sys
 import traceback
 from collections.abc import Sequence
@@ -11,16 +10,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from paramserver.protocol.tensors import internals
-from paramserver.shares.denominators import Denominators
 from paramserver.shares.doubt import Doubt, side_effect
 
-_OPERATORS = "add sub mul div truediv floordiv mod pow and or xor lshift rshift matmul"
-_WRITES = frozenset({"__setitem__", "set data", "set grad", *(f"__i{name}__" for name in _OPERATORS.split())})
 _STATISTICS = ("batch_norm", "instance_norm")
-_SPECIAL = frozenset(
+SPECIAL = frozenset(
     {
         *("backward", "register_hook", "retain_grad", "register_post_accumulate_grad_hook", "get grad"),
         *("requires_grad_", "set requires_grad", "numpy", "__array__", "embedding", "embedding_bag"),
@@ -72,62 +67,32 @@ def _in_module_to() -> bool:
     return any(frame.f_code is internals.MODULE_TO for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
-@functools.lru_cache(maxsize=4096)
-def _classify(function: Any) -> tuple[str, bool]:
-    """Its name, and whether it needs a closer look."""
-    name = getattr(function, "__name__", "").partition(".")[0]
-    if name in ("__get__", "__set__"):
-        name = f"{name.strip('_')} {getattr(function.__self__, '__name__', '')}"
-    return name, name in _SPECIAL or name in _WRITES or (name.endswith("_") and not name.endswith("__"))
-
-
-class Watch(TorchFunctionMode):
+class Watch:
     def __init__(
-        self, tensors: Sequence[tuple[Tensor, str]], buffers: Sequence[Tensor], inputs: Sequence[Tensor], scalars: bool
+        self, tensors: Sequence[tuple[Tensor, str]], buffers: Sequence[Tensor], inputs: Sequence[Tensor]
     ) -> None:
-        super().__init__()
         self._tensors, self._inputs = tensors, inputs
         self._buffers = set(map(id, buffers))
         self._by_storage: dict[int, list[tuple[Tensor, str]]] | None = None
-        self.denominators = Denominators() if scalars else None
         self.saved: dict[int, Saved] = {}
         self.made_differentiable: list[int] = []
         """The inputs on which the target called `requires_grad_`."""
-        self.doubt: Doubt | None = None
-        """Kept, since the target might catch it."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if torch.compiler.is_dynamo_compiling():
-            name = getattr(func, "__name__", "")
-        else:
-            name, special = _classify(func)
-            if special or (kwargs and (kwargs.get("inplace") or kwargs.get("out") is not None)):
-                self._inspect(name, args, kwargs)
-        result = func(*args, **kwargs)
-        if self.denominators is not None:
-            self.denominators.saw(name, args, kwargs, result)
-        return result
-
-    def stop(self, doubt: Doubt) -> None:
-        self.doubt = self.doubt or doubt
-        raise doubt
 
     def save(self, tensor: Tensor) -> None:
         if id(tensor) not in self.saved:
             self.saved[id(tensor)] = Saved.of(tensor)
 
-    def _inspect(self, name: str, args: Any, kwargs: Any) -> None:
+    def inspect(self, name: str, args: Any, kwargs: Any) -> None:
         first: Any = args[0] if args else next(iter(kwargs.values()), None)
         if name == "backward":
-            self.stop(Doubt("it calls backward", "Return the loss, and call backward outside the target."))
+            raise Doubt("it calls backward", "Return the loss, and call backward outside the target.")
         elif name in ("register_hook", "retain_grad", "register_post_accumulate_grad_hook"):
-            self.stop(Doubt(f"it sets a backward hook, with {name}", BACKWARD_HOOKS))
+            raise Doubt(f"it sets a backward hook, with {name}", BACKWARD_HOOKS)
         elif name == "set data" and first.dtype == args[1].dtype and first.is_set_to(args[1]):
             pass
         elif name == "get grad":
             for _, held in () if _in_module_to() else self._overlapping(first):
-                self.stop(Doubt(f"it reads {held}.grad, which only the server has", "Pass it as an argument."))
+                raise Doubt(f"it reads {held}.grad, which only the server has", "Pass it as an argument.")
         elif name in ("requires_grad_", "set requires_grad"):
             self._set_requires_grad(first, args[1] if len(args) > 1 else kwargs.get("requires_grad", True))
         elif name in ("numpy", "__array__"):
@@ -141,12 +106,12 @@ class Watch(TorchFunctionMode):
             if kwargs.get("max_norm") is not None:
                 self._write(args[1])
             if kwargs.get("scale_grad_by_freq") and torch.is_grad_enabled() and args[1].requires_grad:
-                self.stop(Doubt("an embedding has scale_grad_by_freq, which counts over the whole batch", "Drop it."))
+                raise Doubt("an embedding has scale_grad_by_freq, which counts over the whole batch", "Drop it.")
         elif name == internals.NESTED_FAST_PATH:
             # That fast path gives padded places other values than the usual one, and any torch mode turns it off.
             if not torch.is_grad_enabled():
                 cause = "nn.TransformerEncoder evaluates padded batches with nested tensors"
-                self.stop(Doubt(cause, "Make it with enable_nested_tensor=False."))
+                raise Doubt(cause, "Make it with enable_nested_tensor=False.")
         else:
             self._write(first if kwargs.get("out") is None else kwargs["out"])
 
@@ -158,12 +123,12 @@ class Watch(TorchFunctionMode):
             return
         for each, name in self._tensors:
             if each is tensor:
-                self.stop(side_effect(f"{name}.requires_grad"))
+                raise side_effect(f"{name}.requires_grad")
 
     def _write(self, written: Any) -> None:
         found = self._overlapping(written)
         if found and not any(id(tensor) in self._buffers for tensor, _ in found):
-            self.stop(side_effect(found[0][1]))
+            raise side_effect(found[0][1])
         for tensor, _ in found:
             self.save(tensor)
 

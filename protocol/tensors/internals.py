@@ -4,14 +4,15 @@
 `attrgetter`s, since many are mapped over every tensor on every call.
 """
 
-import sys
+import functools
 from collections.abc import Callable, Sequence
 from operator import attrgetter, methodcaller
 from typing import Any
 
 import torch
 from torch import Tensor, nn, overrides
-from torch.nn.modules import batchnorm, module
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.nn.modules import module
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils import _python_dispatch
@@ -23,6 +24,7 @@ version: Callable[[Tensor], int] = attrgetter("_version")
 identity: Callable[[Any], int] = attrgetter("_cdata")
 """Of a storage or a generator, whichever Python object stands for it."""
 backward_hooks: Callable[[Tensor], Any] = attrgetter("_backward_hooks")
+base: Callable[[Tensor], Tensor | None] = attrgetter("_base")
 sparse_values: Callable[[Tensor], Tensor] = methodcaller("_values")
 sparse_indices: Callable[[Tensor], Tensor] = methodcaller("_indices")
 has_storage = torch._C._has_storage
@@ -35,14 +37,27 @@ def storage_of(tensor: Tensor) -> int:
     return identity(tensor.untyped_storage())
 
 
-def has_gradient_hooks(tensor: Tensor) -> bool:
-    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+def weak_storage(tensor: Tensor) -> object:
+    """While it lives, no other storage gets the same identity."""
+    return StorageWeakRef(tensor.untyped_storage())
+
+
+def is_sole_user_of_memory(tensor: Tensor) -> bool:
+    storage = tensor.untyped_storage()
+    return bool(torch._C._storage_Use_Count(identity(storage)) <= 2)
+
+
+def gradient_hooks(tensor: Tensor) -> list[dict[int, Any]]:
+    """Those of its tables of hooks that have any."""
+    return [hooks for hooks in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks) if hooks]
 
 
 # Autograd
 
 next_place_in_graph = torch._C._autograd._get_sequence_nr
 """Of the nodes that are ready, backward runs that with the highest place."""
+function_of: Callable[[Any], type] = attrgetter("_forward_cls")
+"""The autograd Function whose backward a node is."""
 retains_graph = torch._C._autograd._get_current_graph_task_keep_graph
 will_run = torch._C._will_engine_execute_node
 _saved_tensor_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
@@ -55,6 +70,15 @@ def set_place_in_graph(node: Any, place: int) -> None:
 def after_backward(callback: Callable[[], None]) -> None:
     """From inside a backward pass: call this at its end."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def run_backward(
+    outputs: Sequence[Tensor], gradients: Sequence[Tensor], retain: bool, again: bool = False, of: Sequence[Tensor] = ()
+) -> Any:
+    """As `autograd.backward`, or with `of` as `autograd.grad`. Those would turn the function modes off."""
+    return torch.autograd.graph._engine_run_backward(
+        tuple(outputs), tuple(gradients), retain, again, tuple(of), allow_unreachable=True, accumulate_grad=not of
+    )
 
 
 def in_backward() -> bool:
@@ -70,9 +94,13 @@ def in_autograd_function() -> bool:
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
+transform = torch._C._functorch.peek_interpreter_stack
+"""The innermost of `torch.func` that is running, or None."""
+
+
 def under_transform() -> bool:
     """Of `torch.func`, or forward-mode differentiation."""
-    return torch._C._functorch.peek_interpreter_stack() is not None or torch.autograd.forward_ad._current_level >= 0
+    return transform() is not None or torch.autograd.forward_ad._current_level >= 0
 
 
 def is_tracing() -> bool:
@@ -81,7 +109,6 @@ def is_tracing() -> bool:
 
 # Modules
 
-BatchNorm = batchnorm._BatchNorm
 MODULES, PARAMETERS, BUFFERS = "_modules", "_parameters", "_buffers"
 """The attributes that hold a module's members."""
 CALL = "_compiled_call_impl"
@@ -116,16 +143,11 @@ def uncompiled_function(function: Any) -> Any:
     return getattr(function, "_torchdynamo_orig_callable", None) if its_own else None
 
 
-def has_compiled() -> bool:
-    frames = sys.modules.get(f"{COMPILER}.convert_frame")
-    return frames is not None and getattr(frames, "FRAME_COUNTER", 1) != 0
-
-
 # Operations and modes
 
 OPERATIONS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
-overload_name: Callable[[Any], str] = attrgetter("_overloadname")
-GAMMA, DIRICHLET = "_standard_gamma", "_sample_dirichlet"
+BOOKKEEPING = ("_set_grad_enabled", "_record_function", "_parse_to", "_has_compatible_shallow_copy_type")
+"""How the names begin of functions that a mode sees, and that read no tensor's values."""
 NESTED_FAST_PATH = "_nested_tensor_from_mask_left_aligned"
 """What `nn.TransformerEncoder` calls when it considers nested tensors."""
 DispatchMode = _python_dispatch.TorchDispatchMode
@@ -143,8 +165,19 @@ class UncompiledDispatchMode(_python_dispatch.TorchDispatchMode):
         return False
 
 
-def argument_names(operation: Any) -> list[str]:
-    return [argument.name for argument in operation._schema.arguments]
+def defaults(operation: Any) -> dict[str, Any]:
+    """Of all of its arguments, in order."""
+    return {argument.name: argument.default_value for argument in operation._schema.arguments}
+
+
+def mutates(operation: Any) -> bool:
+    return bool(operation._schema.is_mutable)
+
+
+@functools.cache
+def is_composite(operation: Any) -> bool:
+    """Whether it is only a way of calling other operations."""
+    return bool(operation.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd))
 
 
 def default_device_mode() -> Any:

@@ -21,12 +21,15 @@ class Case(NamedTuple):
     spreads: bool
     replays: bool
     tolerance: float
+    exchanges: bool | None
+    """Whether shares wait for each other within a call."""
 
 
 class Table(dict):
-    def __call__(self, run=None, *, stays=None, spreads=None, replays=False, tolerance=1e-9):
+    def __call__(self, run=None, *, stays=None, spreads=None, replays=False, tolerance=1e-9, exchanges=False):
         def add(run):
-            self[run.__name__] = Case(run, stays, stays is None if spreads is None else spreads, replays, tolerance)
+            spread = stays is None if spreads is None else spreads
+            self[run.__name__] = Case(run, stays, spread, replays, tolerance, exchanges)
             return run
 
         return add(run) if run else add
@@ -74,7 +77,8 @@ def compare(case, parallel, *, even=True):
         if report.spread or report.whole or not report.nested:
             assert bool(report.spread) == case.spreads, (report.name, report.spread, causes)
             assert report.by_workers >= report.samples / 4, (report.by_workers, report.samples)
-    assert any(report.replayed for report in made) == case.replays
+    assert any(report.replayed for report in made) == case.replays, [report.replayed for report in made]
+    assert case.exchanges in (None, any(report.exchanges for report in made)), [report.exchanges for report in made]
 
 
 def toy(samples=48):

@@ -9,7 +9,7 @@ import torch
 import transformers
 from torch import nn
 from torch.nn import functional as F
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset, default_collate
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from tests.parallel.comparing import Table, mlp, plain, toy, train
@@ -113,7 +113,7 @@ def trainer_with_checkpointing(parallel):
     return results
 
 
-@case(stays="it changes .*_forward_hooks", spreads=True)
+@case(stays="it changes .*_forward_hooks", spreads=True, exchanges=True)
 def hidden_states_and_generation(parallel):
     """The first call for hidden states installs hooks, which stay."""
     model, ids = parallel(gpt()), torch.randint(1, 50, (8, 4))
@@ -123,6 +123,51 @@ def hidden_states_and_generation(parallel):
     generate = parallel(lambda ids: model.generate(ids, min_new_tokens=3, max_new_tokens=3, pad_token_id=0))
     model.eval()
     return trained, after, generate(ids), generate(ids.flip(1))
+
+
+def padded_models():
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_hidden_layers": 2}
+    t5 = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 2, "num_heads": 2, "decoder_start_token_id": 0}
+    yield gpt(), texts
+    yield bert(), classified
+    yield transformers.T5ForConditionalGeneration(transformers.T5Config(vocab_size=50, dropout_rate=0.0, **t5)), texts
+    yield transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=50, **sizes)), texts
+    vit = transformers.ViTForImageClassification(transformers.ViTConfig(image_size=8, patch_size=4, **sizes))
+    yield (
+        vit,
+        lambda count: [{"pixel_values": torch.randn(3, 8, 8), "labels": torch.tensor(n % 2)} for n in range(count)],
+    )
+
+
+@case(tolerance=1e-6)
+def padded_batches_need_no_exchange(parallel):
+    """Some of these take a softmax, a norm or their loss in float32. The first rows have no padding."""
+    results = []
+    for model, samples in padded_models():
+        data = [[default_collate(samples(12))] for _ in range(3)]
+        for [batch] in data:
+            batch.get("attention_mask", torch.empty(0))[:6] = 1
+        parallel(model, keep="loss", strict=True)
+        results.append(train(model, lambda batch, model=model: model(**batch).loss, data))
+    return results
+
+
+@case(stays="it changes .*_forward_hooks", spreads=True, exchanges=True, tolerance=1e-6)
+def experts_with_a_balance_loss_under_strict(parallel):
+    sizes = {"hidden_size": 16, "moe_intermediate_size": 8, "num_attention_heads": 2, "num_key_value_heads": 2}
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "experts_implementation": "eager"}
+    config = transformers.Qwen3MoeConfig(
+        vocab_size=50, num_hidden_layers=2, output_router_logits=True, **sizes, **experts
+    )
+    model = parallel(transformers.Qwen3MoeForCausalLM(config), keep="loss", strict=True)
+    return train(model, lambda batch: model(**batch).loss, [[default_collate(texts(12))] for _ in range(4)])
+
+
+@case(exchanges=True)
+def generation_whose_rows_end_at_different_lengths(parallel):
+    model = gpt(words=4).eval().apply(lambda each: nn.init.normal_(each.weight) if hasattr(each, "weight") else None)
+    generate = parallel(lambda ids: model.generate(ids, max_new_tokens=8, pad_token_id=0), strict=True)
+    return [generate(ids) for ids in torch.randint(1, 4, (4, 9, 3))]
 
 
 @case(stays="is a DynamicCache, which cannot be joined")

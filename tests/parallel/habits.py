@@ -117,7 +117,7 @@ class Scaled(nn.Linear):
         self.peak = peak
 
 
-@case(stays=r"it changes Scaled.*\.peak")
+@case(exchanges=True)
 def a_running_scale_in_extra_state(parallel):
     return train(parallel(Scaled(6, 3)), data=[(x * 10**n, y) for n, (x, y) in enumerate(batches(), 1)])
 
@@ -405,7 +405,7 @@ def a_gradient_penalty(parallel):
     return train(model, loss)
 
 
-@case(replays=True)
+@case
 def a_teacher_swapped_in_between_forward_and_backward(parallel):
     model = parallel(mlp())
     teacher = [torch.randn_like(each) for each in model.parameters()]

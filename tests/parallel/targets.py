@@ -170,7 +170,7 @@ def a_loss_function_inside_needs_no_count(parallel):
     return train(model, model, padded())
 
 
-@case
+@case(exchanges=True)
 def sums_and_means_inside(parallel):
     def forward(self, x, y):
         logits = self.net(x)
@@ -185,29 +185,6 @@ def sums_and_means_inside(parallel):
         return mean + total / 12
 
     return train(model, loss), seen
-
-
-def masked_mean(self, x, y):
-    return (self.net(x).square().sum(1) * (y >= 0)).sum() / (y >= 0).sum().clamp(min=1)
-
-
-@case
-def count_gives_the_denominator(parallel):
-    model = parallel(Around(masked_mean), count=lambda x, y: (y >= 0).sum())
-    return train(model, model, padded())
-
-
-@case
-def count_by_output(parallel):
-    model = Around(lambda self, x, y: {"masked": masked_mean(self, x, y), "all": self.net(x).mean()})
-    parallel(model, count={"masked": lambda x, y: (y >= 0).sum()})
-    return train(model, lambda x, y: sum(model(x, y).values()), padded())
-
-
-@case(stays="denominator is not the number of samples|neither a sum nor a mean", spreads=True)
-def a_masked_mean_without_count(parallel):
-    model = parallel(Around(masked_mean))
-    return train(model, model, padded())
 
 
 @case
@@ -263,7 +240,7 @@ def a_parameters_hooks_see_the_whole_gradient_once(parallel):
     return train(model), seen
 
 
-@case
+@case(exchanges=None)
 def a_branch_that_few_samples_take(parallel):
     def forward(self, x):
         output, rare = self.net(x), x[:, 0] > 1.5
@@ -456,7 +433,7 @@ def attention_with_a_mask_that_goes_whole(parallel):
         return trained, model.eval()(x, mask)
 
 
-@case
+@case(exchanges=True)
 def buffers_that_count_and_average(parallel):
     def forward(self, x):
         self.kept += len(x)
@@ -472,22 +449,6 @@ def buffers_that_count_and_average(parallel):
 
 
 # What must stay on the server
-
-
-@case(stays="depends on the other samples")
-def samples_that_are_mixed(parallel):
-    return train(parallel(Around(lambda self, x: self.net(x - x.mean(0)))))
-
-
-@case(stays="depends on the other samples")
-def a_capacity_that_a_few_samples_never_fill(parallel):
-    return train(parallel(Around(lambda self, x: self.net(x) * (torch.ones(len(x), 1).cumsum(0) <= 9))))
-
-
-@case(stays="neither a sum nor a mean")
-def a_bound_on_a_mean_that_the_check_does_not_reach(parallel):
-    model = parallel(Around(lambda self, x, y: F.cross_entropy(self.net(x), y).clamp(min=0.01)))
-    return train(model, model)
 
 
 @case(stays="scale_grad_by_freq")
@@ -532,35 +493,6 @@ def an_intermediate_that_is_returned_too(parallel):
     return torch.autograd.grad(hidden.square().sum(), hidden), train(model, loss)
 
 
-@case(stays="depends on which samples are together")
-def a_contrastive_loss_inside(parallel):
-    model = parallel(Around(lambda self, x, _: F.cross_entropy(self.net(x) @ self.net(x + 1).T, torch.arange(len(x)))))
-    return train(model, model)
-
-
-@case(stays="the gradient of .*gate")
-def mixing_behind_a_parameter_that_starts_at_zero(parallel):
-    return train(
-        parallel(Around(lambda self, x: self.net(x + self.gate * x.mean(0)), gate=nn.Parameter(torch.zeros(()))))
-    )
-
-
-@case(stays="depends on the other samples", spreads=True)
-def mixing_behind_a_gate_that_opens_between_checks(parallel):
-    def forward(self, x, argument):
-        return self.net(x + (self.kept + self.number + argument) * x.mean(0))
-
-    results = []
-    for gate in ("kept", "number", "argument"):
-        model, argument = parallel(with_buffer(Around(forward, number=0.0), torch.zeros(()))), 0.0
-        for number, (x, y) in enumerate(batches(7)):
-            if number == 5:
-                model.kept.data.fill_(gate == "kept")
-                model.number, argument = float(gate == "number"), float(gate == "argument")
-            results.append(step(sgd(model), F.cross_entropy(model(x, argument), y)))
-    return results
-
-
 @case(stays=r"it changes Around.*\.kl")
 def a_loss_kept_in_an_attribute(parallel):
     def forward(self, x):
@@ -579,7 +511,7 @@ def a_hook_that_collects_features(parallel):
     return train(model, lambda x, y: F.cross_entropy(model(x), y) + features.pop().square().mean())
 
 
-@case(stays=r"it changes Around.*\.calls")
+@case
 def a_counter(parallel):
     def forward(self, x):
         self.calls += 1
@@ -600,15 +532,6 @@ def a_parameter_changed_in_place(parallel):
     return train(parallel(nn.Embedding(3, 3, max_norm=0.5)), data=[(y, y) for _, y in batches()])
 
 
-@case(stays="it changes the buffer")
-def a_ring_buffer_filled_inside(parallel):
-    def forward(self, x):
-        self.kept.copy_(torch.cat([x, self.kept])[:30])
-        return self.net(x)
-
-    return train(parallel(with_buffer(Around(forward), torch.zeros(30, 6))))
-
-
 @case(stays="sets a backward hook")
 def a_backward_hook_inside(parallel):
     def forward(self, x):
@@ -619,7 +542,7 @@ def a_backward_hook_inside(parallel):
     return train(parallel(Around(forward)))
 
 
-@case(stays=r"its backward changes Around.*\.kept")
+@case(exchanges=None)
 def a_backward_that_keeps_a_statistic(parallel):
     class Tracked(torch.autograd.Function):
         @staticmethod
@@ -647,20 +570,25 @@ def a_batch_size_that_is_written_into_the_model(parallel):
     return train(parallel(Around(lambda self, x: self.net(x.view(12, 6)))))
 
 
-@case(stays="depends on the other samples")
-def noise_from_a_seed_that_the_target_sets(parallel):
+@case
+def noise_from_a_generator_that_the_target_makes(parallel):
     def own(self, x):
         return self.net(x + torch.randn(x.shape, generator=torch.Generator().manual_seed(1)))
 
+    return train(parallel(Around(own)))
+
+
+@case(stays="seeds a random generator")
+def noise_from_a_seed_that_the_target_sets(parallel):
     def forked(self, x):
         with torch.random.fork_rng():
             torch.manual_seed(1)
             return self.net(x + torch.randn_like(x))
 
-    return train(parallel(Around(own))), train(parallel(Around(forked)))
+    return train(parallel(Around(forked)))
 
 
-@case(stays="seeds a random generator")
+@case
 def a_seed_that_the_target_leaves_set(parallel):
     return train(parallel(Around(lambda self, x: torch.manual_seed(3) and self.net(x)))), torch.rand(3)
 

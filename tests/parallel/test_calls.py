@@ -2,8 +2,10 @@
 
 import copy
 import gc
+import itertools
 import random
 import sys
+import threading
 import types
 import weakref
 
@@ -17,10 +19,10 @@ from torch.nn import functional as F
 import paramserver
 from paramserver.parallel.remote import RemoteCall
 from paramserver.protocol.tensors.bundle import Bundle
-from paramserver.shares import check
+from paramserver.shares import check, compute
 from tests.parallel.comparing import batches, mlp, plain, seeded, toy, train
 from tests.parallel.in_memory import Cluster
-from tests.parallel.targets import Around
+from tests.parallel.targets import Around, with_buffer
 
 
 def same(found, expected):
@@ -30,22 +32,56 @@ def same(found, expected):
 def noisy(parallel, **options):
     def forward(self, x):
         noise = torch.randn(x.shape, generator=self.generator) * random.random() * np.random.rand()
-        return self.net(F.dropout(self.norm(x + noise)))
+        return self.net(F.dropout(self.norm(self.first(F.dropout(x) + noise))))
 
-    model = parallel(Around(forward, norm=nn.BatchNorm1d(6), generator=torch.Generator().manual_seed(0)), **options)
+    layers = {"first": nn.Linear(6, 6), "norm": nn.BatchNorm1d(6)}
+    model = parallel(Around(forward, **layers, generator=torch.Generator().manual_seed(0)), **options)
     below = nn.Linear(6, 6)
     return train(nn.Sequential(below, model), lambda x, y: F.cross_entropy(model(below(x)) + model(x + 1), y))
 
 
-@pytest.mark.parametrize("options", [{}, {"max_share": 3}])
-@pytest.mark.parametrize("fault", ["forward", "between", "backward"])
+SHARE = {"batch_norm": "share"}
+
+
+@pytest.mark.parametrize(
+    ("fault", "options"),
+    [
+        *itertools.product(["forward", "between", "backward"], [SHARE, SHARE | {"max_share": 3}]),
+        *itertools.product(["between", "backward", ~1], [{}]),
+    ],
+)
 def test_a_lost_share_is_replayed_with_its_random_numbers_and_buffers(engine, fault, options):
     expected = seeded(lambda parallel: noisy(parallel, **options), engine.parallel)
     faulty = Cluster()
     faulty.workers[1].fault = fault
     same(seeded(lambda parallel: noisy(parallel, **options), faulty.parallel), expected)
-    assert engine.workers[1].backwards == faulty.workers[0].backwards == 8
-    assert not faulty.aside
+    assert engine.workers[1].backwards == 8 and faulty.workers[0].backwards >= 4
+    assert faulty.records == [None] * 8 and not faulty.aside
+
+
+def normalized_twice(parallel):
+    return train(parallel(nn.Sequential(mlp(4), nn.BatchNorm1d(4), nn.Linear(4, 3), nn.BatchNorm1d(3))))
+
+
+@pytest.mark.parametrize("fault", ["forward", 1, 2, "between", ~2, ~1, "backward"])
+def test_a_worker_that_is_lost_at_any_exchange_changes_nothing(engine, fault):
+    engine.workers[1].fault = fault
+    same(seeded(normalized_twice, engine.parallel), seeded(normalized_twice, plain))
+    in_forward = fault in ("forward", 1, 2)
+    assert engine.records == ["a worker was lost or late in the middle of an exchange" if in_forward else None] * 4
+    assert not engine.aside
+
+
+def test_a_worker_that_raises_before_an_exchange_is_set_aside(engine):
+    def out_of_memory(build):
+        if engine.records:
+            raise MemoryError("no room")
+        return build()
+
+    engine.workers[1].around_build = out_of_memory
+    same(seeded(normalized_twice, engine.parallel), seeded(normalized_twice, plain))
+    assert [each is None for each in engine.records] == [True, False, True, True]
+    assert ["MemoryError" in reason for reason in engine.aside.values()] == [True]
 
 
 def test_each_share_and_each_call_draws_its_own_numbers(engine):
@@ -62,37 +98,58 @@ def test_a_target_that_draws_nothing_leaves_the_generators_as_they_were(engine):
     same(seeded(run, engine.parallel), seeded(run, plain))
 
 
-def test_batch_norm_keeps_the_whole_batchs_mean_and_says_once_what_it_does(engine, said):
+def test_exchanges_are_named_once(engine, said):
+    normalized_twice(engine.parallel)
+    [line] = [line for line in said if "exchange" in line]
+    assert "2 times in forward, first at `batch_norm` (comparing.py, line" in line and 'batch_norm="share"' in line
+
+
+def test_with_its_own_statistics_a_share_exchanges_nothing_and_the_running_mean_is_the_batchs(engine):
     norm, data = nn.BatchNorm1d(6), batches()
-    model = engine.parallel(copy.deepcopy(norm))
+    model = engine.parallel(copy.deepcopy(norm), batch_norm="share")
     for x, _ in data:
-        model(x), norm(x)
+        assert not torch.allclose(model(x), norm(x), atol=1e-2)
     same((model.running_mean, model.num_batches_tracked), (norm.running_mean, norm.num_batches_tracked))
-    assert engine.records == [None] * 4
-    assert sum("BatchNorm" in line and "--shares even" in line for line in said) == 1
+    assert engine.records == [None] * 4 and not engine.exchanges
 
 
-def test_checks_come_at_doubling_gaps_and_then_rarely(engine, monkeypatch):
+def test_batch_norm_in_pieces_is_refused_and_the_remedy_runs(engine):
+    def run(parallel, **options):
+        model = parallel(nn.Sequential(mlp(), nn.SyncBatchNorm(3)), max_share=2, **options)
+        return train(model, data=batches(3, 7))[1]["1.num_batches_tracked"]
+
+    for parallel in (engine.parallel, paramserver.parallel):
+        with pytest.raises(paramserver.Error, match=r'max_share=2.*whole batch.s statistics.*batch_norm="share"'):
+            run(parallel)
+        assert run(parallel, batch_norm="share") == 3
+
+
+def checked_calls(engine, monkeypatch, target, arguments):
     del engine.workers[1]
-    checked, whole, real = [], [], check.check
+    checked, real = [], check.check
+    monkeypatch.setattr(check, "check", lambda *given: checked.append(len(engine.records) + 1) or real(*given))
+    model = engine.parallel(target)
+    for argument in arguments:
+        model(argument)
+    return checked
 
-    def counted(held, batch, groups, *rest):
-        (whole if sum(map(len, groups)) == batch.size else checked).append(len(engine.records) + 1)
-        return real(held, batch, groups, *rest)
 
-    monkeypatch.setattr(check, "check", counted)
-    model, x = engine.parallel(torch.sin), torch.ones(6)
-    for _ in range(1030):
-        model(x)
-    assert checked[:9] == [1, 2, 4, 8, 16, 32, 64, 128, 256]
-    assert 10 <= len(checked) <= 12
-    assert whole == [1, 16, 256]
+def test_the_check_runs_when_something_is_new_and_seldom_otherwise(engine, monkeypatch):
+    arguments = [torch.ones(6) * (1 + 9 * (call in (20, 30, 40))) for call in range(1, 1600)]
+    checked = checked_calls(engine, monkeypatch, lambda x: x.cos() if x.max() > 5 else x.sin(), arguments)
+    assert checked[:2] == [1, 20] and checked[2] > 500 and len(checked) <= 5
+    assert set(engine.records) == {None}
+
+
+def test_samples_that_python_handles_are_checked_at_doubling_gaps(engine, monkeypatch):
+    checked = checked_calls(engine, monkeypatch, lambda x: torch.from_numpy(np.sin(x)), [np.ones(6)] * 300)
+    assert checked == [1, 2, 4, 8, 16, 32, 64, 128, 256]
 
 
 def test_a_late_failure_says_how_many_calls_were_spread(engine, said):
-    model = engine.parallel(lambda x: x + x.mean().gt(100) * x.mean())
+    model = engine.parallel(lambda x: torch.from_numpy(x + (x.mean() > 100) * x.mean()))
     for call in range(1, 10):
-        model(torch.arange(12.0) + 1000 * (call > 6))
+        model(np.arange(12.0) + 1000 * (call > 6))
     assert [each is None for each in engine.records] == [True] * 7 + [False] * 2
     [warning] = [line for line in said if "server alone" in line]
     assert "4 calls had been spread since the check last passed" in warning
@@ -151,14 +208,40 @@ def test_a_replay_refuses_weights_that_have_changed(engine):
         output.square().sum().backward()
 
 
-def test_weights_changed_unseen_before_backward_are_named(engine, said):
+def test_a_weight_whose_data_is_assigned_before_backward_is_named(engine):
     model = engine.parallel(mlp())
-    train(model, optimizer=torch.optim.Adam(model.parameters(), fused=True))
-    assert not any("between forward and backward" in line for line in said)
     output = model(toy()[0])
-    model[2].weight.data.mul_(2)
-    output.sum().backward()
-    assert ".2.weight was changed between forward and backward" in said[-1]
+    model[2].weight.data = model[2].weight.data * 2
+    with pytest.raises(paramserver.Error, match=r"\.2\.weight\.data was assigned"):
+        output.sum().backward()
+
+
+def test_a_replay_finds_a_large_buffer_as_forward_did(engine, monkeypatch):
+    def run(parallel):
+        model = parallel(with_buffer(Around(lambda self, x: self.net(x) * self.kept[:3].clone()), torch.ones(1 << 17)))
+
+        def loss(x, y):
+            output = model(x)
+            model.kept.mul_(1.1)
+            return F.cross_entropy(output, y)
+
+        return train(model, loss, batches(12))
+
+    monkeypatch.setattr(compute, "_LARGE_BUFFER", 1 << 18)
+    engine.workers[1].fault = "between"
+    same(seeded(run, engine.parallel), seeded(run, plain))
+
+
+def test_a_worker_that_reads_another_value_later_is_noticed_on_that_call(engine, tmp_path):
+    def read():
+        return 2.0 if threading.current_thread() is not threading.main_thread() and (tmp_path / "new").exists() else 1.0
+
+    model, (x, _) = engine.parallel(lambda x: x * read()), toy()
+    for call in range(4):
+        if call == 3:
+            (tmp_path / "new").touch()
+        same(model(x), x)
+    assert engine.records[:3] == [None] * 3 and "its shares differ at `mul`" in engine.records[3]
 
 
 def fail(bundle, trial):

@@ -16,7 +16,7 @@ from tests.parallel.targets import Around, with_hidden
 
 
 def mixing():
-    return Around(lambda self, x: self.net(x - x.mean(0)))
+    return Around(lambda self, x: self.net(x - x.roll(1, 0)))
 
 
 def test_a_module_stays_what_it_was_and_its_copies_are_plain(engine):
@@ -70,7 +70,7 @@ class CachesItsMask(nn.Linear):
 
 def test_a_mask_that_differs_between_shares_points_to_dim_which_spreads_the_call(engine):
     x = torch.randn(9, 8, 3)
-    with pytest.raises(paramserver.Error, match=r"it changes .*\.mask\..*check `dim`"):
+    with pytest.raises(paramserver.Error, match=r"`ones` .* reads across .*check `dim`"):
         engine.parallel(CachesItsMask(3, 2), strict=True)(x)
     model = engine.parallel(CachesItsMask(3, 2), dim=1, strict=True)
     torch.testing.assert_close(model(x), model.forward(x), rtol=0, atol=1e-9)
@@ -104,7 +104,7 @@ def test_other_threads_evaluate_while_the_main_one_trains(engine, said):
 def test_max_share_works_alone(engine):
     def run(parallel, most):
         def forward(self, x, y):
-            assert len(x) <= max(most, 2), "the check needs two"
+            assert len(x) <= max(most, 3), "the check needs three"
             return nn.functional.cross_entropy(self.net(x), y)
 
         model = parallel(Around(forward), max_share=most)
@@ -119,12 +119,18 @@ def test_max_share_works_alone(engine):
 def test_a_call_over_max_share_that_cannot_be_cut_raises(engine):
     model = paramserver.parallel(mixing(), max_share=8)
     model(toy(8)[0])
-    with pytest.raises(paramserver.Error, match=r"9 samples, over max_share=8, .* depends on the other samples"):
+    with pytest.raises(
+        paramserver.Error,
+        match=r"9 samples, over max_share=8, .* `roll` \(test_using.py",
+    ):
         model(toy(9)[0])
 
 
 def test_strict_raises_with_the_cause_and_the_remedy(engine):
-    with pytest.raises(paramserver.Error, match=r"is strict.*depends on the other samples.*outside the target"):
+    with pytest.raises(
+        paramserver.Error,
+        match=r"is strict.*`roll` \(test_using.py.*outside the target",
+    ):
         engine.parallel(mixing(), strict=True)(toy()[0])
     engine.workers.clear()
     engine.parallel(mlp(), strict=True)(toy()[0])
@@ -149,7 +155,7 @@ def test_an_output_that_keep_left_out_raises_when_used(engine, alone):
         (None, {}, "a module or a function"),
         (torch.sin, {"dim": "0"}, "not a dimension"),
         (torch.sin, {"keep": []}, "names no output"),
-        (torch.sin, {"count": 4}, "not a function"),
+        (torch.sin, {"batch_norm": "sync"}, "one of whole, share"),
         (torch.sin, {"max_share": 0}, "1 or more"),
         (torch.sin, {"strict": "no"}, "neither True nor False"),
     ],
@@ -165,9 +171,6 @@ def test_a_bad_argument_is_refused_at_once(target, options, message):
         ({"keep": "los"}, "keep='los' names no output. The outputs are 'loss', 'x'"),
         ({"dim": (0, 0)}, "2 entries, and the call has 1 positional"),
         ({"dim": {"y": 0}}, "names none of this call's arguments"),
-        ({"count": lambda x: x}, r"a tensor of shape \(\d+, 6\)"),
-        ({"count": lambda: 1}, "called with the target's arguments"),
-        ({"count": {"los": len}}, "no output of that key"),
     ],
 )
 def test_an_argument_that_does_not_fit_the_call_is_refused_then(engine, options, message):

@@ -9,7 +9,7 @@ from tests.harness import ROOT
 
 SCRIPT = ROOT / "tests/parallel/run_cases.py"
 ENVIRONMENT = {"PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))}
-PATIENCE = 600
+PATIENCE, TABLES = 600, ("habits", "targets", "crossing")
 pytestmark = pytest.mark.timeout(PATIENCE + 60)
 
 
@@ -21,7 +21,7 @@ def passed(lab, server):
 
 
 def test_every_habit_and_kind_of_target_in_one_run(lab):
-    argv = ["run", "--workers", 2, "--shares", "even", SCRIPT, "even", "habits", "targets"]
+    argv = ["run", "--workers", 2, "--shares", "even", SCRIPT, "even", *TABLES]
     server = lab.start("paramserver", *argv, env=ENVIRONMENT)
     output = server.finish(PATIENCE)
     assert passed(lab, server) > 80
@@ -29,7 +29,7 @@ def test_every_habit_and_kind_of_target_in_one_run(lab):
 
 
 def test_the_same_with_default_shares(lab):
-    server = lab.start("paramserver", "run", "--workers", 2, SCRIPT, "auto", "habits", "targets", env=ENVIRONMENT)
+    server = lab.start("paramserver", "run", "--workers", 2, SCRIPT, "auto", *TABLES, env=ENVIRONMENT)
     server.finish(PATIENCE)
     assert passed(lab, server) > 80
 

@@ -32,6 +32,6 @@ def test_a_share_that_raises_leaves_the_call_to_the_server(engine, forward):
 
 
 def test_a_fault_of_ours_is_raised(engine, monkeypatch):
-    monkeypatch.setattr(joined_outputs, "learn", lambda *_: 1 / 0)
+    monkeypatch.setattr(joined_outputs, "values", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         engine.parallel(torch.sin)(toy()[0])

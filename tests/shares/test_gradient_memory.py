@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
-from paramserver.parallel.call import Call
+from paramserver.parallel.backward import Backward
 from paramserver.shares import check, graphs, tolerance
 from paramserver.shares.compute import Machine
 from tests.parallel.comparing import plain, seeded, sgd, step
@@ -62,7 +62,7 @@ def compare(run, engine):
 
 
 @pytest.mark.parametrize("fault", ["between", "backward"])
-@pytest.mark.parametrize(("owner", "name"), [(check, "check"), (Machine, "trial"), (Call, "receive")])
+@pytest.mark.parametrize(("owner", "name"), [(check, "check"), (Machine, "trial"), (Backward, "receive")])
 def test_gradients_are_held_one_at_a_time(engine, monkeypatch, owner, name, fault):
     engine.workers[1].fault = fault
     meter = metered(monkeypatch, owner, name)
@@ -73,7 +73,7 @@ def test_gradients_are_held_one_at_a_time(engine, monkeypatch, owner, name, faul
 
 def test_pieces_are_summed_in_one_copy(engine, monkeypatch):
     engine.workers.clear()
-    meter = metered(monkeypatch, Call, "receive")
+    meter = metered(monkeypatch, Backward, "receive")
     compare(lambda parallel: two_steps(parallel(wide(), max_share=3)), engine)
     assert meter.most <= LAYERS + 2
 
@@ -104,7 +104,7 @@ def test_a_huge_gradient_is_plain_pytorchs(engine, way):
 
 def test_nothing_copies_frozen_weights(engine, monkeypatch):
     meters = [metered(monkeypatch, *each) for each in ((check, "check"), (Machine, "forward"), (Machine, "moment"))]
-    meters += [metered(monkeypatch, Call, "receive"), metered(monkeypatch, Machine, "trial")]
+    meters += [metered(monkeypatch, Backward, "receive"), metered(monkeypatch, Machine, "trial")]
     engine.workers[1].fault = "between"
     compare(lambda parallel: two_steps(parallel(wide().requires_grad_(False).append(nn.Linear(WIDTH, 2)))), engine)
     assert [meter.most for meter in meters] == [0] * 5
@@ -122,6 +122,8 @@ def test_a_gradient_that_is_a_view_of_the_scripts_is_not_added_to(engine):
 
 
 class MixesOneElement(torch.autograd.Function):
+    """As an extension would, whose operations nothing sees."""
+
     @staticmethod
     def forward(ctx, weight, poisoned):
         ctx.poisoned = poisoned
@@ -129,10 +131,11 @@ class MixesOneElement(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, gradient):
-        gradient = gradient.clone()
-        gradient[-1, 7] += 1e-4
-        if ctx.poisoned:
-            gradient[:-1] = math.nan
+        with torch._C.DisableTorchFunction():
+            gradient = gradient.clone()
+            gradient[-1, 7] += 1e-4
+            if ctx.poisoned:
+                gradient[:-1] = math.nan
         return gradient, None
 
 

@@ -19,6 +19,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from paramserver.protocol.tensors import internals
+from paramserver.shares.following import layers, rules
 from tests.harness import ROOT
 
 INTERNALS = ROOT / "protocol/tensors/internals.py"
@@ -27,7 +28,14 @@ NOT_TORCHS = {
     *("_abc_impl", "_inheriting", "_rand", "_make_skeleton", "_CAN_RECORD_REGISTRY", "_can_record_outputs"),
     "_loss",
     "_signal",
+    "_Environ",
+    "_scaled_dot_product",
+    "_collections_abc",
 }
+
+
+OPERATIONS = {*rules.RULES, *rules.VIEWS, *layers.RULES}
+"""The tables name these, and a test here says when torch drops one."""
 
 
 def private_names(tree):
@@ -62,7 +70,7 @@ def test_no_other_module_uses_a_private_name_of_torch():
     found = {
         (path.relative_to(ROOT.resolve()).as_posix(), name)
         for path, tree in trees.items()
-        for name in set(private_names(tree)) - ours - NOT_TORCHS
+        for name in set(private_names(tree)) - ours - NOT_TORCHS - OPERATIONS
     }
     assert not found, f"Give each of {found} a name in {INTERNALS.name}."
 
@@ -136,9 +144,34 @@ def test_a_tensors_hooks(register):
     x = torch.zeros(1, requires_grad=True)
     x.register_hook(print).remove()
     table = internals.backward_hooks(x)
-    assert not internals.has_gradient_hooks(x)
+    assert not internals.gradient_hooks(x)
     getattr(x, register)(print)
-    assert internals.has_gradient_hooks(x) and bool(table) == (register == "register_hook")
+    assert [list(each.values()) for each in internals.gradient_hooks(x)] == [[print]]
+    assert bool(table) == (register == "register_hook")
+
+
+def test_who_uses_a_tensors_memory():
+    x = torch.zeros(4)
+    assert internals.is_sole_user_of_memory(x) and internals.base(x) is None
+    view, identity, kept = x[1:], internals.storage_of(x), internals.weak_storage(x)
+    assert not internals.is_sole_user_of_memory(x) and internals.base(view) is x
+    del x, view
+    assert kept.expired() and identity not in [internals.storage_of(torch.zeros(4)) for _ in range(20)]
+
+
+def test_a_backward_that_function_modes_see():
+    output = calling(lambda gradient: gradient.sin())
+    leaf = output.grad_fn.next_functions[0][0].variable
+    assert issubclass(internals.function_of(output.grad_fn), torch.autograd.Function)
+    with Functions() as mode:
+        [gradient] = internals.run_backward([output], [torch.ones(2)], True, False, [leaf])
+    assert "sin" in mode.seen and leaf.grad is None
+    internals.run_backward([output], [torch.ones(2)], False)
+    assert leaf.grad.equal(gradient)
+
+
+def test_the_operations_that_have_rules_exist():
+    assert {name for name in OPERATIONS if not any(hasattr(torch.ops.aten, name + end) for end in ("", "_"))} == set()
 
 
 def test_the_order_of_backward():
@@ -169,6 +202,7 @@ def test_what_a_call_is_under():
     seen, x = [], torch.ones(2, requires_grad=True)
 
     def look(x=x):
+        assert internals.under_transform() or not internals.transform()
         under = internals.under_transform(), internals.is_wrapped_by_transform(x), internals.is_tracing()
         seen.append([*under, internals.in_autograd_function(), bool(internals.under_saved_tensor_hooks())])
         return x + 1
@@ -193,8 +227,6 @@ def test_modules():
     members = [list(vars(norm)[each]) for each in (internals.MODULES, internals.PARAMETERS, internals.BUFFERS)]
     assert members == [["inner"], ["weight", "bias"], [name for name, _ in norm.named_buffers()]]
     assert internals.unsaved_buffers(norm) == {"cache"}
-    assert all(isinstance(each, internals.BatchNorm) for each in (norm, nn.BatchNorm1d(2), nn.SyncBatchNorm(2)))
-    assert not isinstance(nn.InstanceNorm1d(2), internals.BatchNorm)
     vars(norm.inner)[internals.CALL] = lambda x: -x
     assert (norm.inner(1), internals.plain_call(norm.inner)(1), copy.deepcopy(norm.inner)(1)) == (-1, 1, 1)
 
@@ -234,14 +266,13 @@ def test_the_compiler():
                 return func(*args, **(kwargs or {}))
         with Mode():
             x = torch.ones(2)
-        assert internals.COMPILER not in sys.modules and not internals.has_compiled()
+        assert internals.COMPILER not in sys.modules
         function, layer = lambda x: x + 1, torch.nn.Linear(2, 2)
         compiled = torch.compile(function, backend="eager")
-        assert internals.COMPILER in sys.modules and not internals.has_compiled()
+        assert internals.COMPILER in sys.modules
         assert internals.uncompiled_function(compiled) is function and not internals.uncompiled_function(function)
         assert internals.uncompiled_module(torch.compile(layer, backend="eager")) is layer
         compiled(x), torch.compile(layer, backend="eager")(x)
-        assert internals.has_compiled()
         assert all(name.startswith(internals.COMPILERS_NOTES) for name in [*vars(x), *vars(layer.weight)])
     """
     subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True, timeout=300)
@@ -251,13 +282,14 @@ def test_the_compiler():
 def test_operations(base):
     one = torch.ones(2)
     with operations(base) as mode:
-        torch.distributions.Gamma(one, one).sample(), torch.distributions.Dirichlet(one).sample()
+        one.cos()
         with internals.no_dispatch_modes():
             one.sin()
-    assert {internals.GAMMA, internals.DIRICHLET} <= set(mode.seen) and "sin" not in mode.seen
+    assert mode.seen == ("cos",)
     draw = torch.ops.aten.bernoulli_
-    assert internals.argument_names(draw.float) == ["self", "p", "generator"]
-    assert internals.overload_name(draw.float) == "float"
+    assert internals.defaults(draw.float) == {"self": None, "p": 0.5, "generator": None}
+    assert internals.mutates(draw.float) and not internals.mutates(torch.ops.aten.sin.default)
+    assert internals.is_composite(torch.ops.aten.linear.default) and not internals.is_composite(draw.float)
     assert isinstance(draw, internals.OPERATIONS) and isinstance(draw.float, internals.OPERATIONS)
     assert internals.autocast_switches(torch.autocast("cpu", enabled=True, cache_enabled=False)) == (True, False)
 
@@ -278,6 +310,13 @@ def test_function_modes():
         assert internals.function_modes()[0] is internals.default_device_mode()
     finally:
         torch.set_default_device(None)
+
+
+def test_bookkeeping():
+    layer = nn.Linear(1, 1)
+    with Functions() as mode, torch.profiler.record_function("moving"):
+        layer.to("cpu")
+    assert all(any(name.startswith(start) for name in mode.seen) for start in internals.BOOKKEEPING)
 
 
 def test_the_nested_fast_path():

@@ -75,7 +75,7 @@ class GradientWatch:
     def end_turn(self) -> str | None:
         for index, mark in self.unhook().items():
             parameter = self._model[index]
-            hooked = internals.has_gradient_hooks(parameter)
+            hooked = bool(internals.gradient_hooks(parameter))
             if hooked or (parameter.grad is not None and self._mark(parameter.grad) != mark):
                 self._warned = True
                 return (

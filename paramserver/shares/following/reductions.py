@@ -1,0 +1,162 @@
+"""Reductions over the batch, each as a few summaries of a share and a way to combine those of all shares."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from paramserver.shares.following.operations import Reduces
+from paramserver.shares.following.tags import Layout
+
+Gathered = Sequence[Sequence[Tensor]]
+"""For each summary, every share's."""
+
+
+class Reduction(NamedTuple):
+    summaries: Sequence[Tensor]
+    combine: Callable[[Gathered], Any]
+    linear: bool = False
+
+
+def summed(part: Tensor) -> Reduction:
+    return Reduction([part], lambda gathered: functools.reduce(torch.add, gathered[0]), linear=True)
+
+
+def gathered_whole(part: Tensor, layout: Layout) -> Reduction:
+    return Reduction([part], lambda gathered: layout.joined(gathered[0]))
+
+
+def over_shares(part: Tensor, reduce: Callable[[Tensor], Tensor]) -> Reduction:
+    return Reduction([part], lambda gathered: reduce(torch.stack(list(gathered[0]))))
+
+
+class _Reducing(NamedTuple):
+    name: str
+    x: Tensor
+    dims: tuple[int, ...]
+    keepdim: bool
+    given: Mapping[str, Any]
+    part: float | None
+    """The share's part of the batch, if every sample has as many entries."""
+
+    @property
+    def entries(self) -> int:
+        return math.prod(self.x.shape[dim] for dim in self.dims)
+
+    def by(self, function: Any, x: Tensor | None = None) -> Any:
+        return function(self.x if x is None else x, self.dims, keepdim=self.keepdim)
+
+    def number(self, value: float) -> Tensor:
+        return torch.tensor(value, device=self.x.device)
+
+
+def _wide(x: Tensor) -> Tensor:
+    return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
+
+
+def _sum(r: _Reducing) -> Reduction:
+    if r.name == "count_nonzero":
+        return summed(r.by(torch.sum, r.x != 0))
+    return summed(getattr(torch, r.name)(r.x, r.dims, keepdim=r.keepdim, dtype=r.given["dtype"]))
+
+
+def _mean(r: _Reducing) -> Reduction:
+    if r.part is not None:
+        return summed(r.by(torch.mean) * r.part)
+    dtype = r.x.dtype
+    return Reduction([r.by(torch.sum, _wide(r.x)), r.number(r.entries)], lambda g: (sum(g[0]) / sum(g[1])).to(dtype))  # type: ignore[union-attr]
+
+
+def _extreme(r: _Reducing) -> Reduction | None:
+    largest, x = r.name.endswith("max"), r.x
+    reduce = torch.amax if largest else torch.amin
+    if not r.entries:
+        if not x.is_floating_point():
+            return None
+        nothing = r.by(torch.sum) + (-math.inf if largest else math.inf)
+        return Reduction([nothing, torch.zeros_like(nothing, dtype=torch.int64)], functools.partial(_tied, reduce))
+    if r.name in ("max", "min") and "dim" in r.given:
+        # Its indices would be the share's own.
+        return None
+    ties = r.by(torch.sum, x.detach() == reduce(x.detach(), r.dims, keepdim=True))
+    return Reduction([r.by(reduce), ties], functools.partial(_tied, reduce))
+
+
+def _tied(reduce: Any, gathered: Gathered) -> Tensor:
+    """Entries that tie for the extreme get equal parts of its gradient, in whichever shares they are."""
+    values, ties = (torch.stack(list(each)) for each in gathered)
+    extreme: Tensor = reduce(values.detach(), 0)
+    if not values.requires_grad:
+        return extreme
+    weights = (ties * (values == extreme)).to(values.dtype)
+    moved = torch.where(weights > 0, values - values.detach(), 0).nan_to_num(0.0)
+    return extreme + (moved * weights).sum(0) / weights.sum(0).clamp(min=1)
+
+
+def _truth(r: _Reducing) -> Reduction:
+    reduce = torch.all if "all" in r.name else torch.any
+    return over_shares(r.by(reduce), lambda stacked: reduce(stacked, 0))
+
+
+def _logsumexp(r: _Reducing) -> Reduction:
+    return over_shares(r.by(torch.logsumexp), lambda stacked: stacked.logsumexp(0))
+
+
+def _norm(r: _Reducing) -> Reduction | None:
+    order = r.given.get("ord")
+    if not r.entries or order is None or not 0 < order < math.inf:
+        return None
+    part = torch.linalg.vector_norm(r.x, order, r.dims, r.keepdim)
+    return over_shares(part, lambda stacked: torch.linalg.vector_norm(stacked, order, 0))
+
+
+def moments(means: Tensor, squares: Tensor, counts: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The mean, the sum of squared deviations and the count, from those of each share along the first dimension."""
+    total = counts.sum(0)
+    mean = (means * counts).sum(0) / total
+    return mean, (squares + counts * (means - mean).square()).sum(0), total
+
+
+def _variance(r: _Reducing) -> Reduction | None:
+    name, dtype, correction, x = r.name, r.x.dtype, r.given.get("correction"), _wide(r.x)
+    if x.is_complex():
+        return None
+    own = x.sum(r.dims, keepdim=True) / max(r.entries, 1)
+    squares = r.by(torch.sum, (x - own).square())
+
+    def combine(gathered: Gathered) -> Any:
+        means, squares, counts = (torch.stack(list(each)) for each in gathered)
+        mean, total, count = moments(means, squares, counts.view(-1, *[1] * (means.ndim - 1)))
+        spread = total / (count - (1 if correction is None else correction)).clamp(min=0)
+        if name.startswith("std"):
+            # As in torch, values that are all equal get no gradient.
+            spread = torch.where(spread == 0, 0, torch.where(spread == 0, 1, spread).sqrt())
+        return (spread.to(dtype), mean.to(dtype)) if name.endswith("mean") else spread.to(dtype)
+
+    return Reduction([own.view(squares.shape), squares, r.number(r.entries)], combine)
+
+
+_WAYS: dict[str, Callable[[_Reducing], Reduction | None]] = {
+    **dict.fromkeys(("sum", "nansum", "count_nonzero"), _sum),
+    **dict.fromkeys(("max", "min", "amax", "amin"), _extreme),
+    **dict.fromkeys(("all", "any", "_is_all_true", "_is_any_true"), _truth),
+    **dict.fromkeys(("var", "std", "var_mean", "std_mean"), _variance),
+    "mean": _mean,
+    "logsumexp": _logsumexp,
+    "linalg_vector_norm": _norm,
+}
+_ALSO_CALLED = dict.fromkeys(("norm", "linalg_norm"), "linalg_vector_norm") | {"special_logsumexp": "logsumexp"}
+
+
+def of(function: str, x: Tensor, found: Reduces, part: float | None) -> Reduction | None:
+    """None unless the function is just this one operation, and the operation has summaries."""
+    if _ALSO_CALLED.get(function, function) != found.name or found.name not in _WAYS:
+        return None
+    given = found.given
+    named = [given["dim"]] if isinstance(given.get("dim"), int) else given.get("dim") or range(x.ndim)
+    x = x.to(given["self"] if "sum" in found.name else given.get("dtype") or given["self"])
+    dims = tuple(sorted(dim % x.ndim for dim in named))
+    return _WAYS[found.name](_Reducing(found.name, x, dims, bool(given.get("keepdim")), given, part))

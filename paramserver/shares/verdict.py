@@ -1,0 +1,96 @@
+"""What the checks of one kind of call have learned, and whether a call is within that."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from paramserver.shares import intermediates
+from paramserver.shares.compute import Computed
+from paramserver.shares.doubt import New, side_effect
+from paramserver.shares.following import sites
+from paramserver.shares.following.sites import Keys, Knowledge, Site
+from paramserver.shares.following.survey import Reads
+from paramserver.shares.joins import OUTPUTS, name_of
+
+
+@dataclass
+class Verdict:
+    knowledge: Knowledge = field(default_factory=Knowledge)
+    seen: set[int] = field(default_factory=lambda: {OUTPUTS})
+    """The sites whose dependence on the size is known."""
+    varying: set[int] = field(default_factory=set)
+    """The branches that have gone both ways."""
+    excused: set[int] = field(default_factory=set)
+    drawn: set[int] = field(default_factory=set)
+    variables: set[str] = field(default_factory=set)
+    changes: set[str] = field(default_factory=set)
+    """The names of what the target changes alike for any samples."""
+    dtypes: set[torch.dtype] = field(default_factory=set)
+    least: int = 1
+    """Samples in a share."""
+    reentrant: bool = False
+    coupled: bool = False
+    """Backward has to be followed, or has exchanges."""
+    exchanges_gradients: bool = False
+    normalization: str | None = None
+    by_python: bool = False
+    """Python handles the samples somewhere, so that only numbers can show whether it mixes them."""
+    made_differentiable: list[int] = field(default_factory=list)
+    sources: intermediates.Sources = field(default_factory=dict)
+
+    def environment(self) -> dict[str, str | None]:
+        return {name: os.environ.get(name) for name in self.variables}
+
+    def learn(self, found: Mapping[int, Site], reads: Reads, outputs: Mapping[Keys, int | None]) -> None:
+        """From one survey."""
+        special, guesses = dict(self.knowledge.sites), dict(self.knowledge.guesses)
+        for site, new in found.items():
+            if (old := special.pop(site, None)) and old.powers == new.powers and old.units != new.units:
+                new = new._replace(units=None)
+            # What depends on the data may have looked regular this time.
+            if old and (old.ragged or old.irregular) and not new.looped:
+                grows = old.grows if new.grows is None else new.grows
+                new = new._replace(grows=grows, ragged=old.ragged, irregular=old.irregular)
+            if new != Site():
+                special[site] = new
+        for site, values in reads.items():
+            is_guessed = site not in self.varying and all(type(each) is bool for each in values)
+            if is_guessed and len({guesses.setdefault(site, values[0]), *values}) > 1:
+                self.varying.add(site)
+                del guesses[site]
+        self.knowledge = Knowledge(special, guesses, {**self.knowledge.outputs, **outputs})
+
+    def varies(self, site: int) -> None:
+        self.varying.add(site)
+        guesses = {each: way for each, way in self.knowledge.guesses.items() if each != site}
+        self.knowledge = self.knowledge._replace(guesses=guesses)
+
+    def refuse_what_is_new(self, shares: Sequence[Computed], *, trains: bool) -> None:
+        own = shares[0]
+        assert own.joins
+        for answer in (share.answer for share in shares):
+            if not self.seen.issuperset(answer.path):
+                new = [site for site in answer.path if site not in self.seen]
+                raise NewPath(new, {site for site in new if answer.path[site][2]})
+            if not self.drawn.issuperset(answer.drawn) and (answer is not own.answer or len(shares) == 1):
+                raise New("a share draws from a generator that the whole batch does not use")
+            for name in answer.changes.keys() - self.changes:
+                raise New(*side_effect(name).args)
+        for keys in own.joins.unforeseen:
+            raise New(f"{name_of(keys)} is not there for every size of batch", "Return the same for any samples.")
+        for name in own.variables:
+            raise New(f"only some of its shares read the environment variable {name}", "Pass its value in.")
+        if trains and not self.coupled and (own.tracer.runs_in_backward or own.tracer.exchanges_gradients):
+            raise New("its backward depends on the size of the batch")
+
+
+class NewPath(New):
+    def __init__(self, new: Sequence[int], of_the_batch: set[int]) -> None:
+        super().__init__(
+            f"a share takes a path that the whole batch does not, at {sites.line_of(min(of_the_batch or new))}",
+            "Do not branch on the size of the batch, or on what Python reads of its samples.",
+        )
+        self.sites, self.of_the_batch = new, of_the_batch
+        """Those that the whole batch does not reach, and that have none of its samples, fill some package's cache."""
