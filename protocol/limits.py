@@ -26,6 +26,9 @@ METRICS = 64
 METRIC_NAMES = 1000
 """In one loop."""
 
+TERMS = 256
+"""Reductions over the batch in one turn's loss."""
+
 NAME_LENGTH = 64
 
 TEXT_LENGTH = 2000

@@ -354,6 +354,10 @@ class RunTurns(Action):
     version: Count
     suspect: bool = False
     """Another worker did not finish this share. Wait for Started to be echoed, so that a crash on it is on record."""
+    of_a_batch: Literal["share", "whole"] | None = None
+    """In `sync`, where the turns of all workers have to add up to one batch."""
+    own_statistics: bool = False
+    whole_because: str | None = None
 
 
 class Push(Action):
@@ -399,6 +403,10 @@ class Cancel(Message):
     lease: Count
 
 
+Text = Annotated[str, Meta(max_length=limits.TEXT_LENGTH)]
+Terms = Annotated[list[tuple[Text, float, Annotated[float, Meta(ge=0, le=1)], bool]], Meta(max_length=limits.TERMS)]
+
+
 class TurnTotals(Struct, omit_defaults=True):
     weight: Annotated[float, Meta(ge=0, le=1e30)] = 0.0
     samples: Count = 0
@@ -412,6 +420,10 @@ class TurnTotals(Struct, omit_defaults=True):
     """It ran out before the first."""
     first_item: Annotated[bytes, Meta(max_length=16)] | None = None
     """With own_data, a digest of the batch that the worker began this loop with."""
+    followed: list[tuple[Count, float, Terms, Text | None]] = []
+    """For each turn on a share of a batch: its samples, its weight, its loss's terms, and what mixes its samples."""
+    waited: Seconds = 0.0
+    """For other shares' summaries."""
 
 
 class Span(Struct, array_like=True, frozen=True):

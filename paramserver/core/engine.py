@@ -59,7 +59,7 @@ class Engine(Generic[S]):
             case ev.Lost(failure=failure):
                 self._lose(member, failure, now)
                 return
-            case ev.AtLoop():
+            case ev.AtLoop() | ev.Exchanged():
                 self.scheduler.hear(event, now)
             case ev.Silent():
                 member.silent = True

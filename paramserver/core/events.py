@@ -1,8 +1,9 @@
 """What the core is told, and what it answers."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from paramserver.core.cutting import Cutting, Turn
 from paramserver.core.ledger import Ledger
 from paramserver.core.work import Failure, Lease, Task, WorkerId
 
@@ -12,6 +13,7 @@ class Opened:
     """The server's script entered `batches` or `steps`."""
 
     ledger: Ledger
+    cutting: Cutting = field(default_factory=Cutting)
 
 
 @dataclass(frozen=True)
@@ -108,6 +110,13 @@ class Began:
 
 
 @dataclass(frozen=True)
+class Exchanged:
+    """The worker's share has come to an exchange."""
+
+    worker: WorkerId
+
+
+@dataclass(frozen=True)
 class Uploading:
     worker: WorkerId
     lease: int
@@ -128,6 +137,7 @@ class Pushed:
     """How many it took, if the worker's own data ran out before the last."""
     complete: bool = True
     """False if some of its gradients are still on their way through other workers."""
+    followed: Sequence[Turn] = ()
 
 
 @dataclass(frozen=True)
@@ -175,6 +185,7 @@ Event = (
     | LinkFree
     | Delivered
     | Began
+    | Exchanged
     | Uploading
     | Pushed
     | Completed
@@ -234,6 +245,14 @@ class Update:
     steps: int
     look_ahead: bool
     """Other workers are computing on older weights, so the next pushes will arrive stale."""
+
+
+@dataclass(frozen=True)
+class Redo:
+    """Drop every push committed since the last update. That batch is computed again, whole."""
+
+    whole_because: str | None
+    """Set if the loop's later batches will be whole too."""
 
 
 @dataclass(frozen=True)
@@ -300,4 +319,6 @@ class Stalled:
 Notice = LeftOut | Stuck | Disputed | Stalled
 """For the user. Nothing needs doing."""
 
-Instruction = Grant | AwaitLink | Recall | TakeOver | Commit | Discard | Update | Finish | Halt | Dismiss | Notice
+Instruction = (
+    Grant | AwaitLink | Recall | TakeOver | Commit | Discard | Update | Redo | Finish | Halt | Dismiss | Notice
+)

@@ -2,6 +2,7 @@
 
 Its rules:
 - A worker gets a lease only when it holds none.
+- A batch whose shares do not add up, or have lost one that they exchange with, is computed again whole.
 - An update waits for the answers that are incomplete.
 - Nothing waits for a stuck worker while another could go on, and a wait that is unusually long is reported.
 """
@@ -61,6 +62,8 @@ class Loops(Scheduler):
                 member.ready, member.lookahead = True, lookahead
                 if not member.leases:
                     member.stuck = member.passed_over = False
+            case ev.Exchanged() if self.policy:
+                self.policy.cutting.exchanges = True
             case ev.Tick() if self.policy:
                 self._instruct(self._failures.verdict(now))
                 if self.gathering or not self.roster.members:
@@ -72,6 +75,7 @@ class Loops(Scheduler):
         if event.ledger.work.kind is not self._kind:
             self.planner, self.deadlines.latest = Planner(1, server=False), History()
         self.policy = self._policy_type(event.ledger, self.roster, self.rules, self.planner)
+        self.policy.cutting = event.cutting
         self.gathering, self._first_ready_at = True, None
         for member in self.roster:
             # The time between loops does not count as waiting for a worker.
@@ -85,7 +89,16 @@ class Loops(Scheduler):
     def assign(self, now: float, *, settled: bool) -> Assignments:
         if not (policy := self.policy) or any(isinstance(instruction, ev.Halt) for instruction in self.out):
             return
-        if settled and policy.update_due(self.version, now):
+        if tasks := policy.spoiled(settled=settled):
+            self.out += [ev.Recall(lease) for task in tasks for lease in task.leases if not lease.recalled]
+            for lease in (lease for task in tasks for lease in task.leases):
+                lease.recalled = True
+            if not settled:
+                return
+            self._weight = 0.0
+            self.out.append(ev.Redo(policy.cutting.whole_because))
+            policy.redo()
+        elif settled and policy.update_due(self.version, now):
             self._update(policy)
             self._stalls.updated(now)
         if policy.ledger.finished or self._all_ran_out(policy):
@@ -130,6 +143,7 @@ class Loops(Scheduler):
 
     def committed(self, lease: Lease, push: ev.Pushed, now: float) -> None:
         self._weight += push.weight
+        lease.task.followed = push.followed
 
     def abandon(self, task: Task) -> None:
         if self.policy:

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, StrEnum, auto
 
+from paramserver.core.cutting import Turn
+
 WorkerId = int
 
 SERVER: WorkerId = -1
@@ -77,6 +79,10 @@ class Task:
     leases: list["Lease"] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
     state: TaskState = TaskState.OPEN
+    round: Sequence["Task"] = field(default=(), repr=False)
+    """In `sync`, the shares of its batch, if there are several."""
+    followed: Sequence[Turn] = ()
+    """What its answer said of its loss."""
     allowance: float | None = None
     """The seconds that it may take, if it is a trial or the server is waiting for it."""
 
@@ -109,6 +115,7 @@ class Lease:
     delivered_at: float | None = None
     started: bool = False
     uploading: bool = False
+    recalled: bool = False
 
     def overdue(self, now: float) -> bool:
         return self.due is not None and now > self.due

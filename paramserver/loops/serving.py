@@ -4,14 +4,16 @@ import logging
 import math
 import secrets
 import time
-from collections import deque
+from collections import defaultdict, deque
+from collections.abc import Sequence
 from statistics import median
 
 from paramserver.checkpoint.resuming import OpenLoop
 from paramserver.core import events as ev
+from paramserver.core.cutting import Cutting, Term, Turn
 from paramserver.core.engine import Engine
 from paramserver.core.loops import Loops
-from paramserver.core.work import Rules
+from paramserver.core.work import Kind, Lease, Rules, Task
 from paramserver.launch.hosting import Host
 from paramserver.loops.experiment import Experiment
 from paramserver.loops.notices import Notices
@@ -21,12 +23,14 @@ from paramserver.protocol.errors import Error, ProtocolError, WorkersMisuse
 from paramserver.protocol.tensors.average import LOSS, Totals
 from paramserver.protocol.text import printable
 from paramserver.server.aggregator import Aggregator, Expected
+from paramserver.server.buffers import BufferMerge
 from paramserver.server.chain_sum import layout_for
 from paramserver.server.compression import Shapes, UpdateCost
 from paramserver.server.driver import Brief, Driver, Front, Pending
 from paramserver.server.listener import FromPeer
 from paramserver.server.peer import Peer
 from paramserver.server.reduction import Reduction
+from paramserver.server.relay import Relay
 from paramserver.server.training_state import TrainingState
 from paramserver.server.updates import UpdateRule
 from paramserver.worker.loops.sources import Loop
@@ -36,7 +40,7 @@ log = logging.getLogger("paramserver")
 
 class Serving(Front):
     def __init__(
-        self, store: TrainingState, host: Host, rule: UpdateRule, rules: Rules, experiment: Experiment
+        self, store: TrainingState, host: Host, rule: UpdateRule, rules: Rules, experiment: Experiment, batch_norm: str
     ) -> None:
         self.loops = Loops(host.mode.policy, rules, version=store.version)
         self.publisher = ModelPublisher(store, rule)
@@ -50,6 +54,12 @@ class Serving(Front):
         self._dense: set[int] = set()
         """The tensors that have had a dense gradient, which are what a chain sums."""
         self._position: messages.Position | None = None
+        self._own_statistics = batch_norm == "share"
+        self._cuttings: defaultdict[tuple[int, int], Cutting] = defaultdict(Cutting)
+        """By the loop's place in the script, whatever the epoch."""
+        self._relay: tuple[Sequence[Task], Relay] | None = None
+        self._seats: dict[int, tuple[Relay, int]] = {}
+        """In the latest relay, by lease."""
         self._push_bytes = 0
         self._totals, self._samples = Totals(), 0
         self._stepping = 0.0
@@ -81,7 +91,8 @@ class Serving(Front):
         self._listener.announce(
             messages.LoopOpened(position, source, store.optimizers.groups(), store.frozen(), store.version, *compared)
         )
-        self.driver.tell(ev.Opened(self.ledger))
+        self._cutting = self._cuttings[position[0], position[2]]
+        self.driver.tell(ev.Opened(self.ledger, self._cutting))
 
     def error_if_none_returns(self) -> Error | None:
         """For when it is known that the workers that were lost have ended."""
@@ -103,6 +114,8 @@ class Serving(Front):
                 self._ready(peer, ready)
             case messages.ScriptWarning() as warning:
                 self._experiment.hear(peer, warning)
+            case messages.Exchange() if not self._cutting.exchanges:
+                self.driver.tell(ev.Exchanged(peer.id))
 
     def _ready(self, peer: Peer, ready: messages.Ready) -> None:
         self._experiment.compare_scripts(peer, ready.script)
@@ -128,7 +141,13 @@ class Serving(Front):
         if not all(map(math.isfinite, totals.metrics.get(LOSS, ()))):
             raise ProtocolError("NaN or Inf in the loss or its gradient")
         transfer = self._transfer(peer, pending.pushed_bytes)
-        return ev.Pushed(peer.id, answer.lease, totals.weight, answer.busy, transfer, totals.turns, complete)
+        if seat := self._seats.get(answer.lease):
+            transfer += max(0.0, totals.waited - seat[0].held[seat[1]])
+        followed = [
+            Turn(samples, weight, [Term(printable(term[0]), *term[1:]) for term in terms], mixes and printable(mixes))
+            for samples, weight, terms, mixes in totals.followed
+        ]
+        return ev.Pushed(peer.id, answer.lease, totals.weight, answer.busy, transfer, totals.turns, complete, followed)
 
     def _transfer(self, peer: Peer, up: int) -> float:
         """The seconds that a step's bytes need on this worker's link."""
@@ -151,6 +170,8 @@ class Serving(Front):
             case ev.Update(steps, look_ahead):
                 with self._host.trace.span("update"):
                     self._update(steps, look_ahead)
+            case ev.Redo(whole_because):
+                self._redo(whole_because)
             case ev.Dismiss(worker, reason):
                 self._listener.dismiss(self._host.peers[worker], reason + ". Check that machine's data and hardware.")
             case ev.LeftOut() | ev.Stuck() | ev.Disputed() | ev.Stalled():
@@ -172,13 +193,45 @@ class Serving(Front):
             dense = {index: self._store.model[index] for index in sorted(self._dense)} if chains else {}
             self._reduction = Reduction(self._aggregator, scheme.up if scheme else None, layout_for(dense))
         rates = self._store.rates_ahead([step - self.ledger.steps for step in task.steps])
+        turns = messages.RunTurns(self._position, self._store.version, grant.lease.suspect)
+        if self._host.mode.name == "sync" and self.ledger.work.kind is Kind.BATCHES:
+            turns.of_a_batch, turns.own_statistics = "share" if task.round else "whole", self._own_statistics
+            turns.whole_because = self._cutting.whole_because
         return Brief(
-            [messages.RunTurns(self._position, self._store.version, grant.lease.suspect)],
+            [turns],
             indices.pack(list(map(compact, task.turns)), [compact(each.turns[0]) for each in grant.upcoming], rates),
             self.publisher.weights_for(peer.id, shares_memory=not peer.remote, packs=peer.packs),
             reduction=self._reduction,
             chains=chains,
+            relay=self._seat(grant.lease) if task.round else None,
         )
+
+    def _seat(self, lease: Lease) -> tuple[Relay, int]:
+        tasks = lease.task.round
+        if not self._relay or self._relay[0][0] is not tasks[0]:
+            self._relay, self._seats = (tasks, Relay(len(tasks))), {}
+        seat = self._relay[1], tasks.index(lease.task)
+        # A second worker on one share cannot go back to the exchanges that the first has been through.
+        if seat in self._seats.values():
+            seat = Relay(2), 0
+            seat[0].end(1)
+        self._seats[lease.id] = seat
+        return seat
+
+    def _redo(self, whole_because: str | None) -> None:
+        self._end_round()
+        self._aggregator.take()
+        self._aggregator.buffers = BufferMerge()
+        if self._relay:
+            self._relay[1].fail()
+        if whole_because:
+            log.warning("The batches of this loop go whole to one worker from here on, because %s.", whole_because)
+
+    def _end_round(self) -> None:
+        self._totals, self._samples = Totals(), 0
+        if self._reduction and self._reduction.sum:
+            self._reduction.sum.close()
+        self._reduction = None
 
     def committed(self, pending: Pending, staleness: int) -> None:
         lease, answer = pending.lease, pending.answer
@@ -195,10 +248,8 @@ class Serving(Front):
 
     def _update(self, steps: int, look_ahead: bool) -> None:
         store, aggregator = self._store, self._aggregator
-        totals, samples, self._totals, self._samples = self._totals, self._samples, Totals(), 0
-        if self._reduction and self._reduction.sum:
-            self._reduction.sum.close()
-        self._reduction = None
+        totals, samples = self._totals, self._samples
+        self._end_round()
         weight, means = aggregator.weight, aggregator.take()
         if not weight:
             return

@@ -311,7 +311,7 @@ class Listener(Inbox):
                 self.schedule.consumed(incoming)
             case messages.Listening() | messages.Linked() | messages.Unlink():
                 self.chains.hear(peer, message, now)
-            case messages.Ready() | messages.ScriptWarning():
+            case messages.Ready() | messages.ScriptWarning() | messages.Exchange(number=1):
                 self._tell(peer, message)
             case messages.Started(lease):
                 self._tell(peer, ev.Began(peer.id, lease))

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate, chain, count
 
 from paramserver.core import events as ev
+from paramserver.core.cutting import Cutting, Turn
 from paramserver.core.engine import Engine
 from paramserver.core.ledger import Ledger
 from paramserver.core.loops import Loops
@@ -60,6 +61,8 @@ class Simulation:
         self.checkpoint = (0, None, 0, [], 0)
         self.calm_at = rng.uniform(1, 12)
         self.bad_sample, self.bad_sample_crashes = rng.choice([None, None, rng.randrange(30)]), rng.random() < 0.5
+        self.exchanges = self.mode == "sync" and rng.random() < 0.4
+        self.mixes_from = rng.choice([None, None, None, rng.randrange(20)])
         self.done = False
 
     def random_work(self):
@@ -92,6 +95,7 @@ class Simulation:
     def start_server(self):
         self.loop, progress, version, applied, self.steps = self.checkpoint
         self.applied, self.accepted, self.whole_pushes = list(applied), [], set()
+        self.shares, self.seated, self.alone, self.cutting = [], set(), set(), Cutting()
         self.core = Engine(Loops(POLICIES[self.mode], self.rules, version=version), first_lease=next(self.ids) << 20)
         self.leases, self.partial_pushes, self.cancelled = {}, set(), set()
         self.failed_on = defaultdict(set)
@@ -103,7 +107,7 @@ class Simulation:
     def open_loop(self, progress=None):
         self.work = self.loops[self.loop]
         self.ledger = Ledger(self.work, progress)
-        self.tell(ev.Opened(self.ledger))
+        self.tell(ev.Opened(self.ledger, self.cutting))
         for machine in self.machines:
             self.get_ready(machine)
 
@@ -130,6 +134,9 @@ class Simulation:
                     self.partial_pushes.discard(lease)
                 case ev.Update(steps):
                     self.update(steps)
+                case ev.Redo():
+                    assert not self.partial_pushes
+                    self.accepted, self.shares = [], []
                 case ev.Finish():
                     finished = True
                 case ev.Recall(lease):
@@ -186,15 +193,24 @@ class Simulation:
             assert staleness == 0
         if self.rules.max_staleness is not None:
             assert staleness <= self.rules.max_staleness
+        self.shares.append(lease)
         self.accepted += [position for turn in lease.task.turns for position in turn]
 
     def update(self, steps):
         if self.mode == "sync" and self.work.kind is Kind.BATCHES:
             edges = (0, *self.work.batch_ends)
             assert sorted(self.accepted) == list(range(edges[self.steps], edges[self.steps + 1]))
+            if len(self.shares) > 1:
+                assert not self.mixes(), "shares that do not add up have been applied"
+                assert not self.exchanges or self.alone.isdisjoint(lease.id for lease in self.shares)
+                self.seen["exchanged"] += self.exchanges
+        self.shares = []
         assert self.accepted and not self.partial_pushes
         self.applied = sorted(self.applied + self.accepted) if self.work.portable else []
         self.accepted, self.steps = [], self.steps + steps
+
+    def mixes(self):
+        return self.mixes_from is not None and self.steps >= self.mixes_from
 
     def check(self, books):
         self.version_before = self.core.scheduler.version
@@ -314,6 +330,11 @@ class Simulation:
         download = machine.link * rng.expovariate(100) if machine.remote else 0
         self.send(machine, download, ev.Delivered(worker, lease.id))
         self.send(machine, download, ev.Began(worker, lease.id))
+        if self.exchanges and lease.task.round:
+            self.send(machine, download, ev.Exchanged(worker))
+            # A second worker on a share is not in its exchanges.
+            self.alone |= {lease.id} if lease.task in self.seated else set()
+            self.seated.add(lease.task)
         stormy = self.now < self.calm_at
         busy = machine.seconds_a_sample * lease.task.size + (rng.uniform(1, 4) if stormy and rng.random() < 0.03 else 0)
         if self.work.kind is Kind.OWN and machine.own_items <= 0:
@@ -325,7 +346,9 @@ class Simulation:
             if machine.remote:
                 self.send(machine, download + busy, ev.Uploading(worker, lease.id))
             chained = POLICIES[self.mode].rounds and rng.random() < 0.4
-            push = ev.Pushed(worker, lease.id, rng.choice([0, 1, 1, 1]), busy, download, complete=not chained)
+            weight = rng.choice([0, 1, 1, 1]) if not self.exchanges or rng.random() < 0.1 else 1
+            followed = [Turn(lease.task.size, weight, (), "it mixes" if self.mixes() else None)]
+            push = ev.Pushed(worker, lease.id, weight, busy, download, complete=not chained, followed=followed)
             self.send(machine, 2 * download + busy, push)
             if chained:
                 self.send(machine, 2 * download + busy + rng.expovariate(20), ev.Completed(worker, lease.id))

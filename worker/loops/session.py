@@ -9,10 +9,12 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor
 
+from paramserver.core import cutting
 from paramserver.protocol import indices, limits, messages
 from paramserver.protocol.errors import UsageError
 from paramserver.protocol.tensors.average import LOSS, Totals
@@ -20,11 +22,13 @@ from paramserver.protocol.tensors.model import ModelTensors
 from paramserver.protocol.tensors.optimizers import Optimizers
 from paramserver.protocol.text import printable
 from paramserver.protocol.transport.memory import Bucket
+from paramserver.shares.following.exchange import Summaries
 from paramserver.worker.actions import ActionLoop, Job, RunOver
 from paramserver.worker.connection import Received
 from paramserver.worker.link import ServerLink
 from paramserver.worker.loops.experiment import samples
 from paramserver.worker.loops.experiment.script_state import StateFollower
+from paramserver.worker.loops.following import TurnFollower, refuse_pieces
 from paramserver.worker.loops.loading import Feed, Keys, Turn
 from paramserver.worker.loops.replica import Replica
 from paramserver.worker.loops.routines import Routine, routine_for
@@ -49,9 +53,11 @@ class _Turns:
 
     left: deque[_PlannedTurn]
     totals: messages.TurnTotals
+    action: messages.RunTurns
     values: Totals = field(default_factory=Totals)
     steps: int = 0
     """Of the worker's own optimizer."""
+    followed: list[cutting.Turn] = field(default_factory=list)
 
 
 class Session(ActionLoop[Turn]):
@@ -76,6 +82,7 @@ class Session(ActionLoop[Turn]):
         self._replica, self._optimizers = Replica(model), optimizers
         self._routine = Routine(self._replica, optimizers, None)
         self.watch = TurnWatch(model, optimizers, joined, self.warn)
+        self._follower = TurnFollower(model.model)
         self.script_state = StateFollower(joined.state if joined else {})
         self.warnings: list[str] = []
         self._script, self._sampling = script, samples.Sampling()
@@ -111,6 +118,7 @@ class Session(ActionLoop[Turn]):
 
     def pull(self, loop: Loop | None, feed: Feed) -> Turn | None:
         """The next turn of the loop that is open, or None once that is no longer so."""
+        self._follower.stop()
         self.watch.end_turn()
         self._feed = feed
         while True:
@@ -142,6 +150,10 @@ class Session(ActionLoop[Turn]):
         assert turns
         if problem := limits.too_many_metrics(self._metric_names, report.values):
             raise UsageError(problem)
+        if self._follower.active:
+            turns.followed.append(self._follower.end(report.weight))
+        if len(turns.left) == 1 and turns.action.of_a_batch == "whole":
+            refuse_pieces(turns.followed, turns.action.whole_because)
         self.watch.before_step()
         gradients = self._replica.take_gradients()
         if report.weight:
@@ -159,6 +171,7 @@ class Session(ActionLoop[Turn]):
 
     def leave(self, reason: str | None) -> None:
         """The script has broken out of its loop. If that was an exception, `close` follows in time to report it."""
+        self._follower.stop()
         self.watch.close()
         if reason:
             self.link.send(messages.ScriptWarning(reason, leaves=True))
@@ -167,6 +180,7 @@ class Session(ActionLoop[Turn]):
         self.link.leave(after=1.0)
 
     def close(self, goodbye: messages.Goodbye) -> None:
+        self._follower.stop()
         self.watch.close()
         self.over = self.over or RunOver()
         self.link.close(goodbye)
@@ -256,13 +270,13 @@ class Session(ActionLoop[Turn]):
             self.watch.written(self._routine.held_for_server(), [*loaded, *self._routine.stepped()])
         feed, entered = self._feed, self._entered
         if feed and entered and entered is self.opened and action.position == entered.position and self._wanted(job):
-            self._turns = turns = _Turns(self._begin(action, job, feed), totals)
+            self._turns = turns = _Turns(self._begin(action, job, feed), totals, action)
             while action.suspect and self._echoed != job.orders.lease and self._wanted(job):
                 yield None
             while turns.left and self._wanted(job) and (turn := self._next_turn(turns, feed)):
                 yield turn
             self._turns, totals.exhausted = None, self._wanted(job) and not totals.samples
-            if self._wanted(job) and totals.samples:
+            if self._wanted(job) and totals.samples and not job.answer.alone:
                 self._report(job, turns)
                 return
         job.answer.handed_back = True
@@ -297,7 +311,18 @@ class Session(ActionLoop[Turn]):
             self._first_item, self._awaits_first_item = samples.digest(turn.batch), False
         # A worker that steps on this one turn has the whole gradient of its step.
         self.watch.begin_turn(whole_gradient=self._routine.takes_steps and planned.ends_step)
+        action, in_pieces = turns.action, len(turns.left) + len(turns.followed) > 1
+        if action.of_a_batch == "share" or (action.of_a_batch and in_pieces):
+            gather = None if in_pieces else partial(self._gather, self.job, turns.totals)
+            self._follower.begin(turn.batch, turn.samples, action.version, gather, own_statistics=action.own_statistics)
         return turn
+
+    def _gather(self, job: Job, totals: messages.TurnTotals, number: int, own: Summaries) -> tuple[Summaries, int]:
+        began = time.perf_counter()
+        # A graph from an earlier turn may go backward in this one.
+        gathered = self.gather(job, number, own) if job is self.job else (own, 0)
+        totals.waited += time.perf_counter() - began
+        return gathered
 
     def _step(self, turns: _Turns) -> bool:
         turns.steps += 1
@@ -309,6 +334,8 @@ class Session(ActionLoop[Turn]):
         totals = turns.totals
         totals.metrics, totals.turns = turns.values.sums, turns.steps if turns.left else None
         totals.first_item, self._first_item = self._first_item, None
+        if turns.action.of_a_batch == "share":
+            totals.followed = [(each.samples, each.weight, list(each.terms), each.mixes) for each in turns.followed]
         if job.push:
             job.push.weight = totals.weight
         if totals.weight:

@@ -1,8 +1,10 @@
 """What every policy has in common: finding another worker for a task that has lost its own."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 from paramserver.core.cost import Estimate
+from paramserver.core.cutting import Cutting
 from paramserver.core.failures import enough_workers_at_risk, tried_enough
 from paramserver.core.ledger import Ledger
 from paramserver.core.planner import Planner
@@ -25,6 +27,7 @@ class Policy(ABC):
         self.roster = roster
         self.rules = rules
         self.planner = planner
+        self.cutting = Cutting()
         self.answered: list[Task] = []
         """Accepted for the next update."""
         self.unassigned: dict[Task, None] = {}
@@ -47,6 +50,13 @@ class Policy(ABC):
     @abstractmethod
     def release(self, member: Member) -> None:
         """Give up whatever was set aside for a worker that cannot take it soon."""
+
+    def spoiled(self, *, settled: bool) -> Sequence[Task]:
+        """The shares of a batch that has to be computed again."""
+        return ()
+
+    def redo(self) -> None:  # noqa: B027
+        """Put one task in place of those."""
 
     def freed(self, member: Member) -> None:  # noqa: B027
         """The worker has become idle."""

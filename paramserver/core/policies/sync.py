@@ -1,9 +1,10 @@
 """`sync`: each update waits for a whole round, in which every worker has one task."""
 
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from paramserver.core import splitting
+from paramserver.core.deadlines import LATENESS_SLACK
 from paramserver.core.ledger import Ledger
 from paramserver.core.planner import TRIAL_TIME, Demand, Planner, Route
 from paramserver.core.policies.policy import SMALLEST_SHARE, Policy
@@ -26,10 +27,13 @@ class SyncPolicy(Policy):
         """This round's tasks that wait for their worker to be idle."""
         self._startable: deque[Member] = deque()
         self._planned: deque[Round] = deque()
-        self._planned_for: tuple[set[WorkerId], ...] = ()
+        self._planned_for: tuple[object, ...] = ()
         self._shares: splitting.Shares = {}
         self._allowance: float | None = None
         self.trials: Collection[WorkerId] = ()
+        self._round: Sequence[Task] = ()
+        """The shares of the batch that is under way, if there are several."""
+        self._disturbed = False
 
     def assign(self, version: int, now: float) -> Assignments:
         if not self._unanswered and not self.answered and self.roster.idle:
@@ -63,12 +67,32 @@ class SyncPolicy(Policy):
 
     def abandon(self, task: Task) -> None:
         super().abandon(task)
+        self._disturbed = True
         if task.closed:
             self._unanswered.remove(task)
 
+    def spoiled(self, *, settled: bool) -> Sequence[Task]:
+        if self._round and self._disturbed and self.cutting.exchanges:
+            return self._round
+        if not self._round or self._unanswered or not settled:
+            return ()
+        tasks, self._round = self._round, ()
+        turns = [turn for task in tasks for turn in task.followed]
+        if self.cutting.accepts(turns, can_be_uneven=len(turns) == len(tasks)):
+            return ()
+        self._round = tasks
+        return tasks
+
+    def redo(self) -> None:
+        tasks, self._round = self._round, ()
+        self.ledger.withdraw(tasks)
+        whole = self.ledger.issue([self.ledger.take(sum(task.size for task in tasks))], tasks[0].steps)
+        self.answered, self._reserved, self._unanswered, self.unassigned = [], {}, {whole}, {whole: None}
+        self._planned_for = ()
+
     def _open_round(self, now: float) -> None:
         members = self._choose_members(now)
-        if (ids := ({member.id for member in members}, set(self.trials))) != self._planned_for:
+        if (ids := ({member.id for member in members}, set(self.trials), self.cutting.uneven)) != self._planned_for:
             self.ledger.withdraw(task for tasks in self._planned for task in tasks.values())
             self._planned.clear()
             self._planned_for = ids
@@ -82,6 +106,7 @@ class SyncPolicy(Policy):
         if self._planned:
             self._reserved = self._planned.popleft()
             self._unanswered = set(self._reserved.values())
+            self._round, self._disturbed = next(iter(self._reserved.values())).round, False
             for worker in self._reserved.keys() & self.trials:
                 self._reserved[worker].allowance = self._allowance
             # Quick links first, so that a slow one holds up nobody's weights.
@@ -95,12 +120,17 @@ class SyncPolicy(Policy):
         # In other loops each worker adds an item to the update, so leaving one out would change the result.
         if self.ledger.work.kind is not Kind.BATCHES or not present:
             return list(present.values())
+        whole = self.cutting.whole_because is not None
         if self.rules.even:
-            self._shares = dict.fromkeys(sorted(present), 1)
+            self._shares = dict.fromkeys(sorted(present)[: 1 if whole else None], 1)
         else:
-            plan = self.planner.plan(Demand(self.round_size(), SMALLEST_SHARE), dict.fromkeys(present, Route()), now)
+            demand = Demand(self.round_size(), self.round_size() if whole else SMALLEST_SHARE)
+            plan = self.planner.plan(demand, dict.fromkeys(present, Route()), now)
             self._shares, self.trials = plan.shares, plan.trials
             self._allowance = plan.expected and TRIAL_TIME * plan.expected + _JITTER
+            # To give up on an exchange costs the whole batch again.
+            if self._allowance and self.cutting.exchanges:
+                self._allowance = len(plan.shares) * self._allowance + LATENESS_SLACK
         return [present[worker] for worker in self._shares]
 
     def round_size(self) -> int:
@@ -120,6 +150,9 @@ class SyncPolicy(Policy):
         sizes = splitting.whole_parts(
             total, [self._shares[member.id] for member in members], min(total, SMALLEST_SHARE)
         )
-        return {
-            member.id: ledger.issue([ledger.take(size)], [step]) for member, size in zip(members, sizes, strict=True)
-        }
+        if self.cutting.uneven and len(set(sizes)) == 1 < len(sizes):
+            sizes = [sizes[0] + 1, sizes[1] - 1] if len(sizes) == 2 else [*sizes[:-2], 2 * sizes[0]]
+        tasks = {each.id: ledger.issue([ledger.take(size)], [step]) for each, size in zip(members, sizes, strict=False)}
+        for task in tasks.values() if len(tasks) > 1 else ():
+            task.round = list(tasks.values())
+        return tasks

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 
 from paramserver.checkpoint.resuming import LoopTracker, OpenLoop
 from paramserver.checkpoint.run_directory import RunDir
+from paramserver.core import cutting
 from paramserver.core.ledger import Ledger
 from paramserver.core.work import Kind, Task
 from paramserver.launch.interrupts import Interrupts
@@ -23,6 +24,7 @@ from paramserver.protocol.tensors.average import LOSS, Average, Totals
 from paramserver.server.training_state import TrainingState
 from paramserver.server.updates import UpdateRule
 from paramserver.settings import Settings
+from paramserver.worker.loops.following import TurnFollower, refuse_pieces
 from paramserver.worker.loops.loading import Feed, Feeds, Turn
 from paramserver.worker.loops.replica import Replica
 from paramserver.worker.loops.sources import Loop
@@ -54,6 +56,8 @@ class Alone(Role):
         self._rule = UpdateRule(store)
         self._replica = Replica(store.model)
         self._gradients = GradientWatch(store.model)
+        self._follower, self._own_statistics = TurnFollower(store.model.model), settings.batch_norm == "share"
+        self._pieces: list[cutting.Turn] = []
         self._groups = self._samples = 0
         self._split = False
         self._schedules: list[object] = []
@@ -81,6 +85,7 @@ class Alone(Role):
             tracker.leave(stands_alone=stands_alone, whole=self._interrupts.whole)
             raise
         finally:
+            self._follower.stop()
             self._gradients.unhook()
             feed.close()
 
@@ -95,6 +100,7 @@ class Alone(Role):
                 task = _next_task(ledger)
                 self._tracker.before_update()
             pieces = feed.pieces(open_loop.order.at(task.turns[0]))
+            self._pieces = []
             for keys in pieces:
                 if (turn := feed.load(keys)) is None:
                     ledger.withdraw([task])
@@ -103,12 +109,17 @@ class Alone(Role):
                 self._split = len(pieces) > 1
                 if self._split:
                     self._gradients.begin_turn()
+                    version, own = self._store.version, self._own_statistics
+                    self._follower.begin(turn.batch, turn.samples, version, None, own_statistics=own)
                 self._samples += turn.samples
                 yield turn
             self._interrupts.script_is_back()
             self._tracker.between_updates()
 
     def answer(self, report: TurnReport) -> None:
+        if self._follower.active:
+            self._pieces.append(self._follower.end(report.weight))
+            refuse_pieces(self._pieces if self._completes else ())
         if warning := self._gradients.end_turn():
             log.warning("%s", warning)
         # Here the loop itself may freeze, unfreeze and add parameters, as in plain PyTorch.

@@ -83,7 +83,7 @@ class ServerRole(Role):
         min_workers = settings.min_workers or settings.workers or 1
         even = settings.shares == "even"
         rules = Rules(min_workers, settings.max_staleness, settings.local_steps, even, settings.timeout)
-        self._serving = Serving(store, host, self._rule, rules, self._experiment)
+        self._serving = Serving(store, host, self._rule, rules, self._experiment, settings.batch_norm)
 
     def epochs(self, loop: int, total: int | None) -> Generator[int, None, None]:
         with closing(self._monitor.timed(self._tracker.epochs(loop, total), total)) as epochs:

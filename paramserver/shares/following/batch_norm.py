@@ -32,7 +32,8 @@ def _combined(gathered: Gathered) -> Tensor:
     return torch.stack(reductions.moments(*torch.stack(list(gathered[0]), 1)))
 
 
-def normalized(given: Mapping[str, Any], resolve: Resolve) -> Tensor:
+def normalized(given: Mapping[str, Any], resolve: Resolve, is_void: Callable[[], bool] = bool) -> Tensor:
+    """To differentiate it twice raises, unless by then the result `is_void`, and will not be used."""
     x, momentum = given["input"], given["momentum"]
     with torch.no_grad():
         mean, squares, count = resolve(Reduction([_summary(x.detach())], _combined), False)
@@ -42,17 +43,17 @@ def normalized(given: Mapping[str, Any], resolve: Resolve) -> Tensor:
         if (running := given["running_var"]) is not None:
             running.data.lerp_((squares / (count - 1)).to(running.dtype), momentum)
         statistics = mean, squares / count, count
-    result: Tensor = _Normalized.apply(x, given["weight"], given["bias"], statistics, given["eps"], resolve)
+    result: Tensor = _Normalized.apply(x, given["weight"], given["bias"], statistics, given["eps"], (resolve, is_void))
     return result
 
 
 class _Normalized(graphs.Ours):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, statistics: Any, eps: float, resolve: Resolve
+        ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, statistics: Any, eps: float, callbacks: Any
     ) -> Tensor:
         ctx.save_for_backward(x, weight)
-        ctx.statistics, ctx.eps, ctx.resolve = statistics, eps, resolve
+        ctx.statistics, ctx.eps, (ctx.resolve, ctx.is_void) = statistics, eps, callbacks
         mean, variance, _ = statistics
         weight, bias = (each if each is None else each.to(mean.dtype) for each in (weight, bias))
         return torch.native_batch_norm(x, weight, bias, mean, variance, False, 0.0, eps)[0]
@@ -61,7 +62,7 @@ class _Normalized(graphs.Ours):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         # First, since checkpointing may run forward again for it, which has to be followed.
         saved = ctx.saved_tensors
-        with internals.no_function_modes():
+        with internals.no_function_modes(), torch.set_grad_enabled(torch.is_grad_enabled() and not ctx.is_void()):
             gradients: tuple[Tensor | None, ...] = _gradients(ctx, gradient, *saved)
         return *gradients, None, None, None
 
