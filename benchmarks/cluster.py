@@ -171,9 +171,9 @@ class Parallel(Cluster):
         _command("server", *(flag if value is True else f"{flag}={value}" for flag, value in flags.items()), SCRIPT)
         return recorded
 
-    def parallel(self, model: nn.Module) -> nn.Module:
+    def parallel(self, model: nn.Module, **settings: Any) -> nn.Module:
         """The one line. The first step then waits until the workers have connected, as those that stay would have."""
-        model = paramserver.parallel(model)
+        model = paramserver.parallel(model, **settings)
         while not self.launch.progress.connected:
             time.sleep(0.01)
         return model

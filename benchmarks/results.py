@@ -10,6 +10,8 @@ PUBLISHED = ROOT / "benchmarks" / "results.json"
 FIRST_STEPS = 20
 LINKS = {"1gbit": 1000, "125mbit": 125}
 """The rates at which the ordinary models are measured, in Mbit."""
+DELAYS = {"no-delay": 0.0, "5ms": 0.005}
+"""In seconds, each way."""
 ORDINARY = {
     "mnist": "MNIST net",
     "resnet-20": "ResNet-20",

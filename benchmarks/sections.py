@@ -3,7 +3,7 @@
 from statistics import mean
 from typing import NamedTuple
 
-from benchmarks.results import FIRST_STEPS, LINKS, ORDINARY, Figures, ms, over
+from benchmarks.results import DELAYS, FIRST_STEPS, LINKS, ORDINARY, Figures, ms, over
 from benchmarks.tables import Reader, duration, ratio, size, table, time
 
 PLOT = "accuracy-vs-time.png"
@@ -89,10 +89,29 @@ def ordinary(read: Reader) -> str:
         "With one line and default options. paramserver, DDP and the limit are given as **times as quick as one "
         "machine**, whose step is in the second column. The worker's part is of the steady calls, then of their "
         f"samples. The first {FIRST_STEPS} steps, with their checks, are given as a multiple of one machine's time for "
-        "them. The losses are those of paramserver, DDP and one machine. They differ by rounding alone, except in the "
-        "ResNets, whose BatchNorm sees each share."
+        "them. The losses are those of paramserver, DDP and one machine. They differ by rounding alone, except for DDP "
+        "in the ResNets, where its BatchNorm sees each share."
     )
     return section("## Ordinary models on two machines", about, *tables, needs=any(tables))
+
+
+def batch_norm(read: Reader) -> str:
+    rows = [
+        [
+            f"{1000 * delay:g} ms",
+            *(_speed(run, "ms"), _speed(run, "share_ms"), f"{over(run, 'ms', 'share_ms'):.2f}"),
+            " / ".join(f"{each:.0%}" for each in run["spread"]),
+            " / ".join(f"{each:.4f}" for each in run["losses"].values()) + f" at step {run['loss_step']}",
+        ]
+        for name, delay in DELAYS.items()
+        if (run := read("batch-norm", name))
+    ]
+    about = (
+        'ResNet-20 on 1 Gbit, with the whole batch\'s statistics, which is the default, and with `batch_norm="share"`. '
+        "Speeds are times as quick as one machine. The losses are those of the default, `share` and one machine."
+    )
+    headings = ["Delay each way", "Default", "`share`", "Of `share`'s time", "Calls spread", "Loss"]
+    return section("## BatchNorm's exchanges", about, table(headings, rows), needs=rows)
 
 
 def _losses(*runs: Figures | None) -> str:
@@ -253,7 +272,8 @@ def own_cost(read: Reader) -> str:
             own, plain = duration(ms(run) - ms(run, "plain_ms")), duration(ms(run, "plain_ms"))
             rows.append([label, f"{own}, where the plain loop takes {plain}"])
     for label, place in (
-        ("the checks and the watch of `parallel`, on the server", ("checks", "parallel")),
+        ("following the batch and the checks of `parallel`, on the MLP", ("checks", "parallel")),
+        *((f"the same, {label}", ("following", name)) for name, label in ORDINARY.items()),
         ("the checks of `join`, on a worker", ("join-checks", "join")),
     ):
         if run := read(*place):

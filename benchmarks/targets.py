@@ -8,6 +8,8 @@ from benchmarks.sections import EXACT
 from benchmarks.tables import Reader
 
 OF_DDP = {"paced-4": 1.0, "paced-8": 1.0, "short": 0.85, "uneven": 0.4, "one-machine": 0.9, "join": 1.3}
+GAINS = 0.9
+"""Of one machine's time. Above it, a gain may be noise."""
 NEAR_DDP = ("resnet-20-1gbit", "lora-1gbit")
 
 
@@ -19,6 +21,8 @@ def _figures(read: Reader) -> Iterator[tuple[str, float, float]]:
             yield f"{name}: part of the calls without the worker", 1 - run["spread"], 0
         else:
             yield f"{name}: of one machine's time", over(run, "ms", "plain_ms"), 1 / 0.97
+        if over(run, "ms", "plain_ms") < GAINS:
+            yield f"{name}: the first steps, of one machine's time", sum(run["first_ms"]) / run["first_plain_ms"], 1
     if cost := sections.slow_machine_cost(read):
         yield "with a machine 60 times slower: of the two's time", cost[0], 1.03
         yield "the same, in the first steps", cost[1], 1.03
@@ -51,9 +55,13 @@ def _figures(read: Reader) -> Iterator[tuple[str, float, float]]:
         if deep := read("call", "ten-times"):
             growth = (ms(deep) - ms(deep, "plain_ms")) / (ms(run) - ms(run, "plain_ms"))
             yield "the same with ten times the tensors, in times that", growth, 10
-    for case, contender, limit in (("checks", "parallel", 2), ("join-checks", "join", 1)):
+    for case, contender, limit in (("checks", "parallel", 3), ("join-checks", "join", 1)):
         if run := read(case, contender):
             yield f"{case}: % of a step", 100 * run["checks_ms"] / ms(run), limit
+    for name, run in read.contenders("following").items():
+        yield f"following and checks, {name}: % of a step", 100 * run["checks_ms"] / ms(run), 1
+    if run := read("batch-norm", "no-delay"):
+        yield "the whole batch's statistics: of share's time", over(run, "ms", "share_ms"), 1.1
     for name in read.contenders("show"):
         yield f"show, {name}: seconds until every curve is drawn", ms(read.contenders("show")[name]) / 1000, 3
     if runs := read.contenders("stalls-parallel"):

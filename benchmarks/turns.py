@@ -20,6 +20,8 @@ from benchmarks.cluster import DEFAULTS, Parallel
 from benchmarks.job import Machines
 from benchmarks.launch import FORK, Launch, launch
 from benchmarks.ordinary import Ordinary
+from benchmarks.results import Figures
+from testbed.delay import delayed
 from testbed.lan import INTERFACE
 
 MACHINES = 2
@@ -83,13 +85,13 @@ def _peers(workload: Ordinary, started: Launch, rank: int, orders: Connection) -
 class Turns(Parallel):
     """paramserver has its two processes to itself, since it watches every optimizer in the server's."""
 
-    def __init__(self, workload: Ordinary, started: Launch) -> None:
+    def __init__(self, workload: Ordinary, started: Launch, delay: float) -> None:
         super().__init__(Machines(machines=MACHINES), DEFAULTS, started)
-        self.workload = workload
+        self.workload, self._delay = workload, delay
         self.steps: dict[str, list[Step]] = {}
         self._orders, self._obeying = zip(*(FORK.Pipe() for _ in range(1 + MACHINES)), strict=True)
         server, *ranks = self._orders
-        self._takers = {"parallel": [server], "one-process": ranks[:1], "ddp": ranks, "limit": ranks}
+        self._takers = {"parallel": [server], "share": [server], "one-process": ranks[:1], "ddp": ranks, "limit": ranks}
 
     def start(self) -> None:
         self.start_server()
@@ -99,9 +101,20 @@ class Turns(Parallel):
         for orders in self._orders:
             self._answer(orders)
 
+    def _work(self, machine: int) -> Figures:
+        if self._delay:
+            host, port = self.address.split(":")
+            self.credentials = ["--server", delayed(host, int(port), self._delay), *self.credentials[2:]]
+        return super()._work(machine)
+
     def loop(self) -> dict[str, Any]:
+        def steps(**settings: str) -> Iterator[Step]:
+            model, optimizer = self.workload.copy()
+            yield from _steps(self.workload, self.parallel(model, **settings), optimizer)
+
         model, optimizer = self.workload.copy()
-        _obey(self._obeying[0], {"parallel": _steps(self.workload, self.parallel(model), optimizer)})
+        ours = _steps(self.workload, self.parallel(model), optimizer)
+        _obey(self._obeying[0], {"parallel": ours, "share": steps(batch_norm="share")})
         return {}
 
     def take(self, contender: str, steps: int) -> list[float]:
@@ -124,11 +137,11 @@ class Turns(Parallel):
 
 
 @contextmanager
-def turns(workload: Ordinary, mbit: int) -> Iterator[Turns]:
+def turns(workload: Ordinary, mbit: int, delay: float = 0) -> Iterator[Turns]:
     workload.original()
     _keep_freed_memory()
     with launch(MACHINES, mbit, pinned=True) as started:
-        running = Turns(workload, started)
+        running = Turns(workload, started, delay)
         running.start()
         yield running
         running.end()

@@ -10,6 +10,7 @@ from benchmarks.cases import (
     core,
     exact,
     faults,
+    following,
     lossy,
     modes,
     own_cost,
@@ -29,6 +30,8 @@ class Case(NamedTuple):
 
 MAIN = {
     "real": Case(real.real, 900),
+    "batch-norm": Case(following.batch_norm, 120),
+    "following": Case(following.following, 90),
     "swing-4": Case(partial(exact.swinging, 4, 1), 80),
     "swing-8": Case(partial(exact.swinging, 8, 1), 100),
     "swing-4-uneven": Case(partial(exact.swinging, 4, 4), 120),

@@ -1,30 +1,23 @@
 """What paramserver itself adds to a step. These costs are smaller than the difference between two runs."""
 
 import inspect
-import operator
 import pkgutil
-import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial, wraps
-from statistics import median
 from typing import Any
 
 import paramserver
 from benchmarks.bench import Bench, Failed
+from benchmarks.cases.following import costs
 from benchmarks.cluster import Parallel, Script, cluster
 from benchmarks.job import Job
 from benchmarks.launch import in_own_process, launch
 from benchmarks.results import Figures
 from benchmarks.timing import Mark, windows_ms
 from benchmarks.workloads import SHORT_REFERENCE
-from paramserver.shares import randomness
 from paramserver.shares.batch import Batch
-from paramserver.shares.compute import Conditions
-from paramserver.shares.held import Held
-from paramserver.shares.torch_modes import Modes
 
 PARALLEL_CHECKS = (
     "paramserver.shares.check:check",
@@ -142,18 +135,10 @@ def _time_in(names: tuple[str, ...]) -> Iterator[Figures]:
         raise Failed(f"Never called, so the list of checks is out of date: {missed}.")
 
 
-def _watch_seconds(job: Job) -> float:
-    """What the watch adds to one forward of the server's share."""
+def _following_ms(job: Job) -> float:
     model, _ = job.build()
-    inputs, _ = next(iter(job.loader(job.even_shares(0))))
-    held = Held({"model": model}, inputs.device, threading.RLock())
-    piece = Batch([inputs], {}, 0, model).piece(range(len(inputs)), held.state.names)
-    seeds = randomness.seeds(held.machine.generators, held.unnamed_generators)
-    conditions = Conditions(Modes.now(held.device), seeds, None, scalars=False)
-    watched = (held.machine.forward(piece, conditions, held.snapshot) for _ in range(job.steps))
-    plain = (model(inputs) for _ in range(job.steps))
-    with_it, without = _in_turn(replace(job, steps=min(job.steps, 200)), watched, plain, time.thread_time)
-    return median(map(operator.sub, with_it, without))
+    inputs, _ = next(iter(job.loader(job.batches())))
+    return costs(model, Batch([inputs], {}, 0, model), len(inputs) // 2, min(job.steps, 200))["following_ms"]
 
 
 def _checked(job: Job, script: Script) -> Figures:
@@ -169,8 +154,8 @@ def checks(bench: Bench) -> None:
     script = Script({"shares": "even"}, probe=partial(_time_in, PARALLEL_CHECKS))
 
     def measure() -> Figures:
-        figures, watch_ms = _checked(job, script), 1000 * in_own_process(partial(_watch_seconds, job))
-        return figures | {"checks_ms": figures["checks_ms"] + watch_ms, "watch_ms": watch_ms}
+        figures, following_ms = _checked(job, script), in_own_process(partial(_following_ms, job))
+        return figures | {"checks_ms": figures["checks_ms"] + following_ms, "following_ms": following_ms}
 
     bench.measure({"parallel": measure})
 
