@@ -18,10 +18,11 @@ STEPS_FILE = "steps"
 
 
 def _slowness() -> float:
-    usual = float(os.environ.get(SLOWNESS, "1"))
-    if SWING not in os.environ:
+    # As bytes, since in `os.environ` a worker would be given the server's.
+    usual = float(os.getenvb(SLOWNESS.encode(), b"1"))
+    if not (swinging := os.getenvb(SWING.encode())):
         return usual
-    swing, seed = os.environ[SWING].split()
+    swing, seed = swinging.decode().split()
     step = os.path.getsize(STEPS_FILE) if os.path.exists(STEPS_FILE) else 0
     return usual * (1 + float(swing) * random.Random(f"{seed} {step}").uniform(-1, 1))
 

@@ -239,7 +239,7 @@ def from_keywords(
     """`others` are the function's own keywords, which a misspelt one may have meant."""
     for name in keywords.keys() - OPTIONS.keys():
         known = [*OPTIONS, *others]
-        if close := difflib.get_close_matches(name.lower(), known, n=1):
+        if close := difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.7):
             raise UsageError(f"There is no setting {name!r}. Did you mean {close[0]!r}?")
         raise UsageError(f"There is no setting {name!r}. The settings are: {', '.join(OPTIONS)}.")
     return {name: parse(name, value, given_as=name) for name, value in keywords.items() if value is not None}

@@ -19,11 +19,11 @@ class Paced(torch.nn.Linear):
         return super().forward(x)
 
 
-def centred(x):
-    return x - x.mean(0)
+def rolled(x):
+    return x - x.roll(1, 0)
 
 
-model, centre = paramserver.parallel(Paced(4, 1)), paramserver.parallel(centred)
+model, roll = paramserver.parallel(Paced(4, 1)), paramserver.parallel(rolled)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 for step in itertools.count():
     optimizer.zero_grad()
@@ -32,7 +32,7 @@ for step in itertools.count():
     optimizer.step()
     paramserver.log(loss=loss)
     if step % 20 == 0:
-        centre(torch.randn(4, 2))
+        roll(torch.randn(4, 2))
         paramserver.log(val_accuracy=0.75)
     while Path("evaluate").exists():
         time.sleep(0.01)

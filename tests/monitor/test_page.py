@@ -178,11 +178,11 @@ def test_a_parallel_run_shows_how_its_work_is_spread(lab, visit):
     expect(page.locator("#parallel dd").last).to_have_text(re.compile(r"\d\.\d\d times"))
     expect(page.locator("#parts")).to_contain_text("Waiting for workers")
     expect(page.locator("#parallel dd").first).to_have_text(re.compile("49%|50%"))
-    expect(page.locator("#parallel")).to_contain_text("because its output for a sample depends on the other samples")
+    expect(page.locator("#parallel")).to_contain_text("reads across the samples of the batch")
     server.wait_for(r"update \d+, loss [\d.e-]+, [\d,.]+ samples/s, 1 worker with (49|50)% of the work")
     keep(page, "parallel")
     said = lab.start("paramserver", "status", "--server", server.address, "--trust", server.key).finish()
-    assert re.search(r"(?s)parallel.*val_accuracy 0.75.*Paced: \d+ calls spread.*centred: 0 calls spread", said), said
+    assert re.search(r"(?s)parallel.*val_accuracy 0.75.*Paced: \d+ calls spread.*rolled: 0 calls spread", said), said
     assert re.search(r"\nthe server +[\d,.]+ +\d+ +\d+%", said), said
     fits_narrow_screens(page)
     keep(page, "narrow")

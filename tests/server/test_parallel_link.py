@@ -33,12 +33,12 @@ RECOVERS = """
     from pathlib import Path
 
     recovered, shared, done = (Path(name).absolute() for name in ("recovered", "shared", "done"))
-    weight = torch.rand(80_000, dtype=torch.float64, requires_grad=True)
+    weight, server = torch.rand(80_000, dtype=torch.float64, requires_grad=True), os.getpid()
 
     @paramserver.parallel
     def scaled(x):
         time.sleep(0.002 * len(x))
-        if os.environ.get("FAR") and len(x) > 5 and recovered.exists():
+        if os.getpid() != server and len(x) > 5 and recovered.exists():
             shared.touch()
         return x * weight.square().sum()
 
@@ -54,7 +54,7 @@ RECOVERS = """
 def test_a_link_that_was_too_slow_is_used_once_it_recovers(lab, lan):
     hosts = lan(2, "4mbit").hosts
     server = lab.parallel_server(lab.script(RECOVERS), options=["--min-workers", 1], host=hosts[0])
-    lab.bare_worker(server, host=hosts[1], env={"FAR": 1})
+    lab.bare_worker(server, host=hosts[1])
     server.wait_for(r"gets no share: weights and gradients take .* Mbit/s link")
     for host in hosts:
         host.rate(FULL)

@@ -67,12 +67,12 @@ PARALLEL = """
     import os, time, torch, paramserver
     from pathlib import Path
 
-    stall, done = Path("stall").absolute(), Path("done")
+    stall, done, server = Path("stall").absolute(), Path("done"), os.getpid()
     weight = torch.ones(1, dtype=torch.float64, requires_grad=True)
 
     @paramserver.parallel
     def scaled(x):
-        if os.environ.get("STUCK") and stall.exists():
+        if os.getpid() != server and stall.exists():
             time.sleep(1000)
         return x * weight
 
@@ -92,7 +92,7 @@ PARALLEL = """
 
 def test_a_parallel_call_goes_on_without_a_stuck_worker_and_names_it(lab):
     server = lab.parallel_server(lab.script(PARALLEL), options=["--min-workers", 1, "--shares", "even", "--timeout", 3])
-    lab.bare_worker(server, ["--name", "den"], env={"STUCK": 1})
+    lab.bare_worker(server, ["--name", "den"])
     server.wait_for(r'"den"\) has been computing one share for')
     (lab.folder / "done").touch()
     assert server.finish().count("has been computing") == 1

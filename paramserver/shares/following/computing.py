@@ -72,6 +72,10 @@ class Computing(Tracer):
         self._exchange = exchange
         self._draws = draws.Draws(share.generators, share.place, by_site=share.purpose == "check")
 
+    def run(self, work: Callable[[], Any]) -> Any:
+        self._draws.begin()
+        return super().run(work)
+
     def where(self) -> str:
         return self.locator.describe(self.current)
 

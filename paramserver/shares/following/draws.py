@@ -20,16 +20,20 @@ class Draws:
     def __init__(self, generators: list[Any], place: int, *, by_site: bool) -> None:
         """With `by_site`, draws in a loop over samples are all alike, so that the check can compare them."""
         self._known, self._place, self._by_site = generators, place, by_site
-        self._seeds = {id(each): each.initial_seed() for each in generators if isinstance(each, torch.Generator)}
+        self._seeds: set[tuple[int, int]] = set()
         self._uneven: dict[int, int] = {}
         self._count = 0
+
+    def begin(self) -> None:
+        """Of a phase, once the generators are as the call found them."""
+        self._seeds |= {(id(each), each.initial_seed()) for each in self._known if isinstance(each, torch.Generator)}
 
     def _source(self, call: TorchCall) -> Any:
         """For torch's global generators always the CPU's, which every machine has, and which checkpointing restores."""
         source = generator_of(call) or call.kwargs.get("generator") or torch.default_generator
         if not any(source is each for each in self._known):
             raise Doubt("it draws for each sample from a generator that it does not hold", "Make it an attribute.")
-        if isinstance(source, torch.Generator) and source.initial_seed() != self._seeds[id(source)]:
+        if isinstance(source, torch.Generator) and (id(source), source.initial_seed()) not in self._seeds:
             raise Doubt("it seeds a random generator, and then draws for each sample", "Seed it outside the target.")
         return source
 
