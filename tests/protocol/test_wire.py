@@ -30,6 +30,10 @@ SAMPLES = [
     m.Orders(5, [m.Sync([(1, None)]), m.RunTurns((0, 1, 0), 7), m.Push()], payload=PAYLOAD),
     m.Answer(5, 0.1, totals=m.TurnTotals(2.0, 2, {"loss": (1.0, 2.0)}), payload=PAYLOAD),
     m.Ready((0, 0, 0), m.Source("batches", 10), 1, [(0, b"digest")]),
+    m.Exchange(5, 3, [b"own summaries"]),
+    m.Exchange(5, ~3, [b"the server's", b"", b"another worker's"]),
+    m.Exchange(5, 0, []),
+    m.Answer(5, 0.1, alone=True),
     m.Chunk(1, 0),
     m.Goodbye("why"),
 ]
@@ -179,6 +183,20 @@ def test_the_largest_manifest_allowed_fits_and_one_more_tensor_does_not():
     assert len(wire.decode(hello(limits.TENSORS)).manifest) == limits.TENSORS
     with pytest.raises(ProtocolError):
         wire.decode(hello(limits.TENSORS + 1))
+
+
+def test_the_largest_exchange_fits_in_a_header():
+    parts = [b"", *[bytes(limits.EXCHANGE_BYTES // limits.WORKERS)] * limits.WORKERS]
+    assert wire.decode(wire.encode(m.Exchange(2**63 - 1, -(2**31), parts))).parts == parts
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [("lease", -1), ("number", 2**40), ("parts", b"x"), ("parts", [1]), ("parts", [b""] * (limits.WORKERS + 2))],
+)
+def test_a_malformed_exchange_is_refused(field, value):
+    with pytest.raises(ProtocolError):
+        wire.decode(with_field(m.Exchange(5, 3, [b"x"]), field, msgpack.packb(value)))
 
 
 def test_an_oversized_message_is_an_error_before_it_is_sent():
