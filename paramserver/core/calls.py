@@ -83,20 +83,25 @@ class Calls(Scheduler):
             case ev.Offered(tasks):
                 self._offered += [task for task in tasks if isinstance(task, CallTask)]
             case ev.Awaited(tasks, own, waited, exchanging):
-                for task in tasks:
-                    assert isinstance(task, CallTask)
-                    allowance = task.allowance_after(own, self.rules)
-                    # To give up on an exchange costs the whole call again.
-                    if exchanging or (waited and task.phase):
-                        allowance = max(allowance, own + task.whole_call() + 2 * task.wire + LATENESS_SLACK)
-                    task.allowance = allowance if exchanging else allowance + waited
-                    for lease in task.leases:
-                        self.deadlines.set(self.roster.members[lease.worker], lease)
+                self._await([task for task in tasks if isinstance(task, CallTask)], own, waited, exchanging)
             case ev.Resumed(tasks):
                 for task in (task for task in tasks if not task.closed):
                     task.allowance = None
                     for lease in task.leases:
                         lease.due = None
+
+    def _await(self, tasks: list[CallTask], own: float, waited: float, exchanging: bool) -> None:
+        allowances = []
+        for task in tasks:
+            allowances.append(task.allowance_after(own, self.rules))
+            # To give up on an exchange costs the whole call again, and so does a share whose backward is to have some.
+            if exchanging or (waited and task.planned and task.planned[0].phases > 1):
+                allowances[-1] = max(allowances[-1], own + task.whole_call() + 2 * task.wire + LATENESS_SLACK)
+        for task, allowance in zip(tasks, allowances, strict=True):
+            # At an exchange each waits for the slowest.
+            task.allowance = max(allowances) if exchanging else allowance + waited
+            for lease in task.leases:
+                self.deadlines.set(self.roster.members[lease.worker], lease)
 
     def assign(self, now: float, *, settled: bool) -> Assignments:
         offered, self._offered = self._offered, []
@@ -118,7 +123,7 @@ class Calls(Scheduler):
             elapsed = now - max(lease.granted_at, member.free_since) - task.held
             elapsed = max(elapsed, 0.0 if answer.complete else task.wire)
             timing = Timing(task.size * plan.demand.size, answer.busy, elapsed, task.wire, task.carried)
-            planner.timed(member.id, task.phase, timing, late=lease.overdue(now))
+            planner.timed(member.id, task.phase, timing, late=lease.overdue(now - task.held))
 
     def allow_for_direct_transfers(self) -> None:
         """A chain has ended, so what it was to carry once now crosses the server's link for each worker."""

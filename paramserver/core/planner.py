@@ -179,10 +179,9 @@ class Planner:
             self.gain.timed(size, seconds, spread=False)
             return
         usual = (plan.expected or seconds) * self.gain.overrun
-        lost = max(0.0, seconds - (self.alone_seconds(plan.demand) if self.gain.alone_lately else usual))
-        new = [record for record in map(self.record, plan.workers) if record.answers <= JUDGED_AFTER]
-        for record in new:
-            record.loss += lost / len(new)
+        # A loss that the plan foresaw, as from round trips that no share is too small for, is a loss all the same.
+        alone = self.alone_seconds(plan.demand) if self.knows_alone else usual
+        self._blame_the_new(plan, max(0.0, seconds - (alone if self.gain.alone_lately else min(alone, usual))))
         for phase, busy in enumerate(own):
             cost = self.record(SERVER).costs[phase]
             cost.keep(0 if self.gain.alone_lately else len(cost.timings))
@@ -192,6 +191,15 @@ class Planner:
             if plan.expected and not taken_over and not plan.trials:
                 yardstick = sum(own) / sum(each.seconds(plan.shares[SERVER]) for each in plan.estimates[SERVER])
                 self.gain.overran(seconds, plan.expected * yardstick)
+
+    def broke_off(self, plan: Plan, seconds: float) -> None:
+        """A call had `seconds` of spreading behind it when it had to begin again on the server."""
+        self._blame_the_new(plan, seconds)
+
+    def _blame_the_new(self, plan: Plan, lost: float) -> None:
+        new = [record for record in map(self.record, plan.workers) if record.answers <= JUDGED_AFTER]
+        for record in new:
+            record.loss += lost / len(new)
 
     def charge(self, workers: Collection[WorkerId], seconds: float) -> None:
         """For a check, which only spreading needs. A first trial is not charged, so that bad luck in it is cheap."""

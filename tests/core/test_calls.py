@@ -13,6 +13,8 @@ import pytest
 
 from paramserver.core import events as ev
 from paramserver.core.calls import Calls, CallTask
+from paramserver.core.cost import Timing
+from paramserver.core.deadlines import LATENESS_SLACK
 from paramserver.core.engine import Engine
 from paramserver.core.planner import Demand, Planner, Route
 from paramserver.core.work import SERVER, Rules, TaskState
@@ -182,3 +184,107 @@ def forgetful(calls):
     for task in list(calls._holders):
         calls._holders[task] = calls.roster.members.get(task.worker)
     return calls
+
+
+class Exchanging:
+    """One call of 64 samples, which takes the server 1 s alone. Its workers take so many times as long for a sample."""
+
+    def __init__(self, *slowness, even=False, trial=False, phases=2):
+        self.engine, self.planner = Engine(Calls(Rules(even=even))), Planner(phases, server=True)
+        demand, workers = Demand(64, 1), range(len(slowness))
+        for _ in range(2):
+            self.planner.finished(self.planner.even(demand, []), 1.0)
+        for machine, times in [(SERVER, 1), *enumerate(slowness)]:
+            for phase in range(phases):
+                self.planner.timed(machine, phase, Timing(32, *[times / 2 / phases] * 2))
+        self.plan = self.planner.even(demand, workers)
+        self.plan.trials = list(workers) * trial
+        self.tasks = [
+            CallTask((range(size),), worker=worker, planned=(self.planner, self.plan))
+            for worker, size in self.plan.workers.items()
+        ]
+        for worker in workers:
+            self.at(0.0, ev.Joined(worker))
+        self.leases = [grant.lease for grant in self.at(0.0, ev.Offered(self.tasks))]
+
+    def at(self, now, event):
+        return self.engine.handle(event, now)
+
+    def taken_over(self, now):
+        return [each.task.worker for each in self.at(now, ev.Tick()) if isinstance(each, ev.TakeOver)]
+
+    def answer(self, now, worker, busy):
+        return self.at(now, ev.Pushed(worker, self.leases[worker].id, 1.0, busy))
+
+
+@pytest.mark.parametrize("trial", [False, True])
+def test_at_an_exchange_a_worker_is_waited_for_as_long_as_the_whole_call_would_take(trial):
+    call = Exchanging(1, trial=trial)
+    call.at(0.1, ev.Awaited(call.tasks, 0.1, exchanging=True))
+    assert call.taken_over(0.1 + 1 + LATENESS_SLACK - 0.01) == []
+    assert call.taken_over(0.1 + 1 + LATENESS_SLACK + 0.01) == [0]
+
+
+def test_after_an_exchange_a_worker_is_neither_late_nor_stuck_however_long_the_server_takes():
+    call = Exchanging(1)
+    call.at(0.1, ev.Awaited(call.tasks, 0.1, exchanging=True))
+    call.at(0.2, ev.Resumed(call.tasks))
+    assert call.at(1000, ev.Tick()) == []
+    call.at(1000, ev.Awaited(call.tasks, 999.9, 0.1, exchanging=True))
+    assert call.taken_over(1000.5) == []
+    assert [type(each) for each in call.answer(1000.6, 0, 0.25)] == [ev.Commit]
+
+
+def test_the_waits_at_many_exchanges_add_up():
+    call, now, waited = Exchanging(1), 0.0, 0.0
+    for _ in range(20):
+        now += 0.01
+        call.at(now, ev.Awaited(call.tasks, now - waited, waited, exchanging=True))
+        now, waited = now + 0.2, waited + 0.2
+        if call.taken_over(now):
+            break
+        call.at(now, ev.Resumed(call.tasks))
+    assert waited == pytest.approx(1.4)
+
+
+def test_a_worker_that_was_given_up_stays_late_and_its_answer_shows_only_its_speed():
+    call = Exchanging(1)
+    call.at(0.1, ev.Awaited(call.tasks, 0.1, exchanging=True))
+    assert call.taken_over(2) == [0]
+    call.at(2, ev.Resumed(call.tasks))
+    assert not call.engine.scheduler.usable(0, 2)
+    assert [type(each) for each in call.answer(5, 0, 5.0)] == [ev.Discard]
+    assert call.planner.record(0).on_trial and call.planner.record(0).costs[0].timings[-1].busy == 5.0
+
+
+@pytest.mark.parametrize("fault", [ev.Lost, ev.Silent])
+def test_a_lost_or_silent_worker_ends_the_wait_at_once(fault):
+    call = Exchanging(1, 1)
+    call.at(0.1, ev.Awaited(call.tasks, 0.1, exchanging=True))
+    assert [each.task.worker for each in call.at(0.2, fault(1))] == [1]
+    assert call.at(0.2, ev.Resumed(call.tasks)) == []
+    assert call.at(0.2, ev.Awaited(call.tasks, 0.1, 0.1, exchanging=True)) == []
+
+
+def test_a_quick_worker_is_not_late_while_a_slow_one_is_in_time():
+    call = Exchanging(1, 200, even=True)
+    call.at(0.1, ev.Awaited(call.tasks, 0.1, exchanging=True))
+    assert call.taken_over(30) == []
+    assert call.taken_over(100) == [0, 1]
+
+
+def test_the_time_that_a_worker_was_held_for_another_is_not_held_against_it():
+    call = Exchanging(1, 1)
+    call.at(0.1, ev.Awaited(call.tasks, 0.1, exchanging=True))
+    assert call.taken_over(2) == [0, 1]
+    call.tasks[0].held = 1.9
+    call.answer(2.2, 0, 0.25), call.answer(2.2, 1, 2.2)
+    assert [call.planner.record(worker).on_trial for worker in (0, 1)] == [False, True]
+    assert call.planner.record(0).costs[0].timings[-1].delay == pytest.approx(0.05)
+
+
+@pytest.mark.parametrize(("phases", "waited", "late"), [(2, 0.05, []), (1, 0.05, [0]), (2, 0.0, [0])])
+def test_after_the_last_exchange_a_trial_is_taken_over_only_if_that_spoils_no_backward(phases, waited, late):
+    call = Exchanging(1, trial=True, phases=phases)
+    call.at(0.3, ev.Awaited(call.tasks, 0.25, waited))
+    assert call.taken_over(1.0) == late

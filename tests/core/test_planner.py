@@ -26,13 +26,19 @@ def test_the_world_catches_a_planner_that_keeps_every_worker(monkeypatch):
     assert ratios(WORLDS["100 times slower"], seed=0)[1] > 1.03
 
 
+def test_the_world_catches_a_planner_that_forgets_the_calls_that_broke_off(monkeypatch):
+    monkeypatch.setattr(Planner, "broke_off", lambda *_: None)
+    world = WORLDS["exchanges, 100 times slower"]
+    assert Run(world, 0).seconds() > 1.03 * Run(world, 0, (0,)).seconds()
+
+
 def ran(world, seed=0):
     run = Run(world, seed)
     run.seconds()
     return run
 
 
-@pytest.mark.parametrize("name", ["equal", "pauses", "evaluation", "batch of eight", "drift"])
+@pytest.mark.parametrize("name", ["equal", "pauses", "evaluation", "batch of eight", "drift", "exchanges, three"])
 def test_a_useful_worker_is_used_throughout(name):
     run = ran(WORLDS[name])
     assert sum(0 in plan.workers for _, plan in run.used) > 0.96 * run.world.calls
@@ -44,6 +50,14 @@ def test_after_a_links_dip_its_worker_is_used_again_within_ten_seconds(seed):
     run = ran(WORLDS["dips"], seed)
     used = [now for now, plan in run.used if plan.workers[0] > 16]
     assert all(any(end < now < end + 10 for now in used) for end in range(32, int(run.now) - 10, 60))
+
+
+def test_round_trips_show_as_delay_and_waiting_for_a_slower_share_does_not():
+    def delay(world):
+        return ran(replace(world, exchanges=20, calls=30)).planners[2].record(0).costs[1].estimate.delay
+
+    assert 20 * 0.01 < delay(World(seconds=6, delay=0.01)) < 20 * 0.04
+    assert delay(World((1, 3), seconds=6)) < 0.03
 
 
 def test_a_machine_sixty_times_slower_costs_two_equal_ones_little():
@@ -72,6 +86,7 @@ def seconds_in(text):
         ("slow link", "weights and gradients take .* 125 Mbit/s link"),
         ("100 times slower", r"It needs .* to compute \d+ samples?\. It would help with a larger batch"),
         ("shared cores", "sharing out costs more than that saves"),
+        ("exchanges, far away", "Its transfers take"),
         ("crowded link", "Its transfers take .* link"),
     ],
 )

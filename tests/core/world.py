@@ -3,7 +3,8 @@
     python -m tests.core.world 20
 
 Work grows faster than the tokens. Speeds swing and drift. Transfers hide only in part, and slow the processors at both
-ends. Cutting, sending and checking take the server time that no share's timing shows.
+ends. Cutting, sending and checking take the server time that no share's timing shows. Shares that exchange go in
+lockstep, so each stretch between two exchanges takes as long as its slowest machine.
 """
 
 import heapq
@@ -49,6 +50,8 @@ class World:
     """The last worker is 1 to 6 times as slow, for some seconds at a time."""
     spells: bool = False
     """Every machine is half as slow again for some calls at a time, as beside another program."""
+    exchanges: int = 0
+    """In each phase. A worker that is late then costs the whole call again."""
     calls: int = 600
 
 
@@ -78,6 +81,41 @@ WORLDS = {
     **{f"a third, {times} times slower": World((1, times)) for times in (4, 20, 60)},
     "everything": World((1, 3, 40), drift=2, pauses=True, evaluates=True, accumulation=2, shapes=True, delay=0.005),
 }
+WORLDS |= {
+    f"exchanges, {name}": replace(world, exchanges=20)
+    for name, world in {
+        "equal": World(),
+        "three": World((1, 1)),
+        "fixed cost": World((1, 2), fixed=0.3),
+        "wi-fi": World((1, 1), rate=GBIT / 8, delay=0.01),
+        "wi-fi, long calls": World((1, 1), rate=GBIT / 8, delay=0.01, seconds=6),
+        "far away": World(delay=0.05),
+        "5 times slower": World((5,)),
+        "100 times slower": World((100,)),
+        "a third, 60 times slower": World((1, 60)),
+        "dips": World(dips=True),
+        "erratic": World((1, 1), erratic=True),
+        "evaluation": World(evaluates=True, model=4e6, rate=GBIT / 5),
+    }.items()
+}
+
+QUIET = 0.02
+"""Seconds of waiting at an exchange that the server does not tell the engine of."""
+
+
+@dataclass
+class Stride:
+    """One machine's way through the exchanges of a phase."""
+
+    machine: int
+    stretches: list
+    """The seconds of computing before each exchange, and after the last."""
+    at: float
+    task: CallTask | None = None
+    began: float = 0.0
+    wire: float = 0.0
+    grant: ev.Grant | None = None
+    size: float = 0.0
 
 
 class Run:
@@ -177,6 +215,8 @@ class Run:
                 planner.charge(plan.workers, check)
                 self.advance(self.now + check)
                 self.in_calls += check
+        if world.exchanges and plan.workers:
+            return self.exchanging_call(planner, plan)
         began, own, earlier, taken_over = self.now, [], {}, False
         crowding = world.crowding if plan.workers else 1
         for phase in range(phases):
@@ -198,9 +238,110 @@ class Run:
         planner.finished(plan, self.now - began, own if plan.workers else (), taken_over=taken_over)
         self.in_calls += self.now - began
 
-    def wait(self, tasks, own):
+    def exchanging_call(self, planner, plan):
+        began, own, earlier, phases = self.now, [], {}, planner.phases
+        whole = [self.computing(SERVER, self.world.samples, phase) for phase in range(phases)]
+        for phase in range(phases):
+            self.advance(self.now + 0.001 + 0.0003 * len(plan.workers))
+            tasks = [
+                CallTask((range(size),), worker=worker, after=earlier.get(worker), planned=(planner, plan), phase=phase)
+                for worker, size in plan.workers.items()
+            ]
+            seconds = self.in_lockstep(tasks, plan.shares[SERVER], phase)
+            earlier, own = {task.worker: task for task in tasks}, own + [seconds] * (seconds is not None)
+            if late := [task for task in tasks if task.state.name != "APPLIED"]:
+                break
+        if not own:
+            # A call that falls back times neither way.
+            planner.broke_off(plan, self.now - began)
+            self.advance(self.now + sum(whole))
+        else:
+            # After forward's last exchange a share can be computed alone, but its backward cannot.
+            again = sum(self.computing(SERVER, task.size, 0) for task in late if not task.phase)
+            self.advance(self.now + again + sum(whole) * (bool(late) and phases == 2))
+            planner.finished(plan, self.now - began, own, taken_over=bool(late))
+        self.in_calls += self.now - began
+
+    def stride(self, machine, samples, phase, at, more=0.0):
+        count = self.world.exchanges + 1
+        mean = (self.computing(machine, samples, phase) + more) / count
+        swings = [
+            1 + self.world.swing * (2 * self.chance(machine + 2, self.call, phase, n, 2) - 1) for n in range(count)
+        ]
+        return Stride(machine, [mean * swing for swing in swings], at)
+
+    def workers_stride(self, task, sharing):
+        world, worker = self.world, task.worker
+        size = world.model * (task.phase or self.held.get(worker) != self.version)
+        self.held[worker], task.wire = self.version, size * sharing / max(self.rates[worker])
+        began = max(self.now, self.free_at[worker]) + self.one_way(worker, self.now, task.phase, -1)
+        each = self.stride(worker, task.size, task.phase, began, size * 1.5e-9)
+        each.task, each.began, each.size, each.wire = task, began, size, self.transfer(size, began, sharing)
+        each.grant = next((grant for grant in self.tell(ev.Offered([task])) if isinstance(grant, ev.Grant)), None)
+        return each
+
+    def one_way(self, machine, at, *key):
+        """In a dip a small message waits behind the weights or the gradients."""
+        if machine == SERVER:
+            return 0.0
+        return self.world.delay * (1 - math.log(self.chance(machine, self.call, *key)) / 2) + 0.1 * self.dipping(at)
+
+    def in_lockstep(self, tasks, samples, phase):
+        """The seconds of the server's share, or None if the exchanges broke off."""
+        count, began, waited = self.world.exchanges, self.now, 0.0
+        workers = [self.workers_stride(task, len(tasks)) for task in tasks]
+        server = self.stride(SERVER, samples, phase, began, sum(each.size for each in workers) * 1.5e-9)
+        everyone, broken = [server, *workers], False
+        for number in range(count):
+            for each in everyone:
+                # Forward reads the weights as they come.
+                each.at += each.stretches[number]
+                each.at = max(each.at, each.began + each.wire * (number + 1) / count * (not phase))
+            if broken:
+                continue
+            arrivals = [each.at + self.one_way(each.machine, each.at, phase, number, 3) for each in everyone]
+            self.advance(server.at)
+            broken = not self.meet(tasks, max(arrivals), server.at - began - waited, waited)
+            waited += self.now - server.at
+            for place, each in enumerate(everyone):
+                let_go = min(self.now, max(arrivals[:place] + arrivals[place + 1 :]))
+                each.at = max(each.at, let_go + self.one_way(each.machine, let_go, phase, number, 4))
+                if each.task:
+                    each.task.held += max(0.0, let_go - arrivals[place])
+        for each in workers:
+            self.answer(each, len(tasks))
+        if broken:
+            self.tell(ev.Withdrawn(tasks))
+            return None
+        self.advance(server.at + server.stretches[-1])
+        self.wait(tasks, own := self.now - began - waited, waited)
+        return own
+
+    def meet(self, tasks, until, own, waited):
+        """Whether the server waits that long."""
+        if self.parts or until <= self.now + QUIET:
+            self.advance(until)
+            return True
+        self.advance(self.now + QUIET)
+        self.tell(ev.Awaited(tasks, own, waited, exchanging=True))
+        while self.now < until and not any(task.closed for task in tasks):
+            self.advance(min(until, self.now + 0.05))
+            self.tell(ev.Tick())
+        self.tell(ev.Resumed(tasks))
+        return not any(task.closed for task in tasks)
+
+    def answer(self, each, sharing):
+        task, busy = each.task, sum(each.stretches)
+        end = max(each.at + each.stretches[-1], each.began + each.wire) + 0.25 * min(busy, each.wire) * task.phase
+        self.free_at[task.worker] = end = end + self.one_way(task.worker, end, task.phase, -2)
+        rate = each.size * sharing / each.wire if each.size and not task.phase else None
+        if each.grant:
+            push = ev.Pushed(task.worker, each.grant.lease.id, 1.0, busy)
+            heapq.heappush(self.agenda, (end, next(self.order), push, rate))
+
+    def wait(self, tasks, own, waited=0.0):
         if not self.parts:
-            self.tell(ev.Awaited(tasks, own))
+            self.tell(ev.Awaited(tasks, own, waited))
         while open_tasks := [task for task in tasks if not task.closed]:
             dues = [lease.due + 1e-4 for task in open_tasks for lease in task.leases if lease.due]
             self.advance(min([self.agenda[0][0], *dues]))
@@ -255,5 +396,5 @@ if __name__ == "__main__":
     for name in sys.argv[2:] or WORLDS:
         fixed, alone = zip(*(ratios(WORLDS[name], seed) for seed in range(int(sys.argv[1]))), strict=True)
         print(
-            f"{name:28} {min(fixed):.3f} to {max(fixed):.3f} of the best fixed split, at most {max(alone):.3f} of one"
+            f"{name:36} {min(fixed):.3f} to {max(fixed):.3f} of the best fixed split, at most {max(alone):.3f} of one"
         )
