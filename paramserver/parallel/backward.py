@@ -175,9 +175,18 @@ class Backward:
         for index in self._seeds.get(first, {}).keys() & self._alike if exchanging else ():
             for part in (part for part in self._parts[1:] if index in part.excerpts):
                 self._seeds.setdefault(part, {}).setdefault(index, torch.zeros_like(self._seeds[first][index]))
-        self._ask_workers()
-        if first.computed and first in self._seeds:
-            self._own_backward(first, first.computed, self._seeds.pop(first))
+        # A share whose outputs have no gradient still has one for what it reduced, and no backward in which to get it.
+        if exchanging and 0 < len(self._seeds) < len(self._parts):
+            self._together, self._why_replayed = True, "only some shares' outputs had a gradient"
+            return
+        try:
+            self._ask_workers()
+            if first.computed and first in self._seeds:
+                self._own_backward(first, first.computed, self._seeds.pop(first))
+        except BaseException:
+            # A notebook keeps the traceback, and so this call. Workers must not wait at an exchange for as long.
+            self._let_go()
+            raise
 
     def _weights_have_changed(self) -> bool:
         """Torch raises for a change that it can see. After any other, it mixes old activations with new weights."""

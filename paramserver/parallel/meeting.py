@@ -5,10 +5,15 @@ import queue
 import time
 from collections.abc import Sequence
 from functools import partial
+from math import prod
+
+import msgspec
 
 from paramserver.core import events as ev
 from paramserver.parallel.dispatcher import Assignment, Dispatcher
 from paramserver.protocol.errors import ProtocolError
+from paramserver.protocol.messages import Shape
+from paramserver.protocol.tensors.buckets import DTYPES
 from paramserver.server.relay import Relay
 from paramserver.shares.doubt import Unready
 from paramserver.shares.following import exchange
@@ -46,8 +51,9 @@ class Meeting:
         self.waited += ended - began
         self._host.trace.add("exchange", began, ended)
         with contextlib.suppress(ProtocolError):
-            if parts and theirs == number:
-                return exchange.decoded(parts, own)
+            if parts and theirs == number and len((found := exchange.decoded(parts, own))[0]) >= len(parts):
+                return found
+        self.relay.garbled.update(place for place, part in enumerate(parts) if part and not _readable(part))
         self.relay.fail()
         raise Interrupted
 
@@ -63,6 +69,16 @@ class Meeting:
             return (0, []) if self._inbox.empty() else self._inbox.get()
         finally:
             driver.post(partial(driver.tell, ev.Resumed(tasks)))
+
+
+def _readable(part: bytes) -> bool:
+    """Whether it holds any summaries at all. Those that merely do not fit may come from another path of the target."""
+    try:
+        pieces = msgspec.msgpack.decode(part, type=list[list[tuple[str, Shape, bytes]]])
+        tensors = [tensor for piece in pieces for tensor in piece]
+        return bool(pieces) and all(len(data) == prod(shape) * DTYPES[name].itemsize for name, shape, data in tensors)
+    except (msgspec.DecodeError, KeyError, ValueError):
+        return False
 
 
 def _put(inbox: queue.SimpleQueue[tuple[int, list[bytes]]], number: int, parts: list[bytes]) -> None:

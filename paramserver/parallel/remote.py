@@ -197,12 +197,17 @@ class RemoteCall:
 
     def failures(self) -> tuple[dict[WorkerId, Bundle | Unanswered], bool]:
         """After an exchange broke off: the answers that there are, and whether every worker is alive and in time."""
-        tasks, offers = self._tasks, self._meeting.relay.offers
-        ended = [task for task in tasks.values() if task.relay and task.relay[1] in self._meeting.relay.ended]
-        self._driver.until(lambda: all(task.closed for task in ended), 1.0)
+        tasks, relay = self._tasks, self._meeting.relay
+        ended = [worker for worker, task in tasks.items() if task.relay and task.relay[1] in relay.ended]
+        self._driver.until(lambda: all(tasks[worker].closed for worker in ended), 1.0)
         replies = {worker: self._reply(worker) for worker, task in tasks.items() if task.closed}
-        present = len(tasks) == len(offers) - 1 and all(isinstance(each, Bundle) for each in replies.values())
-        return replies, present
+        # A doubt or an error of a worker that went on alone may come from just that.
+        replies = {worker: reply for worker, reply in replies.items() if worker in ended or reply == Unanswered()}
+        present = len(tasks) == len(relay.offers) - 1 and all(isinstance(each, Bundle) for each in replies.values())
+        if self._planned:
+            planner, plan = self._planned
+            self._driver.post(partial(planner.broke_off, plan, time.perf_counter() - self._meeting.began))
+        return replies, present and not relay.garbled
 
     def give_up(self) -> None:
         """On the workers' backward."""
@@ -286,6 +291,9 @@ class RemoteCall:
         self._meeting.relay.end(0)
         if any(self._meeting.relay.offers) and any(task.leases for task in tasks.values()):
             self._meeting.relay.fail()
+        for task in tasks.values():
+            if task.relay and task.relay[1] in task.relay[0].garbled and task.peer and not task.peer.gone:
+                self._dispatcher.set_aside(task.worker, self._program, "it sent summaries that cannot be read")
         for task in forward.values() if self._keeps else ():
             if task.peer:
                 self._host.listener.send(task.peer, messages.Free([task.lease]))

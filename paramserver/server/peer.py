@@ -64,11 +64,14 @@ class Peer:
 
     def relay(self, message: Message) -> None:
         if isinstance(message, Exchange) and (seat := self.relays.get(message.lease)):
-            seat[0].offer(seat[1], message.number, message.parts[0]) if any(message.parts[:1]) else seat[0].fail()
-        elif isinstance(message, Answer) and (seat := self.relays.pop(message.lease, None)):
-            if message.alone:
+            if len(message.parts) == 1 and message.parts[0]:
+                seat[0].offer(seat[1], message.number, message.parts[0])
+            else:
+                seat[0].garbled.add(seat[1])
                 seat[0].fail()
-            seat[0].end(seat[1])
+        elif isinstance(message, Answer) and (seat := self.relays.pop(message.lease, None)):
+            # One that went on alone has not ended the exchanges, and nothing that it found since is their cause.
+            seat[0].fail() if message.alone else seat[0].end(seat[1])
 
     def end_relays(self) -> None:
         while self.relays:

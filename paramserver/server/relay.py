@@ -32,6 +32,8 @@ class Relay:
         """For each share, the seconds for which it has waited here for others."""
         self.offers = [0] * shares
         self.ended: set[int] = set()
+        self.garbled: set[int] = set()
+        """The shares that sent what cannot be read."""
         self._receivers: dict[int, Deliver] = {}
         self._rounds: dict[int, _Round] = {}
         self._last: float = float("inf")
@@ -71,6 +73,9 @@ class Relay:
         with self._lock:
             if not self.failed:
                 self.failed = True
+                for current in self._rounds.values():
+                    for place in current.arrived.keys() - current.served:
+                        self.held[place] += time.perf_counter() - current.arrived[place]
                 self._rounds.clear()
                 if self._on_failure:
                     self._on_failure()
