@@ -60,6 +60,8 @@ class RemoteCall:
         self._host, self._pool, self._program = dispatcher.host, pool, program
         self._stopwatch, self._planned, self._keeps = stopwatch, stopwatch and stopwatch.planned, keeps
         self._requests: dict[WorkerId, Bucket] = {}
+        self._asked: list[WorkerId] = []
+        """It outlasts the requests, since after an exception in the script the outputs may be asked for again."""
         self._forward: dict[WorkerId, Assignment] = {}
         self._tasks: dict[WorkerId, Assignment] = {}
         """Of the latest phase."""
@@ -72,7 +74,7 @@ class RemoteCall:
 
     def forward(self, requests: Mapping[WorkerId, Bundle]) -> None:
         """Send each its share, with the weights that it lacks."""
-        self._requests = self._packed(requests)
+        self._requests, self._asked = self._packed(requests), list(requests)
         self._start(self._offer_forward, len(requests))
 
     def _packed(self, bundles: Mapping[WorkerId, Bundle]) -> dict[WorkerId, Bucket]:
@@ -170,10 +172,10 @@ class RemoteCall:
             raise Unready("a frozen tensor had been changed")
         if self._meeting.relay.failed:
             raise Interrupted
-        asked, self._requests = list(self._requests), {}
+        self._requests = {}
         if not self._keeps:
             self._driver.post(partial(self._report, self._tasks), urgent=False)
-        return {worker: self._reply(worker) for worker in asked}
+        return {worker: self._reply(worker) for worker in self._asked}
 
     def _own_share(self, phase: int) -> float:
         meeting, now = self._meeting, time.perf_counter()

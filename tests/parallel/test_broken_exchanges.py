@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from paramserver.parallel.meeting import Meeting
+from paramserver.parallel.remote import RemoteCall
 from paramserver.protocol import messages
 from tests.parallel.comparing import batches, mlp, plain, seeded, toy, train
 from tests.parallel.in_memory import Link, ScriptedLoop
@@ -145,6 +146,14 @@ def test_a_backward_that_ctrl_c_broke_off_can_be_run_again(engine):
 
     exact(run, engine)
     assert_at_rest(engine)
+
+
+def test_a_first_answer_that_an_exception_broke_into_is_asked_for_again(engine):
+    model, x = engine.parallel(normalized()), toy(12)[0]
+    with mock.patch.object(RemoteCall, "_reply", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        model(x)
+    torch.testing.assert_close(model(x), model.forward(x), rtol=0, atol=1e-12)
+    assert engine.records == [None] and not engine.aside
 
 
 @pytest.mark.parametrize("fault", [None, 1, 2, ~2, ~1, "between"])
