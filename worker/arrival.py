@@ -1,6 +1,7 @@
 """Lets forward start while later weights are still arriving: each operation waits for the tensors that it reads."""
 
 import contextlib
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -8,7 +9,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from paramserver.protocol.messages import Answer
 from paramserver.protocol.tensors import internals
+from paramserver.shares.following import exchange
+from paramserver.shares.following.exchange import Summaries
 
 _RAW_READS = {"numpy", "tolist", "__array__", "__dlpack__", "__repr__"}
 """What reaches a tensor's memory without an operation. Asking for its address does not yet."""
@@ -48,6 +52,25 @@ class Arrival:
         with internals.no_function_modes(), internals.no_dispatch_modes(), torch.inference_mode(False), torch.no_grad():
             while key in self._pending:
                 self._pending.difference_update(self._load_next())
+
+
+class Recorded:
+    """The exchanges of a forward that may have to be computed again, when the other shares have gone on."""
+
+    def __init__(self, gather: exchange.Gather) -> None:
+        self._gather = gather
+        self._log: deque[tuple[bytes, tuple[Summaries, int]]] = deque()
+
+    def __call__(self, number: int, own: Summaries) -> tuple[Summaries, int]:
+        self._log.append((exchange.encoded(own), self._gather(number, own)))
+        return self._log[-1][1]
+
+    def again(self, answer: Answer, number: int, own: Summaries) -> tuple[Summaries, int]:
+        if self._log and (logged := self._log.popleft())[0] == exchange.encoded(own):
+            return logged[1]
+        # The others were sent what came from a weight that had not arrived, so nothing of this phase may count.
+        answer.alone = True
+        return own, 0
 
 
 class _Operations(internals.DispatchMode):

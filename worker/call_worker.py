@@ -167,10 +167,10 @@ class CallWorker(ActionLoop[None]):
             weights = arrival.Arrival({key: target.tensors[key] for key in job.arriving}, partial(self.load_next, job))
             request = bundle.from_bucket(job.received.bucket)
             with weights.watching():
-                result = executor.forward(request, gather)
+                result = executor.forward(request, recorded := arrival.Recorded(gather))
             if weights.unread:
                 log.info("The target has a weight that no operation reads, so forward waits for all of them.")
-                target.reads_unseen, result = True, None
+                target.reads_unseen, result, gather = True, None, partial(recorded.again, job.answer)
         if result is None:
             self.load_all(job)
             result = executor.forward(bundle.from_bucket(job.received.bucket), gather)

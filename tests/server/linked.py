@@ -25,6 +25,17 @@ class Tied(nn.Module):
         return F.linear(self.layers(self.attention(x, x, x)[0].mean(1)), self.table.weight / 8)
 
 
+class Spare(Tied):
+    """It has an exchange, and a tensor that changes on every step and is never read."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm, self.spare = nn.BatchNorm1d(600), nn.Parameter(torch.ones(100))
+
+    def forward(self, ids):
+        return self.norm(super().forward(ids))
+
+
 def train(model, ids, steps):
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     for step in range(steps):
@@ -32,16 +43,16 @@ def train(model, ids, steps):
         model.offset.data[0] += step in (5, 7)
         optimizer.zero_grad()
         loss = F.cross_entropy(model(ids), ids[:, 0])
-        loss.backward()
+        (loss + (model.spare.sum() if isinstance(model, Spare) else 0)).backward()
         optimizer.step()
     return loss.item()
 
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    model, ids, steps = Tied().double(), torch.randint(600, (16, 3)), int(sys.argv[1])
+    model, ids, steps = (Spare if sys.argv[2:] else Tied)().double(), torch.randint(600, (16, 3)), int(sys.argv[1])
     plain = copy.deepcopy(model)
     result = {"loss": train(paramserver.parallel(model), ids, steps), "plain_loss": train(plain, ids, steps)}
     with torch.no_grad():
-        result |= {"evaluated": model(ids), "evaluated_plainly": model.forward(ids)}
+        result |= {"evaluated": model.eval()(ids), "evaluated_plainly": model.forward(ids)}
     torch.save(result | {"weights": model.state_dict(), "plain_weights": plain.state_dict()}, "result.pt")

@@ -20,6 +20,12 @@ def test_a_weight_read_outside_its_module_is_waited_for_and_no_change_is_missed(
     close(torch.load(lab.folder / "result.pt"), "weights", "plain_weights")
 
 
+def test_a_forward_that_is_computed_again_does_not_exchange_again(lab, lan):
+    server, (worker,) = lab.spread(linked.__file__, 3, "spare", workers=1, lan=lan(2, "50mbit"))
+    assert "4 of 4 calls spread" in server.output and "waits for all" in worker.output
+    close(torch.load(lab.folder / "result.pt"), "weights", "plain_weights")
+
+
 def test_a_worker_whose_link_is_too_slow_gets_no_share_and_the_log_says_why(lab, lan):
     hosts = lan(2, "10mbit").hosts
     server = lab.parallel_server(linked.__file__, 1500, options=["--min-workers", 1], host=hosts[0])
