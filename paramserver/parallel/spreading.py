@@ -136,10 +136,10 @@ class Spreader:
         held.refuse_what_cannot_be_shared()
         # Otherwise nothing is checked until a worker is ready, so that the first calls are plain ones.
         surely = over or bool(self._workforce and self._workforce.even)
-        if checked := surely and checks.due():
+        if checked := surely and checks.due(batch.size):
             held = self._check(held, batch, checks, stopwatch)
         shares, workers = self._plan(held, batch, kind, checks, stopwatch, checked=checked)
-        if len(shares) > 1 and not surely and checks.due():
+        if len(shares) > 1 and not surely and checks.due(batch.size):
             held, checked = self._check(held, batch, checks, stopwatch), True
             shares, workers = self._plan(held, batch, kind, checks, stopwatch, checked=True)
         for tries_left in reversed(range(_TRIES)):
@@ -224,13 +224,13 @@ class Spreader:
                     answers.ask_again_if_changed(program)
                 peers = self._workforce.loaded(program)
             if peers and not checks.passed:
-                checks.due()
+                checks.due(batch.size)
                 held = self._check(held, batch, checks, stopwatch)
                 return self._plan(held, batch, kind, checks, stopwatch, checked=True)
             with stopwatch.paused():
                 if untried := answers.untried(peers):
                     with self._workforce.trace.span("first answer"):
-                        samples = checks.chance.sample(range(batch.size), min(2, batch.size))
+                        samples = sorted(checks.chance.sample(range(batch.size), min(2, batch.size)))
                         conditions = self._conditions(held, batch, verdict)
                         answers.ask(untried, program, held, batch.piece(samples, held.state.names), conditions)
                 peers = answers.passed(peers)

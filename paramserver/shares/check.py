@@ -38,6 +38,8 @@ def check(
     conditions = conditions._replace(generators=randomness.states(held.machine.generators), variables={})
     for group in groups:
         reads = _survey(held, batch, list(group), conditions, verdict)
+    verdict.sizes.add(batch.size)
+    verdict.just_checked = True
     conditions = conditions._replace(
         generators={at: conditions.generators[at] for at in verdict.drawn},
         knowledge=verdict.knowledge._replace(guesses={}),
@@ -55,7 +57,9 @@ def check(
             # One sample is special to much code, such as `squeeze`.
             if not (isinstance(error, Doubt) or raised_by_the_target(error)):
                 raise
-    _compare(held, batch, (2, 3), conditions, verdict, chance)
+    # Both ways, since what repeats with every second sample fits one of them.
+    for sizes in ((2, 3), (3, 2)):
+        _compare(held, batch, sizes, conditions, verdict, chance)
     verdict.least = 2
 
 
@@ -135,6 +139,8 @@ class _Comparison:
         follower, exchanged = whole.tracer, len(live.log)
         reach = graphs.reach(whole.tensors, self._leaves[id(whole)])
         output, _ = self._joined([whole], finite=True)
+        if follower.as_plain:
+            self._compare_with_plain(samples, output)
         verdict.sources = intermediates.sources(whole.output)
         expected = self._gradients([whole])
 
@@ -187,6 +193,13 @@ class _Comparison:
         nodes = answers.describe(found, tensors), answers.describe(expected, wanted)
         if not agree(nodes[0], tensors, nodes[1], wanted, self._tolerance.values):
             raise Mismatch(_DEPENDS, MIXES)
+
+    def _compare_with_plain(self, samples: list[int], found: object) -> None:
+        """Following rewrites reductions, and a fault in that would be the same in the whole and in its shares."""
+        held, conditions = self._held, self._conditions
+        with held.isolated(self._batch.piece(samples, held.state.names)) as (piece, _):
+            plain = held.machine.survey(piece, conditions, conditions.reads or {})
+        self._compare_outputs(plain.output, found)
 
     def _compare_buffers(self, whole: Computed, shares: Sequence[Computed]) -> None:
         own = {id(each.tensor): each.values for each in shares[0].after.saved}

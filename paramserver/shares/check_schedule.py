@@ -24,10 +24,10 @@ class Checks:
     _calls: int = 0
     _next: int = 1
 
-    def due(self) -> bool:
+    def due(self, samples: int) -> bool:
         """Call it once for each call that is to be cut."""
         self._calls += 1
-        return self._calls >= self._next or not self.passed
+        return self._calls >= self._next or not self.passed or not self.verdict.covers(samples)
 
     def has_passed(self) -> None:
         self.passed, self.spread_since_pass = True, 0

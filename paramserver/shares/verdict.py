@@ -14,6 +14,9 @@ from paramserver.shares.following.sites import Keys, Knowledge, Site
 from paramserver.shares.following.survey import Reads
 from paramserver.shares.joins import OUTPUTS, name_of
 
+_SIZES = 8
+"""So many sizes of batch are each checked. After that only one is that lies outside them."""
+
 
 @dataclass
 class Verdict:
@@ -39,6 +42,17 @@ class Verdict:
     """Python handles the samples somewhere, so that only numbers can show whether it mixes them."""
     made_differentiable: list[int] = field(default_factory=list)
     sources: intermediates.Sources = field(default_factory=dict)
+    sizes: set[int] = field(default_factory=set)
+    """Of the batches that were checked."""
+    just_checked: bool = False
+    _marks: dict[int, tuple[int, float, bool]] = field(default_factory=dict)
+    """What each site first added to a call's path."""
+    _changing: set[tuple[int, int]] = field(default_factory=set)
+    """The sites, and the parts of their marks, that a check has seen with another value than the first."""
+
+    def covers(self, size: int) -> bool:
+        """`max(len(x), 10)` looks like a constant until a batch is larger."""
+        return size in self.sizes or (len(self.sizes) >= _SIZES and min(self.sizes) < size < max(self.sizes))
 
     def environment(self) -> dict[str, str | None]:
         return {name: os.environ.get(name) for name in self.variables}
@@ -84,6 +98,17 @@ class Verdict:
             raise New(f"only some of its shares read the environment variable {name}", "Pass its value in.")
         if trains and not self.coupled and (own.tracer.runs_in_backward or own.tracer.exchanges_gradients):
             raise New("its backward depends on the size of the batch")
+        self._refuse_a_first_change(own.answer.path)
+
+    def _refuse_a_first_change(self, path: Mapping[int, tuple[int, float, bool]]) -> None:
+        """`beta / len(x)` looks like a constant while beta is 0, and equal shares agree on it afterwards too."""
+        marks = self._marks
+        moved = [site for site, mark in path.items() if marks.setdefault(site, mark) != mark]
+        new = {(site, at) for site in moved for at in (0, 1) if marks[site][at] != path[site][at]} - self._changing
+        if new and not self.just_checked:
+            raise New(f"{sites.line_of(min(new)[0])} is given other numbers than when it was checked")
+        self._changing |= new
+        self.just_checked = False
 
 
 class NewPath(New):

@@ -31,6 +31,8 @@ has_storage = torch._C._has_storage
 is_batched = torch._C._functorch.is_legacy_batchedtensor
 """As under `is_grads_batched`."""
 is_wrapped_by_transform = torch._C._functorch.is_functorch_wrapped_tensor
+PACK, PAD_PACKED = "_pack_padded_sequence", "_pad_packed_sequence"
+"""The names of the functions within `pack_padded_sequence` and `pad_packed_sequence`."""
 
 
 def storage_of(tensor: Tensor) -> int:

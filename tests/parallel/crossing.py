@@ -1,6 +1,7 @@
 """Targets that cross the batch. Each is exchanged, joined afterwards or left whole, and ends as one process does."""
 
 import functools
+import math
 import os
 import random
 
@@ -8,7 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional as F
-from torch.nn.utils import parametrizations, parametrize
+from torch.nn.utils import parametrizations, parametrize, rnn
 from torch.utils.checkpoint import checkpoint
 
 from tests.parallel.comparing import Table, batches, mlp, sgd, step, toy, train
@@ -25,6 +26,14 @@ def trained(parallel, forward, data=None, **attributes):
 def trained_on_its_loss(parallel, forward, data=None, **options):
     model = parallel(Around(forward), **options)
     return train(model, model, data or padded())
+
+
+def warmed_up(parallel, forward, sizes=(12, 12, 12, 12)):
+    """`forward` is also given a factor, which is 0 in the first two calls and hides what it multiplies."""
+    model, losses = parallel(Around(lambda self, x: forward(self.net(x), x, self.factor))), []
+    for model.factor, size in zip((0.0, 0.0, 1.0, 2.0), sizes, strict=True):
+        losses.append(step(sgd(model), model(toy(size)[0]).sin().mean()))
+    return losses, dict(model.state_dict())
 
 
 def images(count=3, size=9):
@@ -303,6 +312,33 @@ def experts_with_a_balance_loss(parallel):
     return train(model, model)
 
 
+@case(exchanges=True)
+def norms_of_a_matrix(parallel):
+    def forward(self, x):
+        return self.net(x) / sum(torch.linalg.norm(self.net(x), order) for order in (None, 1, -1, math.inf))
+
+    return trained(parallel, forward)
+
+
+@case(exchanges=True)
+def reductions_to_which_a_share_adds_nothing(parallel):
+    def forward(self, x):
+        hidden, kept = self.net(x), x[:, 0] > 0
+        masked, chosen = hidden + torch.where(kept, 0, -math.inf)[:, None], hidden[kept]
+        extremes = chosen.max(0).values + (9 * chosen).long().min() / 9 + (chosen > 0).max()
+        return hidden * (masked.logsumexp(0) + chosen.norm() + extremes)
+
+    data = batches()
+    for x, _ in data:
+        x[:, 0] = torch.tensor([1.0] * 8 + [-1.0] * 4)
+    return trained(parallel, forward, data)
+
+
+@case(exchanges=True)
+def a_reduction_in_a_list_of_numbers(parallel):
+    return warmed_up(parallel, lambda h, x, factor: h / torch.tensor([1 + (x.abs() * factor > 0).sum(), 2, 3]))
+
+
 # Reductions that only reach an output
 
 
@@ -402,6 +438,36 @@ def sequences_before_samples(parallel):
 
     layers = {"layer": nn.TransformerEncoderLayer(6, 2, 8, dropout=0.0), "gru": nn.GRU(6, 6)}
     return [train(parallel(Around(forward, **layers), **each), data=batches(2)) for each in ({}, {"max_share": 1})]
+
+
+@case
+def packed_sequences(parallel):
+    def forward(self, x, lengths):
+        packed = rnn.pack_padded_sequence(self.net[0](x).view(-1, 4, 4), lengths, True, self.is_sorted)
+        outputs, (last, _) = self.lstm(packed)
+        padded, lengths = rnn.pad_packed_sequence(outputs, total_length=4)
+        return self.gru(outputs, last[-1:])[1][0] + padded.sum(0)[:, :3] / lengths[:, None]
+
+    def run(is_sorted):
+        layers = {"lstm": nn.LSTM(4, 3, 2, bidirectional=True), "gru": nn.GRU(6, 3)}
+        model = parallel(Around(forward, is_sorted=is_sorted, **layers), strict=True)
+
+        def loss(x, y):
+            lengths = torch.randint(1, 5, y.shape)
+            return F.cross_entropy(model(x, lengths.sort(descending=True).values if is_sorted else lengths), y)
+
+        return train(model, loss)
+
+    return run(False), run(True)
+
+
+@case
+def numbers_from_the_size_that_the_first_calls_hide(parallel):
+    def assigned(h, x, factor):
+        h[x[:, 0].abs() * factor > 1] = 1 / len(h)
+        return h
+
+    return warmed_up(parallel, assigned), warmed_up(parallel, lambda h, x, factor: h + h * (factor / len(x)))
 
 
 @case
@@ -553,6 +619,53 @@ def reading_across_samples(parallel):
         lambda h: h[[0] * len(h)],
     ]
     return [trained(parallel, lambda self, x, way=way: way(self.net(x)), batches(2)) for way in ways]
+
+
+@case(stays=ACROSS)
+def places_in_the_batch_that_a_few_samples_do_not_show(parallel):
+    def first_row(h, x, factor):
+        h[0] += factor
+        return h
+
+    def first_entry(h, x, factor):
+        h[0, 1] = factor * h[0, 2].detach()
+        return h
+
+    def rows_of_a_table(h, x, factor):
+        table = torch.zeros(32, 3)
+        table[: len(h)].add_(factor * h)
+        return table.sum(0) + h.sum(0)
+
+    def into_its_operand(h, x, factor):
+        return h + F.normalize(factor * x[:, :3], dim=0, out=torch.empty(len(x), 3))
+
+    def places_in_a_selection(h, x, factor):
+        return h[torch.where(x[x[:, 0].abs() * factor < 1][:, 1] > 0)]
+
+    def sliced_places(h, x, factor):
+        return h[(x.T * factor > 1).nonzero()[:, 1:][:, 0]].sum() + h.sum()
+
+    def two_orders(h, x, factor):
+        kept = x[:, 0] * factor >= 0
+        return (torch.cat([h[kept], h[~kept]]) * torch.cat([h[~kept], h[kept]])).sum()
+
+    forwards = [first_row, first_entry, rows_of_a_table, into_its_operand, places_in_a_selection, sliced_places]
+    forwards += [two_orders, lambda h, *_: h[:8, :], lambda h, *_: h.split(6)[0]]
+    return [warmed_up(parallel, forward) for forward in forwards]
+
+
+@case(stays="depends on the other samples")
+def a_python_list_that_alternates(parallel):
+    return trained(parallel, lambda self, x: self.net(x + torch.tensor([at % 2 for at in range(len(x))])[:, None]))
+
+
+@case(stays="in no proportion", spreads=True)
+def numbers_that_look_constant_at_first(parallel):
+    return [
+        warmed_up(parallel, lambda h, *_: h / max(len(h), 12), (8, 8, 13, 14)),
+        warmed_up(parallel, lambda h, *_: h[:, len(h) // 12], (8, 8, 13, 14)),
+        warmed_up(parallel, lambda h, x, factor: h / (1 + len(x[x[:, 0].abs() * factor > 0]))),
+    ]
 
 
 @case(stays=f"`roll` {ACROSS}", spreads=True)

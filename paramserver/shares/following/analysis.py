@@ -75,9 +75,11 @@ def _rehearse(call: TorchCall, tags: Sequence[Tag], seeded: bool) -> tuple[Findi
 def _analyse(call: TorchCall, tags: Sequence[Tag], seeded: bool) -> tuple[Finding, Any, bool]:
     analysis = _Analysis(call, tags, seeded)
     try:
+        if call.name in indexing.BY_INDEX and isinstance(tags[0], Layout):
+            indexing.refuse_a_limit(tags[0], call.args[0], call.args[1])
         if (rule := layers.RULES.get(call.name)) and any(tags) and not any(isinstance(each, Own) for each in tags):
             given: Any = tags
-            if any(each and each.positions for each in given):
+            if any(each and each.positions and each.positions.outer for each in given):
                 raise Crosses
             analysis.assign(rule(call, given, seeded), result := call.run())
         else:

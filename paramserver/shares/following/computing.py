@@ -69,6 +69,8 @@ class Computing(Tracer):
         """Running statistics that the share moved by its own. The mean of the shares' is to count."""
         self.repeatable = self.comparable = True
         """Whether a run on the whole batch can make the same draws: in earnest, and in a check."""
+        self.as_plain = True
+        """Whether it gives the very numbers that the target gives for the same samples when it is not followed."""
         self._exchange = exchange
         self._draws = draws.Draws(share.generators, share.place, by_site=share.purpose == "check")
 
@@ -266,7 +268,7 @@ class Computing(Tracer):
         if any(type(tag) is not Layout or tag.positions for tag in layouts):
             raise self.crossing()
         part = None if layouts[0].rows else share.size / share.total
-        if len(tags) == 1 and (reduction := reductions.of(call.name, call.tensors[0], found, part)):
+        if len(tags) == 1 and (reduction := reductions.of(call, found, part)):
             return self.reduced(reduction)
         self.tag_all(result := self._with_wholes(call, tags).run(), None)
         return result
@@ -274,7 +276,7 @@ class Computing(Tracer):
     def _with_wholes(self, call: TorchCall, tags: Sequence[Any]) -> TorchCall:
         """With the whole batch's tensor in place of each that has a tag."""
         share, parts = self.share, [(tensor, tag) for tensor, tag in zip(call.tensors, tags, strict=True) if tag]
-        if any(tag.rows is Rows.SHUFFLED or tag.positions for _, tag in parts):
+        if any(tag.rows is Rows.SHUFFLED or tag.positions or tensor is call.written for tensor, tag in parts):
             raise self.crossing()
         if sum(tensor.nbytes for tensor, _ in parts) * share.total > _GATHERED_BYTES * share.size:
             raise Doubt(
@@ -336,7 +338,7 @@ class Computing(Tracer):
     def draw_unevenly(self, call: TorchCall, tags: list[Any], site: int) -> tuple[Any, Mark]:
         if self.in_backward or internals.under_saved_tensor_hooks():
             raise Doubt(f"{self.where()} draws in a loop over the samples, under checkpointing", "Draw at once.")
-        self.repeatable = False
+        self.repeatable = self.as_plain = False
         with self._draws.seeded(call, self._draws.uneven_seed(call, site)):
             finding, result = (Finding(), call.run()) if draws.generator_of(call) else self._drawn(call, tags)
         self._tag_results(result, finding)
@@ -357,6 +359,7 @@ class Computing(Tracer):
     ) -> tuple[Any, Mark]:
         """For what rightly depends on how the batch is cut. The whole batch does it for each share in turn."""
         share, ragged = self.share, any(tag and tag.rows for tag in tags)
+        self.as_plain = False
         if ragged:
             self.repeatable = self.comparable = False
         if not share.standing_for or ragged:

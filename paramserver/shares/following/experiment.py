@@ -27,6 +27,7 @@ def tried(op: Operation) -> Any:
         *(t.ndim if tag else t.shape for t, tag in zip(call.tensors, layouts, strict=True)),
     )
     key += tuple(min(number, 16) for number in call.numbers if isinstance(number, int))
+    key += tuple(value for value in op.given.values() if isinstance(value, bool | str))
     if key not in _found:
         _found[key] = _try(call, layouts)
     if (found := _found[key]) is None:
@@ -76,7 +77,7 @@ def _layout(expected: Tensor, parts: list[Tensor], operand: Layout) -> Layout | 
         return None
     [(dim, each)], tolerance = grown, Tolerance.of([expected.dtype], [expected.device.type]).values
     for outer in (outer for outer in {1, operand.outer} if each and not each % outer):
-        layout = Layout(dim, outer, each // outer, operand.rows)
+        layout = Layout(dim, outer, each // outer, operand.rows, order=operand.order)
         if parts[1].shape[dim] == 2 * each and close(layout.joined(parts), expected, tolerance):
             return layout
     return None

@@ -15,26 +15,23 @@ from torch import Tensor
 from paramserver.protocol.tensors import internals
 from paramserver.shares import graphs, tolerance
 from paramserver.shares.doubt import Doubt, New
-from paramserver.shares.following import analysis, layers, losses, reductions, sites, survey
+from paramserver.shares.following import analysis, indexing, layers, losses, packing, reductions, sites, survey
 from paramserver.shares.following.computing import Computing, Share
 from paramserver.shares.following.draws import generator_of
 from paramserver.shares.following.exchange import Exchange
 from paramserver.shares.following.operations import Crosses
 from paramserver.shares.following.pending import Pending
 from paramserver.shares.following.sites import Knowledge, Site
-from paramserver.shares.following.tags import UNTAGGED, Layout, Own, Positions, Rows
+from paramserver.shares.following.tags import UNTAGGED, Layout, Own, Rows
 from paramserver.shares.following.torch_calls import READS, TorchCall, tensors_in
 
 Path = dict[int, list[Any]]
 """By site: a hash of what was done there, a sum of the floats that went in, and whether the batch did."""
 
-_SIZED = frozenset(
-    """
-    view reshape expand broadcast_to repeat tile unflatten narrow split split_with_sizes chunk __getitem__ __setitem__
-    as_strided reshape_as
-    """.split()  # noqa: SIM905
-)
+_SHAPING = frozenset({"view", "reshape", "expand", "broadcast_to", "unflatten", "as_strided", "reshape_as"})
 """With the batch among their operands, their numbers are the share's own sizes."""
+_CUTTING = frozenset({"repeat", "tile", "narrow", "split", "split_with_sizes", "chunk", *indexing.BY_INDEX})
+"""So are theirs, if they are in proportion."""
 _GATHERING = frozenset({"stack", "cat", "concat", "concatenate", "vstack", "pad_sequence"})
 _ALIKE_FOR_EACH = _GATHERING | {
     *("zeros", "ones", "empty", "full", "new_zeros", "new_ones", "new_empty", "new_full", "new"),
@@ -66,6 +63,9 @@ class Follower(Computing):
         self._reads = {site: iter(values) for site, values in (reads or {}).items()}
         self._by_memory: dict[Any, tuple[Any, Any]] = {}
         self._seen: set[int] | None = None
+        self._borrowed: dict[int, object] = {}
+        """The storages of tensors that all shares have, and whose rows a view has given to the samples."""
+        self._packings = 0
         for tensor, tag in inputs:
             self.tags.set(tensor, tag)
 
@@ -83,6 +83,8 @@ class Follower(Computing):
         if self.runs_in_backward:
             self._note_functions(call.tensors, tags)
         about, followed, mark = self._sites.get(site), any(tags), None
+        if followed and (call.function.writes or call.kwargs):
+            self._refuse_a_write_by_place(call, about)
         if about is not None:
             result, mark = self._sized(call, tags, site, about)
         elif followed or call.from_data or call.name in READS or generator_of(call):
@@ -94,6 +96,21 @@ class Follower(Computing):
         if mark is not None and not (followed and any(type(tag) is Own for tag in tags)):
             self._note(site, hash((mark[0], weights)), mark[1], followed)
         return result
+
+    def _refuse_a_write_by_place(self, call: TorchCall, about: Site | None) -> None:
+        """As in `x[0] = 1`, or `table[: len(x)].add_(x)`. The check misses one that changes nothing at first."""
+        if (written := call.written) is None or (tag := self._known(written)) is None:
+            return
+        if self._borrowed and (analysis.place_in_memory(written) or [0])[0] in self._borrowed:
+            raise self.crossing()
+        if about and about.looped:
+            return
+        if type(tag) is Layout and call.name == "__setitem__":
+            entry = indexing.entry_for(tag.dim, written, call.args[1])
+            if type(entry) is int or getattr(entry, "ndim", None) == 0:
+                raise self.crossing()
+        elif type(tag) is Own and len(tag.samples) < 2 and not self._is_ours_alone(written):
+            raise self.crossing()
 
     def _note(self, site: int, number: int, amount: float, followed: bool) -> None:
         if self.in_backward:
@@ -109,7 +126,7 @@ class Follower(Computing):
         if name in READS:
             return self._read(call, tags[0], site), (0, 0.0)
         if call.from_data or generator_of(call):
-            result = call.run()
+            result = (self._with_reductions(call) if call.from_data else call).run()
             self.tag_all(result, None)
             return result, (0, _figure(result) if call.from_data else 0.0)
         if any(type(tag) is Layout for tag in tags):
@@ -117,11 +134,23 @@ class Follower(Computing):
                 return losses.rewritten(call, self.apply), (0, 0.0)
             if name in ("batch_norm", "instance_norm") and (given := layers.normalization(call))["training"]:
                 return self.normalize(call, tags, given), (0, given["momentum"] + given["eps"])
+            if name in packing.NAMES and packing.is_caller():
+                return self._pack(call, tags), (hash(tuple(call.numbers)), 0.0)
             if name in survey.TRUTHS:
                 return self._truth(call, site), (0, 0.0)
         if name == "grad" and any(tags):
             return self._derivative(call), (0, 0.0)
         return self.compute(call, tags, site)
+
+    def _pack(self, call: TorchCall, tags: list[Any]) -> Any:
+        self._packings += 1
+        try:
+            result, layouts = packing.run(call, tags, self._packings)
+        except Crosses:
+            raise self.crossing() from None
+        for tensor, layout in zip(tensors_in(result), layouts, strict=True):
+            self.tags.set(tensor, layout)
+        return result
 
     # Sizes
 
@@ -134,7 +163,7 @@ class Follower(Computing):
             raise self.crossing()
         if about.grows is not None and not of_samples:
             return self._make(call, tags, site, about)
-        if of_samples and call.name in _SIZED and not (call.name == "__setitem__" and not tags[0]):
+        if of_samples and _has_own_sizes(call, tags, about):
             return self.compute(call, tags, site, sizes=True)
         if about.irregular and of_samples and isinstance(analysis.run(*self.resolved(call, tags))[0].stop, Crosses):
             raise self.crossing()
@@ -165,13 +194,17 @@ class Follower(Computing):
         """A tensor with rows for each sample, from operands that have none."""
         name, share, dim = call.name, self.share, about.grows or 0
         owners = [tag.samples for tag in tags if type(tag) is Own]
+        if owners and packing.is_caller():
+            # A recurrent layer's first state, which is the same for every sequence.
+            self.tag_all(result := call.run(), None)
+            return result, (0, 0.0)
         if owners and not (name in _GATHERING and self._in_order(owners, tags)):
             raise self.crossing()
         call, _ = self.resolved(call, tags)
         numbering = name == "arange" and (len(call.numbers) == 1 or call.numbers[::2] in ([0], [0, 1]))
         if call.from_data:
             self._refuse_a_round_trip()
-            result = call.run()
+            result = self._with_reductions(call).run()
         elif numbering or name in _ALIKE_FOR_EACH:
             result = (self._for_the_batch(call, about, sizes=False) if name.endswith("full") else call).run()
         elif about.powers and not about.ragged:
@@ -181,14 +214,17 @@ class Follower(Computing):
                 raise self.crossing()
             each = whole.shape[dim] // share.total
             rows = whole[(*[slice(None)] * dim, slice(share.place * each, (share.place + share.size) * each))]
-            result = rows.clone() if isinstance(rows, Tensor) else rows.copy()
+            if isinstance(rows, Tensor) and _is_a_view(rows, call.tensors):
+                self._borrowed[internals.storage_of(result := rows)] = internals.weak_storage(rows)
+            else:
+                result = rows.clone() if isinstance(rows, Tensor) else rows.copy()
         else:
             raise self.crossing()
         if not isinstance(result, Tensor):
             return result, (0, 0.0)
         ragged = about.ragged or bool(owners and name != "stack" and len({t.shape for t in call.tensors}) > 1)
         layout = self._layout(result, dim, ragged and name != "pad_sequence")
-        self.tags.set(result, layout._replace(positions=Positions(1, layout.inner)) if numbering else layout)
+        self.tags.set(result, layout._replace(positions=layout.pointer) if numbering else layout)
         return result, (hash((*result.shape[:dim], *result.shape[dim + 1 :], layout.inner)), 0.0)
 
     def _in_order(self, owners: Sequence[frozenset[int]], tags: Sequence[Any]) -> bool:
@@ -233,6 +269,7 @@ class Follower(Computing):
         [tensor], number = call.tensors[:1], survey.is_number_read(call)
         tag = self.settled(tensor, tag)
         if type(tag) is Layout or type(tag) is Own:
+            self.as_plain = False
             if not number:
                 self.left_torch = self.left_torch or self.where()
             return call.run()
@@ -244,6 +281,13 @@ class Follower(Computing):
             self.claims.append((site, tag, guess))
             return guess
         return call.with_tensors(self.exchange([tag], differentiable=False)).run()
+
+    def _with_reductions(self, call: TorchCall) -> TorchCall:
+        """For data that has tensors among its numbers, as in `torch.tensor([x.sum()])`."""
+        if not (tensors := list(tensors_in(call.args))):
+            return call
+        call.tensors, tags = tensors, [self._known(each) for each in tensors]
+        return self.resolved(call, [self.settled(*each) for each in zip(tensors, tags, strict=True)])[0]
 
     def _refuse_a_round_trip(self) -> None:
         if self.left_torch:
@@ -345,6 +389,19 @@ class Follower(Computing):
         for gradient, tag in zip(result, of_inputs, strict=True):
             self.tag_all(gradient, tag)
         return result
+
+
+def _has_own_sizes(call: TorchCall, tags: Sequence[Any], about: Site) -> bool:
+    if call.name == "__setitem__" and (
+        not tags[0] or (isinstance(call.args[2], int | float) and any(about.powers[-1:]))
+    ):
+        return False
+    return call.name in _SHAPING or (call.name in _CUTTING and not about.irregular)
+
+
+def _is_a_view(tensor: Tensor, operands: Sequence[Tensor]) -> bool:
+    own, *others = ((analysis.place_in_memory(each) or [None])[0] for each in (tensor, *operands))
+    return own is not None and own in others
 
 
 def _scaled(number: float, ratio: float, power: float) -> float:

@@ -3,11 +3,42 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from paramserver.shares.following.operations import Crosses, LooksUp, Operation, Reduces, all_but, broadcast, paired
-from paramserver.shares.following.tags import Layout, Positions, Rows
+from paramserver.shares.following.tags import Layout, Rows
+
+BY_INDEX = ("__getitem__", "__setitem__")
+
+
+def entry_for(dim: int, tensor: Tensor, index: Any) -> Any:
+    """The part of a Python index that applies to this dimension."""
+    entries = index if isinstance(index, tuple) else (index,)
+    widths = list(map(_width, entries))
+    for entry, width in zip(entries, widths, strict=True):
+        dim -= tensor.ndim - sum(widths) if entry is ... else width
+        if dim < 0:
+            return entry
+    return ...
+
+
+def _width(entry: Any) -> int:
+    if isinstance(entry, Tensor | np.ndarray) and str(entry.dtype) in ("bool", "torch.bool", "torch.uint8"):
+        return entry.ndim
+    return int(not (entry is None or entry is ... or isinstance(entry, bool)))
+
+
+def refuse_a_limit(layout: Layout, tensor: Tensor, index: Any) -> None:
+    """torch leaves out a slice that ends past the share's rows, so no rule sees it. It may end within the batch's."""
+    entry = entry_for(layout.dim, tensor, index)
+    if (
+        isinstance(entry, slice)
+        and entry.stop is not None
+        and entry.stop + bool(layout.rows) > tensor.shape[layout.dim]
+    ):
+        raise Crosses
 
 
 def _selected(layout: Layout) -> Layout:
@@ -17,7 +48,7 @@ def _selected(layout: Layout) -> Layout:
 
 def _pointing(index: Any, into: Layout | None) -> Layout:
     """The layout of an index along the batch of a tensor, or with None along any other dimension."""
-    wanted = into and Positions(into.outer, into.inner)
+    wanted = into and into.pointer
     if not isinstance(index, Layout) or index.positions != wanted:
         raise Crosses
     return index._replace(positions=None)
@@ -37,9 +68,8 @@ def _nonzero(op: Operation) -> Any:
     layout = op.layout
     if layout.positions:
         raise Crosses
-    return _selected(layout)._replace(
-        positions=Positions(layout.outer, layout.inner, layout.dim if op.first.ndim > 1 else None)
-    )
+    positions = layout.pointer._replace(column=layout.dim if op.first.ndim > 1 else None)
+    return _selected(layout)._replace(positions=positions)
 
 
 def _masked_select(op: Operation) -> Any:

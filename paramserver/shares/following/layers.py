@@ -5,6 +5,7 @@ from typing import Any
 
 from torch.nn import functional as F
 
+from paramserver.shares.following import packing
 from paramserver.shares.following.operations import Crosses, Draws, paired
 from paramserver.shares.following.tags import Layout
 from paramserver.shares.following.torch_calls import TorchCall
@@ -16,7 +17,7 @@ Rule = Callable[[TorchCall, Layouts, bool], Any]
 
 def _first(layouts: Layouts, *dims: int) -> Layout:
     """Which must be the only one with samples, and have them in one of `dims`."""
-    if not layouts[0] or any(layouts[1:]) or layouts[0].dim not in dims:
+    if not layouts[0] or any(layouts[1:]) or layouts[0].dim not in dims or layouts[0].positions:
         raise Crosses
     return layouts[0]
 
@@ -69,12 +70,18 @@ def _ctc_loss(call: TorchCall, layouts: Layouts, _: bool) -> Any:
 
 
 def _recurrent(call: TorchCall, layouts: Layouts, seeded: bool) -> Any:
-    if len(call.args) != 9 or not isinstance(call.args[3], bool):
+    if len(call.args) != 9:
         raise Crosses
-    *_, layers, dropout, training, _, batch_first = call.args
+    packed = not isinstance(call.args[3], bool)
+    layers, dropout, training = call.args[4 + packed : 7 + packed]
     if dropout and training and layers > 1 and not seeded:
         raise Draws
     states = 2 if call.name == "lstm" else 1
+    if packed:
+        if any(layouts[2 + states :]):
+            raise Crosses
+        return [layouts[0], *[_agreed([packing.sequences_of(*layouts[:2]).at(1), *layouts[2:]], 1)] * states]
+    batch_first = call.args[8]
     given = layouts[0] and layouts[0].at(layouts[0].dim ^ batch_first)
     if any(layouts[1 + states :]):
         raise Crosses

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from paramserver.shares.following.operations import Reduces
 from paramserver.shares.following.tags import Layout
+from paramserver.shares.following.torch_calls import TorchCall
 
 Gathered = Sequence[Sequence[Tensor]]
 """For each summary, every share's."""
@@ -73,16 +74,20 @@ def _mean(r: _Reducing) -> Reduction:
 def _extreme(r: _Reducing) -> Reduction | None:
     largest, x = r.name.endswith("max"), r.x
     reduce = torch.amax if largest else torch.amin
-    if not r.entries:
-        if not x.is_floating_point():
-            return None
-        nothing = r.by(torch.sum) + (-math.inf if largest else math.inf)
-        return Reduction([nothing, torch.zeros_like(nothing, dtype=torch.int64)], functools.partial(_tied, reduce))
     if r.name in ("max", "min") and "dim" in r.given:
         # Its indices would be the share's own.
         return None
+    if not r.entries:
+        nothing = r.by(torch.sum).to(x.dtype) + _bounds(x)[not largest]
+        return Reduction([nothing, torch.zeros_like(nothing, dtype=torch.int64)], functools.partial(_tied, reduce))
     ties = r.by(torch.sum, x.detach() == reduce(x.detach(), r.dims, keepdim=True))
     return Reduction([r.by(reduce), ties], functools.partial(_tied, reduce))
+
+
+def _bounds(x: Tensor) -> tuple[float, float]:
+    if x.is_floating_point():
+        return -math.inf, math.inf
+    return (False, True) if x.dtype == torch.bool else (torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max)
 
 
 def _tied(reduce: Any, gathered: Gathered) -> Tensor:
@@ -102,12 +107,15 @@ def _truth(r: _Reducing) -> Reduction:
 
 
 def _logsumexp(r: _Reducing) -> Reduction:
-    return over_shares(r.by(torch.logsumexp), lambda stacked: stacked.logsumexp(0))
+    # A share whose entries are all masked would have a gradient that is no number.
+    masked = (r.x == -math.inf).all(r.dims, keepdim=True)
+    part = r.by(torch.logsumexp, r.x.masked_fill(masked, 0))
+    return over_shares(part.masked_fill(masked.view(part.shape), -math.inf), lambda stacked: stacked.logsumexp(0))
 
 
 def _norm(r: _Reducing) -> Reduction | None:
     order = r.given.get("ord")
-    if not r.entries or order is None or not 0 < order < math.inf:
+    if order is None or not 0 < order < math.inf:
         return None
     part = torch.linalg.vector_norm(r.x, order, r.dims, r.keepdim)
     return over_shares(part, lambda stacked: torch.linalg.vector_norm(stacked, order, 0))
@@ -151,11 +159,15 @@ _WAYS: dict[str, Callable[[_Reducing], Reduction | None]] = {
 _ALSO_CALLED = dict.fromkeys(("norm", "linalg_norm"), "linalg_vector_norm") | {"special_logsumexp": "logsumexp"}
 
 
-def of(function: str, x: Tensor, found: Reduces, part: float | None) -> Reduction | None:
+def of(call: TorchCall, found: Reduces, part: float | None) -> Reduction | None:
     """None unless the function is just this one operation, and the operation has summaries."""
-    if _ALSO_CALLED.get(function, function) != found.name or found.name not in _WAYS:
+    if _ALSO_CALLED.get(call.name, call.name) != found.name or found.name not in _WAYS:
         return None
-    given = found.given
+    given, x = found.given, call.tensors[0]
+    # The norm of a matrix may begin with those of its columns.
+    of_a_vector = x.ndim == 1 or isinstance(call.argument(2, "dim"), int)
+    if call.name == "linalg_norm" and call.argument(1, "ord") is not None and not of_a_vector:
+        return None
     named = [given["dim"]] if isinstance(given.get("dim"), int) else given.get("dim") or range(x.ndim)
     x = x.to(given["self"] if "sum" in found.name else given.get("dtype") or given["self"])
     dims = tuple(sorted(dim % x.ndim for dim in named))

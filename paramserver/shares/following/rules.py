@@ -97,10 +97,12 @@ def _reduction(op: Operation) -> Any:
 
 @_rule(_RESHAPES)
 def _reshape(op: Operation) -> Any:
-    layout, old, new = op.layout, op.first.shape, op.result.shape
+    # Before the result, since the operation may be in place.
+    layout, old, count = op.layout, op.first.shape, op.layout.samples(op.first)
+    new = op.result.shape
     if op.result.dtype != op.first.dtype and layout.dim == len(old) - 1:
         raise Crosses
-    before, count = math.prod(old[: layout.dim]) * layout.outer, layout.samples(op.first)
+    before = math.prod(old[: layout.dim]) * layout.outer
     after = layout.inner * math.prod(old[layout.dim + 1 :]) * op.first.element_size() // op.result.element_size()
     fitting = [
         layout._replace(dim=dim, outer=before // prefix, inner=after // suffix)
@@ -170,6 +172,8 @@ def _slice(op: Operation) -> Any:
     """Along the batch it can only undo a `cat`, as in `both[: len(x)]`."""
     layout, given = op.layout, op.given
     if given["dim"] % op.first.ndim != layout.dim:
+        if layout.positions and layout.positions.column is not None:
+            raise Crosses
         return layout
     size = op.first.shape[layout.dim]
     if op.name == "slice":
@@ -180,7 +184,7 @@ def _slice(op: Operation) -> Any:
     else:
         cuts = [0, *itertools.accumulate(each.shape[layout.dim] for each in op.result)]
     block = size // layout.outer
-    if layout.rows or any(not 0 <= cut <= size or cut % block for cut in [*cuts, given.get("split_size", 0)]):
+    if layout.rows or any(not 0 <= cut <= size or cut % block for cut in (*cuts, given.get("split_size", 0))):
         raise Crosses
     if any(start >= end for start, end in itertools.pairwise(cuts)):
         raise Crosses
@@ -198,7 +202,8 @@ def _cat(op: Operation) -> Any:
     if not all(each and each.dim == dim for each in layouts):
         return op.aligned(all_but(each, [dim]) for each in tensors)
     if any(each.rows or each.inner != layouts[0].inner for each in layouts):
-        return Layout(dim, rows=Rows.SHUFFLED)
+        blocks = ((t.shape[dim], tag.in_order, tag.outer, tag.order) for t, tag in zip(tensors, layouts, strict=True))
+        return Layout(dim, rows=Rows.SHUFFLED, order=tuple(blocks))
     return layouts[0]._replace(outer=sum(each.outer for each in layouts))
 
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from paramserver.shares import trees
-from paramserver.shares.following import sites
+from paramserver.shares.following import packing, sites
 from paramserver.shares.following.sites import SUM, Keys, Site
 from paramserver.shares.following.tags import UNTAGGED, Tags
 from paramserver.shares.following.torch_calls import READS, TorchCall, tensors_in
@@ -62,7 +62,7 @@ class Survey(Tracer):
                 self._note(origin, _Occurrence((), (), tensor.shape))
                 self.runs_in_backward |= isinstance(tensor.grad_fn, torch.autograd.function.BackwardCFunction)
         result = call.run()
-        if is_number_read(call) or call.name in TRUTHS:
+        if (is_number_read(call) and not packing.is_caller()) or call.name in TRUTHS:
             reads, given = self.reads.setdefault(site, []), self._given.get(site, ())
             reads.append(result := given[len(reads)] if len(reads) < len(given) else result)
         results = list(tensors_in(result))

@@ -25,6 +25,9 @@ class Positions(NamedTuple):
     inner: int = 1
     column: int | None = None
     """In a result of `nonzero`, the one column that holds them."""
+    rows: Rows = Rows.REGULAR
+    order: tuple[Any, ...] = ()
+    """These two are of the rows that they number."""
 
 
 class Layout(NamedTuple):
@@ -35,6 +38,13 @@ class Layout(NamedTuple):
     inner: int = 1
     rows: Rows = Rows.REGULAR
     positions: Positions | None = None
+    order: tuple[Any, ...] = ()
+    """Tells apart shuffled rows that would pair up otherwise in the whole batch than they do in a share."""
+
+    @property
+    def pointer(self) -> Positions:
+        """Of values that number these rows."""
+        return Positions(self.outer, self.inner, None, self.rows, self.order)
 
     def at(self, dim: int) -> "Layout":
         return self if dim == self.dim else self._replace(dim=dim)
