@@ -36,7 +36,7 @@ from paramserver.shares.merging import WrongGuess
 from paramserver.shares.options import Options
 from paramserver.shares.program import Program
 from paramserver.shares.torch_modes import Modes
-from paramserver.shares.verdict import NewPath, Verdict
+from paramserver.shares.verdict import FirstChange, NewPath, Verdict
 
 _FORMS = 4
 """Pickles kept for one target, so that going between training and evaluation makes no new one."""
@@ -152,6 +152,7 @@ class Spreader:
                 raise
             except Doubt as doubt:
                 cause = doubt.cause
+                same_shares = (held, verdict.least) if isinstance(doubt, FirstChange) else None
                 if isinstance(doubt, WrongGuess):
                     verdict.varies(doubt.site)
                 elif isinstance(doubt, NewPath) and not doubt.of_the_batch and (checked or cause in checks.explored):
@@ -164,7 +165,8 @@ class Spreader:
             # The call itself shows what a few samples did not.
             if not checked:
                 held, checked = self._check(held, batch, checks, stopwatch, every_piece=True), True
-            shares, workers = self._plan(held, batch, kind, checks, stopwatch, checked=False)
+            if same_shares != (held, verdict.least):
+                shares, workers = self._plan(held, batch, kind, checks, stopwatch, checked=False)
         raise Doubt(cause)
 
     def _forward(

@@ -106,9 +106,13 @@ class Verdict:
         moved = [site for site, mark in path.items() if marks.setdefault(site, mark) != mark]
         new = {(site, at) for site in moved for at in (0, 1) if marks[site][at] != path[site][at]} - self._changing
         if new and not self.just_checked:
-            raise New(f"{sites.line_of(min(new)[0])} is given other numbers than when it was checked")
+            raise FirstChange(f"{sites.line_of(min(new)[0])} is given other numbers than when it was checked")
         self._changing |= new
         self.just_checked = False
+
+
+class FirstChange(New):
+    """Most often harmless, so the call is made again in the same shares."""
 
 
 class NewPath(New):

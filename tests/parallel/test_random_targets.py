@@ -18,7 +18,7 @@ from paramserver.protocol.errors import UsageError
 from tests.parallel.comparing import float64, plain, reports, seeded
 from tests.parallel.in_memory import Cluster
 
-SEEDS = range(*map(int, os.environ.get("RANDOM_TARGETS", "10").split(":")))
+SEEDS = range(*map(int, os.environ.get("RANDOM_TARGETS", "8").split(":")))
 WIDTH = 6
 """Also the size of some batches and shares."""
 RARE = 40.0

@@ -375,3 +375,16 @@ def test_a_callback_runs_once_backward_has_ended():
     output.register_hook(lambda _: internals.after_backward(lambda: seen.append(weight.grad.item())))
     output.backward()
     assert seen == [2]
+
+
+def test_the_functions_that_pack_sequences():
+    names = []
+
+    class Noting(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            names.append(func.__name__)
+            return func(*args, **kwargs or {})
+
+    with Noting():
+        torch.nn.utils.rnn.pad_packed_sequence(torch.nn.utils.rnn.pack_padded_sequence(torch.ones(2, 2), [2, 1]))
+    assert {internals.PACK, internals.PAD_PACKED} <= set(names)
