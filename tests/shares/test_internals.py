@@ -380,7 +380,7 @@ def test_a_callback_runs_once_backward_has_ended():
 def test_the_functions_that_pack_sequences():
     names = []
 
-    class Noting(torch.overrides.TorchFunctionMode):
+    class Noting(TorchFunctionMode):
         def __torch_function__(self, func, types, args=(), kwargs=None):
             names.append(func.__name__)
             return func(*args, **kwargs or {})
