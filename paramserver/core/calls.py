@@ -37,13 +37,15 @@ class CallTask(Task):
     held: float = 0.0
     """Seconds for which its exchanges waited for other shares, which says nothing of this one."""
 
+    replayable: bool = True
+
     def whole_call(self) -> float:
         planner, plan = self.planned or (None, None)
         return planner.alone_seconds(plan.demand) if planner and plan and planner.knows_alone else 0.0
 
     def allowance_after(self, own: float, rules: Rules) -> float:
         """Its seconds, now that the server has taken `own` for its share."""
-        if not self.planned:
+        if not (self.planned and self.replayable):
             return 4 * own + 2 * self.wire + FIRST_SHARE
         planner, plan = self.planned
         takeover = own * self.size / plan.shares[SERVER]

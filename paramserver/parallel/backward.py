@@ -163,6 +163,7 @@ class Backward:
                 self._seeds.setdefault(part, {})[index] = seed
         self._retain, self._together, self._undo = internals.retains_graph(), False, None
         self._changed = self._weights_have_changed()
+        self._verdict.changed_before_backward |= self._changed
         exchanging, first = self._verdict.exchanges_gradients, self._parts[0]
         if torch.is_grad_enabled() or any(seed is not None and internals.is_batched(seed) for seed in seeds):
             self._why_replayed = "create_graph and batched gradients need the server's own graph"
@@ -222,7 +223,7 @@ class Backward:
             overwritten = self._remote.overwritten()
             overwritten = overwritten and overwritten - held.keys_of(self._written)
             changed = self._changed or stepped or bool(overwritten) or held.excerpts() != self._excerpts
-            self._remote.backward(bundles, weights_changed=changed)
+            self._remote.backward(bundles, weights_changed=changed, replayable=not self._changed)
 
     def _own_backward(self, part: Part, computed: Computed, seeds: Mapping[int, Tensor]) -> None:
         held, real = self._held, self._leaves(part)

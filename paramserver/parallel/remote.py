@@ -241,11 +241,11 @@ class RemoteCall:
         keys = self._program.tensors if replicas.publications > self._publication else ()
         return {key for key in keys if replicas.changed_in.get(key, 0) > self._publication}
 
-    def backward(self, seeds: Mapping[WorkerId, Bundle], *, weights_changed: bool) -> None:
+    def backward(self, seeds: Mapping[WorkerId, Bundle], *, weights_changed: bool, replayable: bool) -> None:
         """With `retain_graph` it may come more than once. Workers get weights that have changed, as torch would."""
-        self._start(partial(self._offer_backward, self._packed(seeds), weights_changed), len(seeds))
+        self._start(partial(self._offer_backward, self._packed(seeds), weights_changed, replayable), len(seeds))
 
-    def _offer_backward(self, seeds: Mapping[WorkerId, Bucket], weights_changed: bool) -> None:
+    def _offer_backward(self, seeds: Mapping[WorkerId, Bucket], weights_changed: bool, replayable: bool) -> None:
         program, scheme = self._program, self._host.compression.scheme
         keys = self._replicas.publish(program, scheme.down if scheme else None) if weights_changed else []
         pushing = self._replicas.pushing(program)
@@ -263,6 +263,8 @@ class RemoteCall:
             return Brief([backward], seeds[peer.id], weights, reduction=reduction, layout=own_layout, chains=chains)
 
         self._offer(BACKWARD, dict.fromkeys(seeds, brief))
+        for task in self._tasks.values():
+            task.replayable = replayable
 
     def gradients(self) -> Pushed:
         """Call it straight after the server's own backward."""

@@ -134,6 +134,11 @@ class Spreader:
     ) -> tuple[Any, int]:
         over, verdict = self._over(batch), checks.verdict
         held.refuse_what_cannot_be_shared()
+        if verdict.changed_before_backward:
+            raise Doubt(
+                "its weights change between a call and its backward, so that nobody could take over from a lost worker",
+                "Call backward first.",
+            )
         # Otherwise nothing is checked until a worker is ready, so that the first calls are plain ones.
         surely = over or bool(self._workforce and self._workforce.even)
         if checked := surely and checks.due(batch.size):

@@ -37,6 +37,8 @@ class Verdict:
     coupled: bool = False
     """Backward has to be followed, or has exchanges."""
     exchanges_gradients: bool = False
+    changed_before_backward: bool = False
+    """The script has changed the weights between a forward and its backward."""
     normalization: str | None = None
     by_python: bool = False
     """Python handles the samples somewhere, so that only numbers can show whether it mixes them."""

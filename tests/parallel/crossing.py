@@ -587,7 +587,7 @@ def a_generator_for_each_sample(parallel):
     return train(model, lambda x, y: F.cross_entropy(model(x, generators), y))
 
 
-@case
+@case(stays="its weights change between a call and its backward", spreads=True)
 def weights_changed_unseen_between_forward_and_backward(parallel):
     model = parallel(mlp())
     optimizer = torch.optim.Adam(model.parameters(), 0.1, fused=True)
