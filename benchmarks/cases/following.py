@@ -40,7 +40,8 @@ def costs(model: nn.Module, batch: Batch, samples: int, rounds: int) -> Figures:
     held, verdict = Held({"model": model}, batch.device, threading.RLock()), Verdict()
     conditions = Conditions(Modes.now(held.device), batch.size, None, False, {}, {}, verdict.knowledge)
     checked = partial(check.check, held, batch, [range(batch.size)], conditions, verdict, random.Random(0))
-    first, later = _seconds(checked), _seconds(checked)
+    first, verdict.thorough = _seconds(checked), True
+    later = _seconds(checked)
     piece, conditions = batch.piece(range(samples), held.state.names), conditions._replace(knowledge=verdict.knowledge)
     sides = [
         lambda: held.machine.forward(piece, conditions, Live(), held.snapshot),
@@ -67,7 +68,7 @@ def _following(bench: Bench, workload: Ordinary) -> Figures:
 
     step = [1000 * _seconds(half_a_step) for _ in range(bench.size(4, 2))][1:]
     figures = costs(model, Batch(*given, 0, model), 2, bench.size(60, 2))
-    checks = (figures["first_check_ms"] + figures["check_ms"]) / STEPS
+    checks = (figures["first_check_ms"] + 2 * figures["check_ms"]) / STEPS
     return figures | {"ms": step, "steps": STEPS, "checks_ms": workload.calls * figures["following_ms"] + checks}
 
 

@@ -57,8 +57,8 @@ def check(
             # One sample is special to much code, such as `squeeze`.
             if not (isinstance(error, Doubt) or raised_by_the_target(error)):
                 raise
-    # Both ways, since what repeats with every second sample fits one of them.
-    for sizes in ((2, 3), (3, 2)):
+    # Python may do something for every second sample, which fits one way of cutting.
+    for sizes in ((2, 3), (3, 2))[: 1 + (verdict.by_python or verdict.thorough)]:
         _compare(held, batch, sizes, conditions, verdict, chance)
     verdict.least = 2
 
@@ -139,10 +139,13 @@ class _Comparison:
         follower, exchanged = whole.tracer, len(live.log)
         reach = graphs.reach(whole.tensors, self._leaves[id(whole)])
         output, _ = self._joined([whole], finite=True)
-        if follower.as_plain:
-            self._compare_with_plain(samples, output)
         verdict.sources = intermediates.sources(whole.output)
-        expected = self._gradients([whole])
+        looped = any(each.looped for each in verdict.knowledge.sites.values())
+        verdict.by_python |= bool(follower.left_torch) or follower.rows_from_python or looped
+        opaque = verdict.by_python or follower.met_a_graph or follower.runs_in_backward or follower.exchanges_gradients
+        backward = self._conditions.modes.gradients and (opaque or verdict.thorough)
+        verdict.owes_gradients = self._conditions.modes.gradients and not backward
+        expected = self._gradients([whole]) if backward else {}
 
         logs = [Logged(live.log) for _ in sizes]
         starts = [sum(sizes[:at]) for at in range(len(sizes))]
@@ -154,11 +157,13 @@ class _Comparison:
         merging.refuse_unequal_changes([whole, *shares], min(tolerance.values, 1e-6))
         merging.refuse_disagreement(shares, (), tolerance.values)
         self._refuse_unfollowed_draws(whole, shares)
+        if follower.as_plain:
+            self._compare_with_plain(samples, output)
         if all(each.tracer.comparable for each in (whole, *shares)):
             self._compare_exchanges(live.log[:exchanged], logs)
             self._compare_outputs(output, self._joined(shares, finite=False)[0])
             self._compare_buffers(whole, shares)
-            for name in self._unequal(self._gradients(shares), expected, whole):
+            for name in self._unequal(self._gradients(shares), expected) if backward else ():
                 raise Mismatch(f"the gradient of {name} from shares is not the whole batch's", MIXES)
         if follower.exchanges_gradients and not all(each.tracer.repeatable for each in (whole, *shares)):
             raise Mismatch(
@@ -172,7 +177,6 @@ class _Comparison:
         verdict.exchanges_gradients |= follower.exchanges_gradients
         verdict.coupled |= follower.exchanges_gradients or follower.runs_in_backward
         verdict.normalization = verdict.normalization or follower.normalization
-        verdict.by_python |= bool(follower.left_torch) or any(each.looped for each in verdict.knowledge.sites.values())
 
     def _joined(self, shares: Sequence[Computed], *, finite: bool) -> tuple[object, list[Computed]]:
         """From copies of their tensors, at which a backward ends."""
@@ -212,8 +216,6 @@ class _Comparison:
         """By the leaf's index. A large one is folded, unless an element that is not finite would hide the others."""
         found: dict[int, Tensor] = {}
         inputs: list[float] = []
-        if not self._conditions.modes.gradients:
-            return found
         output, apart = self._joined(shares, finite=False)
         outputs = intermediates.differentiable(output)
         torch.autograd.backward(outputs, list(compute.probes(outputs).values())) if outputs else None
@@ -240,7 +242,7 @@ class _Comparison:
             found[held] = torch.tensor([math.hypot(*inputs)], dtype=torch.float64, device="cpu")
         return found
 
-    def _unequal(self, found: dict[int, Tensor], expected: dict[int, Tensor], whole: Computed) -> Iterator[str]:
+    def _unequal(self, found: dict[int, Tensor], expected: dict[int, Tensor]) -> Iterator[str]:
         tolerance, held = self._tolerance, self._held
         norms = {index: norm(gradient) for index, gradient in expected.items()}
         noise = tolerance.noise * max(norms.values(), default=0.0)

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from paramserver.shares.doubt import Doubt
 from paramserver.shares.verdict import Verdict
 
+_THOROUGH_FROM = 64
+"""Calls, by when spreading has paid for a check that compares gradients."""
 _DOUBLING_ENDS = 256
 _LATER_GAPS = (512, 1536)
 _LONGEST_PAUSE = 256
@@ -27,6 +29,7 @@ class Checks:
     def due(self, samples: int) -> bool:
         """Call it once for each call that is to be cut."""
         self._calls += 1
+        self.verdict.thorough = self._calls >= _THOROUGH_FROM
         return self._calls >= self._next or not self.passed or not self.verdict.covers(samples)
 
     def has_passed(self) -> None:
@@ -34,6 +37,8 @@ class Checks:
         doubled = 1 << self._calls.bit_length()
         often = self.verdict.by_python and doubled <= _DOUBLING_ENDS
         self._next = doubled if often else self._calls + self.chance.randint(*_LATER_GAPS)
+        if self.verdict.owes_gradients:
+            self._next = min(self._next, _THOROUGH_FROM)
 
 
 @dataclass(eq=False)

@@ -47,6 +47,9 @@ class Verdict:
     sizes: set[int] = field(default_factory=set)
     """Of the batches that were checked."""
     just_checked: bool = False
+    thorough: bool = False
+    """Checks compare gradients even where torch's own operations, all followed, leave no room for a difference."""
+    owes_gradients: bool = False
     _marks: dict[int, tuple[int, float, bool]] = field(default_factory=dict)
     """What each site first added to a call's path."""
     _changing: set[tuple[int, int]] = field(default_factory=set)

@@ -137,7 +137,7 @@ def checked_calls(engine, monkeypatch, target, arguments):
 def test_the_check_runs_when_something_is_new_and_seldom_otherwise(engine, monkeypatch):
     arguments = [torch.ones(6) * (1 + 9 * (call in (20, 30, 40))) for call in range(1, 1600)]
     checked = checked_calls(engine, monkeypatch, lambda x: x.cos() if x.max() > 5 else x.sin(), arguments)
-    assert checked[:2] == [1, 20] and checked[2] > 500 and len(checked) <= 5
+    assert checked[:3] == [1, 20, 64] and checked[3] > 500 and len(checked) <= 6
     assert set(engine.records) == {None}
 
 

@@ -57,6 +57,8 @@ class Follower(Computing):
         """Each branch that was guessed, and the way that was taken."""
         self.left_torch: str | None = None
         """Where values of the samples went to Python, which cannot be followed."""
+        self.rows_from_python = False
+        """It made a tensor with rows for each sample out of a list or an array."""
         self.met_a_graph = False
         """It used a tensor from some cache, whose graph may be needed again."""
         self._sites, self._guesses = knowledge.sites, knowledge.guesses
@@ -204,6 +206,7 @@ class Follower(Computing):
         numbering = name == "arange" and (len(call.numbers) == 1 or call.numbers[::2] in ([0], [0, 1]))
         if call.from_data:
             self._refuse_a_round_trip()
+            self.rows_from_python = True
             result = self._with_reductions(call).run()
         elif numbering or name in _ALIKE_FOR_EACH:
             result = (self._for_the_batch(call, about, sizes=False) if name.endswith("full") else call).run()
@@ -322,6 +325,7 @@ class Follower(Computing):
 
     def _from_elsewhere(self, tensor: Tensor, dim: int, *, ragged: bool) -> Layout:
         self._refuse_a_round_trip()
+        self.rows_from_python = True
         return self._layout(tensor, dim, ragged)
 
     # Autograd Functions, whose backward is Python too

@@ -88,7 +88,7 @@ class TorchCall:
             kind = type(value)
             if kind is int or kind is float:
                 self.numbers.append(value)
-                key.append(value)
+                key += kind, value
             elif isinstance(value, Tensor):
                 self.tensors.append(value)
                 key += value.shape, value.dtype
