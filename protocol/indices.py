@@ -15,6 +15,20 @@ from paramserver.protocol.transport.memory import Bucket
 Indices = range | NDArray[Any] | list[Any]
 
 
+class Part(list[Any]):
+    """The indices of a part of a batch, which know the rest of it."""
+
+    def __init__(self, batch: list[Any], start: int, stop: int) -> None:
+        super().__init__(batch[start:stop])
+        self.batch, self.start = batch, start
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Part) and (self.batch, self.start, len(self)) == (other.batch, other.start, len(other))
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+
 class Turns(NamedTuple):
     indices: list[list[Any]]
     """For each step that the worker takes, the dataset's."""
@@ -34,7 +48,13 @@ class _Integers(Struct, tag="integers"):
     data: bytes
 
 
-_Compact = _Range | _Integers | list[Any]
+class _Part(Struct, tag="part"):
+    batch: list[Any]
+    start: int
+    stop: int
+
+
+_Compact = _Range | _Integers | _Part | list[Any]
 
 _decoder = msgspec.msgpack.Decoder(tuple[list[_Compact], list[_Compact], list[Hyperparameters]])
 
@@ -55,6 +75,8 @@ def unpack(bucket: Bucket | None) -> Turns:
 def _compact(indices: Indices) -> _Compact:
     if isinstance(indices, range):
         return _Range(indices.start, indices.stop)
+    if isinstance(indices, Part):
+        return _Part(indices.batch, indices.start, indices.start + len(indices))
     if isinstance(indices, list):
         return indices
     dtype: Literal["<i4", "<i8"] = "<i4" if indices.itemsize <= 4 else "<i8"
@@ -64,4 +86,6 @@ def _compact(indices: Indices) -> _Compact:
 def _listed(compact: _Compact) -> list[Any]:
     if isinstance(compact, _Range):
         return list(range(compact.start, compact.stop))
+    if isinstance(compact, _Part):
+        return Part(compact.batch, compact.start, compact.stop)
     return compact if isinstance(compact, list) else np.frombuffer(compact.data, compact.dtype).tolist()

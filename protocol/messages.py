@@ -404,7 +404,9 @@ class Cancel(Message):
 
 
 Text = Annotated[str, Meta(max_length=limits.TEXT_LENGTH)]
-Terms = Annotated[list[tuple[Text, float, Annotated[float, Meta(ge=0, le=1)], bool]], Meta(max_length=limits.TERMS)]
+Terms = Annotated[
+    list[tuple[Text, float, Annotated[float, Meta(ge=0, le=1)], bool, bool]], Meta(max_length=limits.TERMS)
+]
 
 
 class TurnTotals(Struct, omit_defaults=True):

@@ -10,6 +10,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+_PLAIN = "the plain loop, with paramserver.parallel(model) in place of join()"
+
 
 class Term(NamedTuple):
     """One reduction over the batch that went into a gradient."""
@@ -19,6 +21,8 @@ class Term(NamedTuple):
     rounding: float
     is_mean: bool
     """It was divided by a count of its own, and by no number that could be the share's size."""
+    is_constant: bool = False
+    """It is no reduction but a value that all shares must have alike, such as a penalty on the weights."""
 
 
 class Turn(NamedTuple):
@@ -32,18 +36,20 @@ class Turn(NamedTuple):
 def objection(turns: Sequence[Turn]) -> str | None:
     """Completes "..., because". None if nothing shows that these shares of one batch do not add up."""
     for turn in (turn for turn in turns if turn.mixes):
-        return f"{turn.mixes}. Keep the plain loop, with paramserver.parallel(model) in place of join()"
+        return f"{turn.mixes}. Keep {_PLAIN}"
     counted = [turn for turn in turns if turn.weight]
     for turn in counted[1:]:
         for place in range(max(len(turn.terms), len(counted[0].terms))):
             both = [(each.terms[place], each.weight) for each in (counted[0], turn) if place < len(each.terms)]
-            products = [term.factor * weight for term, weight in both]
-            if len(both) < 2 or not math.isclose(*products, rel_tol=both[0][0].rounding):
-                return (
-                    f"{both[0][0].where} does not give a mean over what the share's weight counts. Make the loss a "
-                    "mean, and pass its denominator as run.step(loss, weight=...). Or keep the plain loop, with "
-                    "paramserver.parallel(model) in place of join()"
-                )
+            products, first = [term.factor * (term.is_constant or weight) for term, weight in both], both[0][0]
+            if len(both) == 2 and math.isclose(*products, rel_tol=first.rounding):
+                continue
+            if first.is_constant:
+                return f"{first.where} is given a value that depends on the share, such as its size. Keep {_PLAIN}"
+            return (
+                f"{first.where} does not give a mean over what the share's weight counts. Make the loss a mean, and "
+                f"pass its denominator as run.step(loss, weight=...). Or keep {_PLAIN}"
+            )
     return None
 
 
@@ -67,7 +73,8 @@ class Cutting:
         # Through an exchange, a share that counts for nothing would still have a gradient.
         if self.exchanges and len(counted) < len(turns):
             return False
-        doubtful = {term.where for turn in counted for term in turn.terms if not term.is_mean} - self._proven
+        # A term that counts for nothing yet, as in a warm-up, shows nothing.
+        doubtful = {term.where for turn in counted for term in turn.terms if term.factor and not term.is_mean}
         if len({turn.samples for turn in counted}) > 1:
             self._proven |= doubtful
         self.uneven = can_be_uneven and not doubtful <= self._proven

@@ -33,6 +33,7 @@ from paramserver.server.reduction import Reduction
 from paramserver.server.relay import Relay
 from paramserver.server.training_state import TrainingState
 from paramserver.server.updates import UpdateRule
+from paramserver.worker.loops.collating import needs_whole_batches
 from paramserver.worker.loops.sources import Loop
 
 log = logging.getLogger("paramserver")
@@ -77,6 +78,7 @@ class Serving(Front):
         store, position, source = self._store, open_loop.position, open_loop.source
         self._position, self._order, self.ledger = position, open_loop.order, open_loop.ledger
         self._notices = Notices(self._host, self.loops.roster, self._order, self.loops.rules.timeout, self._step_bytes)
+        self._collates = needs_whole_batches(loop.data)
         self._metric_names = set(store.totals.sums)
         movable = self._rule.movable()
         self._dense, self._reduction = self._dense & movable, None
@@ -186,7 +188,7 @@ class Serving(Front):
 
     def brief(self, grant: ev.Grant, peer: Peer) -> Brief:
         assert self._position
-        task, compact, scheme = grant.lease.task, self._order.compact, self._compression.scheme
+        task, scheme = grant.lease.task, self._compression.scheme
         # A chain rounds otherwise than a mean of direct pushes, and when it forms depends on timing.
         chains = self._host.mode.policy.rounds and not self.loops.rules.even and not scheme
         if not self._reduction:
@@ -199,12 +201,19 @@ class Serving(Front):
             turns.whole_because = self._cutting.whole_because
         return Brief(
             [turns],
-            indices.pack(list(map(compact, task.turns)), [compact(each.turns[0]) for each in grant.upcoming], rates),
+            indices.pack(self._indices(task), [self._indices(each)[0] for each in grant.upcoming], rates),
             self.publisher.weights_for(peer.id, shares_memory=not peer.remote, packs=peer.packs),
             reduction=self._reduction,
             chains=chains,
             relay=self._seat(grant.lease) if task.round else None,
         )
+
+    def _indices(self, task: Task) -> list[indices.Indices]:
+        if not (task.round and self._collates):
+            return list(map(self._order.compact, task.turns))
+        start, [share] = task.round[0].turns[0].start, task.turns
+        batch = self._order.at(range(start, task.round[-1].turns[0].stop))
+        return [indices.Part(batch, share.start - start, share.stop - start)]
 
     def _seat(self, lease: Lease) -> tuple[Relay, int]:
         tasks = lease.task.round

@@ -157,7 +157,9 @@ class Backward:
     # What the graph's nodes ask for
 
     def send(self, seeds: Sequence[Tensor | None]) -> None:
-        self._seeds, self._asked, self._total, self._why_replayed = {}, [], _Sum(), _LOST
+        self._seeds, self._asked, self._total = {}, [], _Sum()
+        # After a replay of the whole batch the workers have let go, so every later backward has the same cause.
+        self._why_replayed = _LOST if self._remote else self._why_replayed
         for (part, index), seed in zip(self._outputs, seeds, strict=True):
             if seed is not None:
                 self._seeds.setdefault(part, {})[index] = seed

@@ -1,6 +1,7 @@
 """What the user is told about a target: what is sent, each reason for staying on the server, and the totals."""
 
 import collections
+import re
 from collections.abc import Sized
 
 import numpy as np
@@ -8,7 +9,7 @@ from torch import nn
 
 from paramserver.monitor.console import log
 from paramserver.monitor.formatting import counted, size
-from paramserver.shares.doubt import Doubt
+from paramserver.shares.doubt import Doubt, Raised
 from paramserver.shares.held import Held
 from paramserver.shares.program import Program
 
@@ -40,7 +41,9 @@ class Report:
         self.whole[self._reason(cause)] += 1
 
     def warn(self, doubt: Doubt) -> None:
-        if self.once(self._reason(doubt.cause)):
+        # The numbers in a quoted error differ from call to call.
+        topic = re.sub(r"\d+", "", doubt.cause) if isinstance(doubt, Raised) else self._reason(doubt.cause)
+        if self.once(topic):
             log.warning("%s is computed on the server alone, because %s", self.name, doubt)
 
     def before_sending(self, held: Held, program: Program) -> None:

@@ -7,12 +7,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from paramserver.protocol.tensors import internals
 from paramserver.shares import graphs
 
 _FOLD = 16381
 """A prime other than a probe's period, so that it lines up with neither a tensor's rows nor a probe."""
 _ROWS = 64
 """Of a fold, which are widened at a time."""
+_FIGURE_OF = 1 << 12
+"""Elements."""
 _WIDE = (torch.float32, torch.float64, torch.complex64, torch.complex128)
 
 
@@ -94,3 +97,13 @@ def sketches_agree(found: Sequence[float], expected: Sequence[float], relative: 
         return gap <= relative * math.hypot(*expected) + absolute
     wide = [torch.tensor(each, dtype=torch.float64, device="cpu") for each in (found, expected)]
     return close(wide[0], wide[1], relative, absolute)
+
+
+def figure(tensor: Tensor) -> float:
+    """Stands for a tensor's values, to tell whether another share had the same."""
+    if not internals.has_storage(tensor) or tensor.is_meta or tensor.is_quantized or not tensor.numel():
+        return 0.0
+    with torch.no_grad():
+        values = flat(tensor)
+        values = values[:: max(1, len(values) // _FIGURE_OF)].cpu().double().nan_to_num(0, 0, 0).clamp(-1e9, 1e9)
+        return float((values.abs() + values / 2) @ torch.linspace(1, 2, len(values), dtype=torch.float64, device="cpu"))

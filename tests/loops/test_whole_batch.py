@@ -5,10 +5,12 @@ import signal
 from pathlib import Path
 from types import MappingProxyType
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
 from tests.cases import Case, assert_matches_reference
@@ -48,6 +50,21 @@ class ScaledByHand(Case):
         return -picked.sum() / len(x) + 0.1 * scores.square().mean() + 0.01 * self.model[0].weight.square().sum()
 
 
+def padded_and_mixed(samples):
+    rows = pad_sequence([x[: 2 + int(x[0].abs() * 3)] for x, _ in samples])
+    return torch.stack([y for _, y in samples]), rows + 0.3 * rows.roll(1, 1)
+
+
+class Collated(Normalized):
+    def make_loader(self):
+        loader = super().make_loader()
+        loader.collate_fn = padded_and_mixed
+        return loader
+
+    def loss(self, y, x):
+        return super().loss(F.pad(x.T, (6 - len(x), 0)), y)
+
+
 class Derivative(Case):
     def loss(self, x, y):
         [slope] = torch.autograd.grad(self.model(x.requires_grad_()).sum(), x, create_graph=True)
@@ -58,7 +75,10 @@ class Derivative(Case):
     ("case", "shares"),
     [
         (Normalized, "auto"),
-        *((case, "even") for case in (NormalizedWithAWeight, NormalizedAndCompiled, ScaledByHand, Derivative)),
+        *(
+            (case, "even")
+            for case in (Collated, NormalizedWithAWeight, NormalizedAndCompiled, ScaledByHand, Derivative)
+        ),
     ],
 )
 def test_shares_that_add_up_stay_shares(lab, case, shares):
@@ -102,6 +122,28 @@ class Penalized(Normalized):
         return F.cross_entropy(scores, y) + slope.square().mean()
 
 
+class PenaltyBySize(Case):
+    def loss(self, x, y):
+        return (F.cross_entropy(self.model(x), y, reduction="sum") + self.model[0].weight.square().sum()) / len(x)
+
+
+class Codebook(Case):
+    def make_model(self):
+        model = super().make_model()
+        model.register_buffer("counts", torch.zeros(3, dtype=torch.float64))
+        return model
+
+    def loss(self, x, y):
+        self.model.counts.data.mul_(0.9).add_(F.one_hot(y, 3).sum(0), alpha=0.1)
+        return F.cross_entropy(self.model(x) - self.model.counts, y)
+
+
+class CountedByNumPy(Case):
+    def loss(self, x, y):
+        shift = torch.from_numpy(np.log1p(np.bincount(y.numpy(), minlength=3)))
+        return F.cross_entropy(self.model(x) + shift, y)
+
+
 @pytest.mark.parametrize(
     ("case", "named"),
     [
@@ -111,6 +153,9 @@ class Penalized(Normalized):
         (CentredLater, "`sub` (test_whole_batch.py, line"),
         (Checkpointed, "checkpointing"),
         (Penalized, "differentiates twice"),
+        (PenaltyBySize, "depends on the share"),
+        (Codebook, "in a buffer"),
+        (CountedByNumPy, "depends on the share"),
     ],
 )
 def test_shares_that_do_not_add_up_are_found_before_they_count(lab, case, named):

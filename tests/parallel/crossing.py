@@ -599,6 +599,19 @@ def weights_changed_unseen_between_forward_and_backward(parallel):
     return model.state_dict()
 
 
+@case(exchanges=None)
+def rows_that_are_assigned_by_a_selection(parallel):
+    def forward(self, x):
+        scores, out = self.net(x), x.new_zeros(len(x), 3)
+        for expert in range(3):
+            rows, _ = torch.where(x[:, :3].argmax(1, keepdim=True) == expert)
+            out[rows] += scores[rows] * (expert + 1)
+        out[x[:, 4] > 0.5] = scores[x[:, 4] > 0.5].sin()
+        return out
+
+    return trained(parallel, forward, batches(8))
+
+
 # What must not be cut
 
 

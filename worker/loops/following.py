@@ -24,8 +24,11 @@ from paramserver.shares.following.exchange import Gather
 from paramserver.shares.following.operations import SUMMED, Draws, Reduces
 from paramserver.shares.following.reductions import Reduction
 from paramserver.shares.following.sites import Locator
+from paramserver.shares.following.survey import is_number_read
 from paramserver.shares.following.tags import UNTAGGED, Layout, Own, Tags
-from paramserver.shares.following.torch_calls import TorchCall, classify, functions, tensors_in
+from paramserver.shares.following.torch_calls import READS, TorchCall, classify, functions, tensors_in
+from paramserver.worker.loops.alike import Alike
+from paramserver.worker.loops.loading import Turn
 from paramserver.worker.loops.watch.mode import BackgroundMode
 
 _SOMEWHERE = "somewhere"
@@ -33,6 +36,11 @@ _SOMEWHERE = "somewhere"
 _BY_INDEX = ("__getitem__", "__setitem__", "gather", "index_", "scatter", "masked_scatter", "take", "stack", "cat")
 _LINEAR = frozenset({"sum", "nansum", "mean"})
 _DIVISIONS = frozenset({"div", "div_", "__truediv__", "__itruediv__"})
+_SUMS = frozenset({"add", "sub", "rsub", "radd", "iadd", "isub", "lerp", "copy", "set data"})
+_SCALINGS = frozenset(
+    {"mul", "rmul", "imul", "div", "truediv", "itruediv", "neg", "detach", "clone", "to", "float", "double", "get data"}
+    | {"view", "reshape", "squeeze", "unsqueeze", "flatten"}
+)
 
 
 @dataclass(eq=False)
@@ -50,6 +58,8 @@ class _Term:
 
 class _Reduced(NamedTuple):
     terms: tuple[_Term, ...] = ()
+    averages: bool = False
+    """The mean of the shares' values is the batch's, which is how buffers are merged."""
 
 
 class _Mixed(NamedTuple):
@@ -64,12 +74,14 @@ class TurnFollower(BackgroundMode):
         self._mixes: str | None = None
         self._scale: float | None = None
 
-    def begin(self, batch: Any, samples: int, version: int, gather: Gather | None, *, own_statistics: bool) -> None:
+    def begin(self, turn: Turn, version: int, gather: Gather | None, *, own_statistics: bool) -> None:
         """With no `gather`, the turn is a piece of `max_share`."""
+        samples = turn.samples
         self._samples, self._gather, self._own_statistics = samples, gather, own_statistics
-        self._tags, self._terms, self._mixes = Tags(), list[_Term](), None
-        self._exchanges, self._scale = 0, None
-        for tensor in _tensors(batch):
+        self._tags, self._terms = Tags(), list[_Term]()
+        self._mixes = "its collate_fn needs the whole batch, and gives what cannot be cut" if turn.uncut else None
+        self._exchanges, self._scale, self._alike = 0, None, Alike(self._model, samples, self._locator)
+        for tensor in _tensors(turn.batch):
             self._tags.set(tensor, Layout(0) if tensor.shape[:1] == (samples,) else _SOMEWHERE if tensor.ndim else None)
         # Compiled code hides its operations, so some turns go without it, and all that have BatchNorm.
         if internals.COMPILER in sys.modules and (version & (version - 1) == 0 or self._has_batch_norm()):
@@ -93,6 +105,10 @@ class TurnFollower(BackgroundMode):
         ]
         if self._scale and not terms:
             terms.append(cutting.Term("the loss behind BatchNorm", 1 / self._scale, 1e-9, is_mean=True))
+        terms += self._alike.terms.values()
+        for name, buffer in self._model.named_buffers():
+            if type(tag := self._tags.get(buffer)) in (_Reduced, _Mixed) and not _averages(tag):
+                self._refuse_a_buffer(buffer, f"the buffer {name} is given a reduction over the share")
         if len(terms) > limits.TERMS:
             self._mixes = f"its loss has more than {limits.TERMS} reductions over the batch"
         return cutting.Turn(self._samples, weight, terms[: limits.TERMS], self._mixes)
@@ -120,12 +136,18 @@ class TurnFollower(BackgroundMode):
             return self._backward(call)
         if name == "batch_norm" and not self._own_statistics and (given := layers.normalization(call))["training"]:
             return self._tagged(call, self._normalize(call, given), tags[0])
+        if (written := call.written) is not None and self._alike.is_a_buffer(written):
+            self._note_a_buffer(call, [tag for tag in tags if tag], written)
         if not any(tags):
-            return self._tagged(call, result := call.run(), self._made(call, result))
+            self._alike.made(call, result := call.run())
+            return self._tagged(call, result, self._made(call, result))
+        if self._alike.left_torch:
+            self._alike.used(call, [each for each in call.tensors if self._tags.get(each) is UNTAGGED])
+        self._alike.left_torch |= name in READS and type(tags[0]) is not _Reduced and not is_number_read(call)
         for tag in (tag for tag in tags if type(tag) is _Mixed):
             return self._tagged(call, call.run(), tag)
         if reduced := [tag for tag in tags if type(tag) is _Reduced]:
-            return self._tagged(call, call.run(), self._after_reducing(call, tags, reduced))
+            return self._tagged(call, result := call.run(), self._after_reducing(call, tags, reduced, result))
         if call.kwargs and losses.is_reduced(call):
             self._loss = name
             return losses.rewritten(call, self._apply)
@@ -161,6 +183,21 @@ class TurnFollower(BackgroundMode):
         listed = call.name == "__getitem__" and isinstance(call.args[1], list | np.ndarray)
         return _SOMEWHERE if listed or call.from_data else None
 
+    def _note_a_buffer(self, call: TorchCall, tags: Sequence[Any], buffer: Tensor) -> None:
+        """Buffers are merged element by element, which is right for a mean over the batch and for a sample's row."""
+        name = call.name
+        if not tags:
+            self._alike.counted(call)
+        elif name not in ("batch_norm", "instance_norm") and not _keeps_means(call, tags):
+            by_rows = name.startswith(_BY_INDEX) and "add" not in name and "reduce" not in name
+            by_rows = by_rows and (name != "__setitem__" or not isinstance(call.args[1], slice | int))
+            if not by_rows or any(type(tag) in (_Reduced, _Mixed) for tag in tags):
+                self._refuse_a_buffer(buffer, f"{self._locator.describe(name)} puts what only a share has in a buffer")
+
+    def _refuse_a_buffer(self, buffer: Tensor, why: str) -> None:
+        if not self._mixes and self._alike.is_merged(buffer):
+            self._mixes = why
+
     def _unfollowed(self, call: TorchCall, result: Any, name: str) -> Any:
         for tensor in tensors_in(call.written if result is None else result):
             if not tensor.ndim and call.name in _LINEAR and call.tensors[0].ndim:
@@ -173,7 +210,7 @@ class TurnFollower(BackgroundMode):
     def _reduced(self, call: TorchCall, result: Any, name: str) -> Any:
         results = [each for each in tensors_in(result) if each.requires_grad]
         if not results:
-            return _Reduced()
+            return _Reduced(averages=call.name == "mean")
         where = self._locator.describe(name)
         if call.name not in _LINEAR and len(call.tensors) < 2:
             return _Mixed(f"{where} is neither a sum nor a mean over the samples")
@@ -181,21 +218,26 @@ class TurnFollower(BackgroundMode):
         term = _Term(where, call.tensors[0].numel() // max(1, results[0].numel()) if is_mean else 1, is_mean)
         terms = self._terms
         results[0].register_hook(lambda gradient: _note(terms, term, gradient))
-        return _Reduced((term,))
+        return _Reduced((term,), is_mean)
 
-    def _after_reducing(self, call: TorchCall, tags: Sequence[Any], reduced: Sequence[_Reduced]) -> Any:
+    def _after_reducing(self, call: TorchCall, tags: Sequence[Any], reduced: Sequence[_Reduced], result: Any) -> Any:
         if any(tag and type(tag) is not _Reduced for tag in tags):
             return _Mixed(f"{self._locator.describe(call.name)} gives each sample a reduction over its share")
         terms = tuple(dict.fromkeys(term for each in reduced for term in each.terms))
-        for term in terms if call.numbers else ():
+        for term in terms if call.numbers or not all(tags) else ():
             term.scaled = True
+        for tensor in (each for each, tag in zip(call.tensors, tags, strict=True) if not tag):
+            if terms and call.name.strip("_") in _SUMS:
+                self._alike.added(call, tensor, result)
         for term in reduced[0].terms if call.name in _DIVISIONS and len(reduced) == 2 else ():
             term.is_mean = True
-        return _Reduced(terms)
+        return _Reduced(terms, _keeps_means(call, reduced))
 
     def _backward(self, call: TorchCall) -> Any:
-        for tag in map(self._tag, tensors_in(call.args[0])):
-            self._mixes = self._mixes or (tag.why if type(tag) is _Mixed else None)
+        self._alike.backward()
+        for tensor in tensors_in(call.args[0]):
+            self._mixes = self._mixes or (tag.why if type(tag := self._tag(tensor)) is _Mixed else None)
+            self._alike.added(call, tensor, tensor)
         if self._exchanges and call.kwargs.get("create_graph"):
             self._mixes = self._mixes or "it differentiates twice through BatchNorm"
         result = call.run()
@@ -250,6 +292,15 @@ def _note(terms: list[_Term], term: _Term, gradient: Tensor | None) -> None:
     if gradient is not None:
         terms += [] if term.gradients else [term]
         term.gradients.append(gradient)
+
+
+def _averages(tag: Any) -> bool:
+    return type(tag) is _Reduced and tag.averages
+
+
+def _keeps_means(call: TorchCall, tags: Sequence[Any]) -> bool:
+    name = call.name.strip("_")
+    return all(map(_averages, tags)) and (name in _SUMS or (name in _SCALINGS and len(tags) == 1))
 
 
 def _known(tag: Any) -> Any:

@@ -14,8 +14,10 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 from paramserver.protocol import limits
+from paramserver.protocol.indices import Part
 from paramserver.protocol.tensors import internals
 from paramserver.worker.loops import seeding
+from paramserver.worker.loops.collating import Collator, Uncut, needs_whole_batches
 from paramserver.worker.loops.main_guard import can_start_processes
 from paramserver.worker.loops.sources import Loop
 
@@ -27,12 +29,15 @@ class Turn(NamedTuple):
 
     batch: Any
     samples: int
+    uncut: bool = False
+    """Its `collate_fn` needs the whole batch, and its share of that could not be told."""
 
 
 class Feed:
     """The indices themselves, for a program that loads its own data."""
 
     lookahead = 0
+    needs_whole_batches = False
 
     def __init__(self, max_share: int | None = None) -> None:
         self.max_share = max_share
@@ -44,7 +49,10 @@ class Feed:
             return [keys]
         # Equal pieces, so that none is left with a single sample if that can be helped.
         edges = [len(keys) * piece // count for piece in range(count + 1)]
-        return [keys[start:stop] for start, stop in pairwise(edges)]
+        if not self.needs_whole_batches:
+            return [keys[start:stop] for start, stop in pairwise(edges)]
+        batch, first = (keys.batch, keys.start) if isinstance(keys, Part) else (keys, 0)
+        return [Part(batch, first + start, first + stop) for start, stop in pairwise(edges)]
 
     def expect(self, pieces: Sequence[Keys]) -> None:
         """These will probably be loaded next, in this order."""
@@ -113,7 +121,7 @@ class LoaderFeed(Feed):
 
     def __init__(self, loader: DataLoader[Any], max_share: int | None) -> None:
         super().__init__(max_share)
-        self._batched = loader.batch_sampler is not None
+        self._batched, self.needs_whole_batches = loader.batch_sampler is not None, needs_whole_batches(loader)
         self._reader = _Reader(loader.dataset, loader.collate_fn, self._batched)
         self._pin = loader.pin_memory and torch.cuda.is_available()
         self._expected: deque[Keys] = deque()
@@ -132,7 +140,11 @@ class LoaderFeed(Feed):
         if self._expected and self._expected[0] == keys:
             self._expected.popleft()
         ready, self._ready = self._ready, None
-        return Turn(ready[1] if ready and ready[0] == keys else self._read(keys), len(keys) if self._batched else 1)
+        return self._turn(ready[1] if ready and ready[0] == keys else self._read(keys), keys)
+
+    def _turn(self, batch: Any, keys: Keys) -> Turn:
+        uncut = isinstance(batch, Uncut)
+        return Turn(batch.batch if uncut else batch, len(keys) if self._batched else 1, uncut)
 
     def _read(self, keys: Keys) -> Any:
         batch = self._reader[keys]
@@ -175,7 +187,7 @@ class ProcessFeed(LoaderFeed):
         while (result := self._next())[0] != keys:
             pass
         self.prepare()
-        return Turn(result[1], len(keys) if self._batched else 1)
+        return self._turn(result[1], keys)
 
     def _next(self) -> tuple[Keys, Any]:
         batch = next(self._batches)
@@ -237,7 +249,7 @@ class OrderedFeed(LoaderFeed):
             batch, recorded = batch
             self._states.states[self._states.turns % self._count] = recorded.state
         self._states.turns += 1
-        return Turn(batch, len(keys) if self._batched else 1)
+        return self._turn(batch, keys)
 
     def close(self) -> None:
         self._batches = self._requests.waiting = iter(())
@@ -287,6 +299,7 @@ class _Reader(Dataset[Any]):
 
     def __init__(self, dataset: Any, collate: Callable[[Any], Any], batched: bool) -> None:
         self.dataset, self._collate, self._batched = dataset, collate, batched
+        self._collator = Collator(partial(_fetch, dataset), collate)
 
     def __getitem__(self, keys: Keys | _Recorded) -> Any:
         if isinstance(keys, _Recorded):
@@ -297,8 +310,12 @@ class _Reader(Dataset[Any]):
             return None
         if not self._batched:
             return self._collate(self.dataset[keys[0]])
-        fetch_all = getattr(self.dataset, "__getitems__", None)
-        return self._collate(fetch_all(keys) if fetch_all else [self.dataset[key] for key in keys])
+        return self._collator(keys) if isinstance(keys, Part) else self._collate(_fetch(self.dataset, keys))
+
+
+def _fetch(dataset: Any, keys: Keys) -> Any:
+    fetch_all = getattr(dataset, "__getitems__", None)
+    return fetch_all(keys) if fetch_all else [dataset[key] for key in keys]
 
 
 class Feeds:

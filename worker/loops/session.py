@@ -314,7 +314,7 @@ class Session(ActionLoop[Turn]):
         action, in_pieces = turns.action, len(turns.left) + len(turns.followed) > 1
         if action.of_a_batch == "share" or (action.of_a_batch and in_pieces):
             gather = None if in_pieces else partial(self._gather, self.job, turns.totals)
-            self._follower.begin(turn.batch, turn.samples, action.version, gather, own_statistics=action.own_statistics)
+            self._follower.begin(turn, action.version, gather, own_statistics=action.own_statistics)
         return turn
 
     def _gather(self, job: Job, totals: messages.TurnTotals, number: int, own: Summaries) -> tuple[Summaries, int]:

@@ -110,7 +110,7 @@ class Alone(Role):
                 if self._split:
                     self._gradients.begin_turn()
                     version, own = self._store.version, self._own_statistics
-                    self._follower.begin(turn.batch, turn.samples, version, None, own_statistics=own)
+                    self._follower.begin(turn, version, None, own_statistics=own)
                 self._samples += turn.samples
                 yield turn
             self._interrupts.script_is_back()

@@ -122,6 +122,9 @@ class _Analysis(internals.UncompiledDispatchMode):
         self._by_memory: dict[Any, Any] = {}
         for tensor, tag in zip(call.tensors, tags, strict=True):
             self._set(tensor, tag)
+        # torch drops the leading ones of a value that is assigned by an index, and so a selection of a single row.
+        by_tensor = call.name == "__setitem__" and len(call.tensors) > 2 and call.tensors[-1] is call.args[2]
+        self._assigned = call.tensors[-1] if by_tensor and isinstance(tags[-1], Layout) and tags[-1].dim == 0 else None
         self._shared = [tensor for tensor, tag in zip(call.tensors, tags, strict=True) if not tag]
 
     def _set(self, tensor: Tensor, tag: Any) -> None:
@@ -139,6 +142,11 @@ class _Analysis(internals.UncompiledDispatchMode):
             self._set(tensor, None if isinstance(tag, Layout) and tag.dim >= tensor.ndim else tag)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._assigned is not None:
+            if func is torch.ops.aten.view.default and args[0] is self._assigned:
+                return func(*args)
+            if func is torch.ops.aten.index_put_.default and self._assigned.shape[0] == 1:
+                args = (*args[:2], self._assigned, *args[3:])
         op = Operation(func, args, kwargs or {}, self.tag)
         # Inference mode leaves composite operations whole.
         if internals.is_composite(func):

@@ -21,11 +21,10 @@ def _summary(x: Tensor) -> Tensor:
     x, count = x.float() if x.element_size() < 4 else x, x.numel() // x.shape[1]
     if not count:
         return x.new_zeros(3, x.shape[1])
-    if x.is_cpu:
-        mean, variance = torch.batch_norm_update_stats(x, None, None, 0.0)
-    else:
-        variance, mean = torch.var_mean(x, [0, *range(2, x.ndim)], correction=0)
-    return torch.stack([mean, variance * count, torch.full_like(mean, count)])
+    # Several times as quick on a CPU as torch's own kernels for a variance.
+    total = x.sum(dims := [0, *range(2, x.ndim)], keepdim=True)
+    mean = total.flatten() / count
+    return torch.stack([mean, (x - total / count).square_().sum(dims), torch.full_like(mean, count)])
 
 
 def _combined(gathered: Gathered) -> Tensor:

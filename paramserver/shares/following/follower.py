@@ -38,7 +38,6 @@ _ALIKE_FOR_EACH = _GATHERING | {
     *("expand", "broadcast_to", "repeat", "tile", "repeat_interleave"),
 }
 """They make the same rows wherever the share is in the batch."""
-_EXCERPT = 1 << 12
 
 
 class Follower(Computing):
@@ -130,7 +129,7 @@ class Follower(Computing):
         if call.from_data or generator_of(call):
             result = (self._with_reductions(call) if call.from_data else call).run()
             self.tag_all(result, None)
-            return result, (0, _figure(result) if call.from_data else 0.0)
+            return result, (0, tolerance.figure(result) if call.from_data else 0.0)
         if any(type(tag) is Layout for tag in tags):
             if call.kwargs and losses.is_reduced(call):
                 return losses.rewritten(call, self.apply), (0, 0.0)
@@ -177,8 +176,8 @@ class Follower(Computing):
         """With the numbers that one process would have had. Without `sizes`, those in plain proportion stay."""
         if about.irregular or (about.powers and len(about.powers) != len(call.numbers)):
             raise Doubt(
-                f"{self.where()} is given a number that depends on the size of the batch, in no proportion",
-                "Take that number from a tensor, as in mask.sum(), or use it outside the target.",
+                f"{self.where()} is given a number that Python made from the samples, in no proportion to their count",
+                "Compute it with torch, as in mask.sum() - 1 or lengths.max(), or use it outside the target.",
             )
         if not about.powers:
             return call
@@ -319,7 +318,7 @@ class Follower(Computing):
                 tag = self._from_elsewhere(tensor, about.grows, ragged=about.ragged)
                 self._note(site, 0, 0.0, True)
             else:
-                self._note(site, hash(tuple(tensor.shape)), _figure(tensor), False)
+                self._note(site, hash(tuple(tensor.shape)), tolerance.figure(tensor), False)
         self.tags.set(tensor, tag)
         return tag
 
@@ -411,13 +410,3 @@ def _is_a_view(tensor: Tensor, operands: Sequence[Tensor]) -> bool:
 def _scaled(number: float, ratio: float, power: float) -> float:
     scaled: float = number * ratio**power
     return round(scaled) if isinstance(number, int) else scaled
-
-
-def _figure(tensor: Tensor) -> float:
-    """Stands for a tensor's values, to tell whether another share had the same."""
-    if not internals.has_storage(tensor) or tensor.is_meta or tensor.is_quantized or not tensor.numel():
-        return 0.0
-    with torch.no_grad():
-        values = tolerance.flat(tensor)
-        values = values[:: max(1, len(values) // _EXCERPT)].cpu().double().nan_to_num(0, 0, 0).clamp(-1e9, 1e9)
-        return float((values.abs() + values / 2) @ torch.linspace(1, 2, len(values), dtype=torch.float64, device="cpu"))
