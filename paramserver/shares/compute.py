@@ -226,7 +226,7 @@ class Machine:
                 watch.save(buffer)
         old_versions = versions([*self.tensors, *piece.inputs])
         before, given = before or Snapshot(state), Snapshot(arguments)
-        to_restore = [before, given]
+        to_restore, changed = [before, given], dict[int, Saved]()
         try:
             with (
                 self._drawing(arguments, {} if draws_for_good else conditions.generators, draws_for_good) as drawn,
@@ -259,8 +259,8 @@ class Machine:
             tracer.watch = None
             for snapshot in to_restore:
                 snapshot.restore()
-            for saved in watch.saved.values():
-                if saved.differs() or not saved.tensor.is_set_to(saved.memory):
+            for key, saved in watch.saved.items():
+                if key in changed or saved.differs() or not saved.tensor.is_set_to(saved.memory):
                     saved.restore()
             if versions([*self.tensors, *piece.inputs]) != old_versions:
                 _refuse_unseen_writes(watched, old_versions, watch.saved)
@@ -436,7 +436,7 @@ def _refuse_unseen_writes(
     watched: Sequence[tuple[Tensor, str]], old_versions: list[int], saved: Mapping[int, Saved]
 ) -> None:
     for (tensor, name), old in zip(watched, old_versions, strict=True):
-        if version(tensor) != old and is_dense(tensor):
+        if id(tensor) not in saved and version(tensor) != old and is_dense(tensor):
             storage = internals.storage_of(tensor)
             if not any(internals.storage_of(each.memory) == storage for each in saved.values()):
                 raise Error(

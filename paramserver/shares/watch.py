@@ -39,7 +39,10 @@ class Saved(NamedTuple):
         now = self.tensor.detach()
         if now.dtype != self.values.dtype or now.shape != self.values.shape:
             return True
-        return not torch.equal(now, self.values) and not torch.allclose(now, self.values, 0, 0, equal_nan=True)
+        if torch.equal(now, self.values):
+            return False
+        # Only a tensor with a NaN differs from itself.
+        return torch.equal(now, now) or not torch.allclose(now, self.values, 0, 0, equal_nan=True)
 
     def restore(self) -> None:
         """It raises no version counter, so a graph that saved the tensor can still go backward."""
@@ -99,7 +102,8 @@ class Watch:
             for tensor, _ in self._overlapping(first):
                 self.save(tensor)
         elif name in _STATISTICS:
-            for tensor, _ in self._overlapping([*args[1:], *kwargs.values()]):
+            given = [each for each in (*args[1:], *kwargs.values()) if isinstance(each, Tensor)]
+            for tensor, _ in self._overlapping([t for t in given if not (t.requires_grad or id(t) in self.saved)]):
                 if not tensor.requires_grad:
                     self.save(tensor)
         elif name in ("embedding", "embedding_bag"):
@@ -126,6 +130,8 @@ class Watch:
                 raise side_effect(f"{name}.requires_grad")
 
     def _write(self, written: Any) -> None:
+        if id(written) in self._buffers and id(written) in self.saved:
+            return
         found = self._overlapping(written)
         if found and not any(id(tensor) in self._buffers for tensor, _ in found):
             raise side_effect(found[0][1])

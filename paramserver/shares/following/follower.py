@@ -28,6 +28,8 @@ from paramserver.shares.following.torch_calls import READS, TorchCall, tensors_i
 Path = dict[int, list[Any]]
 """By site: a hash of what was done there, a sum of the floats that went in, and whether the batch did."""
 
+_ROUTED = READS | packing.NAMES | survey.TRUTHS.keys() | {"batch_norm", "instance_norm", "grad"}
+"""The functions that `_route` may not simply compute."""
 _SHAPING = frozenset({"view", "reshape", "expand", "broadcast_to", "unflatten", "as_strided", "reshape_as"})
 """With the batch among their operands, their numbers are the share's own sizes."""
 _CUTTING = frozenset({"repeat", "tile", "narrow", "split", "split_with_sizes", "chunk", *indexing.BY_INDEX})
@@ -88,13 +90,13 @@ class Follower(Computing):
             self._refuse_a_write_by_place(call, about)
         if about is not None:
             result, mark = self._sized(call, tags, site, about)
-        elif followed or call.from_data or call.name in READS or generator_of(call):
+        elif call.function.name in _ROUTED or call.from_data or "reduction" in call.kwargs or generator_of(call):
             result, mark = self._route(call, tags, site)
         else:
             result, mark = self.compute(call, tags, site)
         if self.runs_in_backward and internals.in_autograd_function():
             self._remember([*call.tensors, *tensors_in(result)])
-        if mark is not None and not (followed and any(type(tag) is Own for tag in tags)):
+        if mark is not None and Own not in map(type, tags):
             self._note(site, hash((mark[0], weights)), mark[1], followed)
         return result
 
@@ -130,7 +132,7 @@ class Follower(Computing):
             result = (self._with_reductions(call) if call.from_data else call).run()
             self.tag_all(result, None)
             return result, (0, tolerance.figure(result) if call.from_data else 0.0)
-        if any(type(tag) is Layout for tag in tags):
+        if Layout in map(type, tags):
             if call.kwargs and losses.is_reduced(call):
                 return losses.rewritten(call, self.apply), (0, 0.0)
             if name in ("batch_norm", "instance_norm") and (given := layers.normalization(call))["training"]:
