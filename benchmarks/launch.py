@@ -170,7 +170,7 @@ def launch(
                 kept.mkdir(parents=True)
                 for log in folder.glob("*.log"):
                     shutil.copy(log, kept)
-                for trace in folder.rglob("trace.json"):
+                for trace in folder.rglob("trace*.json"):
                     print(f"  trace: {shutil.copy(trace, kept)}", flush=True)
 
 

@@ -129,7 +129,7 @@ class ParallelServer:
         """The settings of a later `parallel`."""
         changes = self._allowed_changes(script)
         self._without_join = replace(self._without_join, **changes)
-        if changes and not self._joined:
+        if changes.keys() - _OF_ONE_TARGET and not self._joined:
             self.settings = self._without_join
             if self._host.reporter:
                 self.record()
