@@ -27,6 +27,8 @@ from paramserver.shares.torch_modes import Modes
 from paramserver.shares.verdict import Verdict
 
 STEPS = 1000
+LATER_CHECKS = 1.4
+"""In so many steps, on average: one at call 64, and the next 512 to 1,536 calls after it."""
 
 
 def _seconds(work: Callable[[], object]) -> float:
@@ -68,7 +70,7 @@ def _following(bench: Bench, workload: Ordinary) -> Figures:
 
     step = [1000 * _seconds(half_a_step) for _ in range(bench.size(4, 2))][1:]
     figures = costs(model, Batch(*given, 0, model), 2, bench.size(60, 2))
-    checks = (figures["first_check_ms"] + 2 * figures["check_ms"]) / STEPS
+    checks = (figures["first_check_ms"] + LATER_CHECKS * figures["check_ms"]) / STEPS
     return figures | {"ms": step, "steps": STEPS, "checks_ms": workload.calls * figures["following_ms"] + checks}
 
 

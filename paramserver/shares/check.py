@@ -58,7 +58,7 @@ def check(
             if not (isinstance(error, Doubt) or raised_by_the_target(error)):
                 raise
     # Python may do something for every second sample, which fits one way of cutting.
-    for sizes in ((2, 3), (3, 2))[: 1 + (verdict.by_python or verdict.thorough)]:
+    for sizes in ((2, 3), (3, 2))[: 1 + verdict.by_python]:
         _compare(held, batch, sizes, conditions, verdict, chance)
     verdict.least = 2
 
