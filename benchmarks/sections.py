@@ -89,8 +89,8 @@ def ordinary(read: Reader) -> str:
         "With one line and default options. paramserver, DDP and the limit are given as **times as quick as one "
         "machine**, whose step is in the second column. The worker's part is of the steady calls, then of their "
         f"samples. The first {FIRST_STEPS} steps, with their checks, are given as a multiple of one machine's time for "
-        "them. The losses are those of paramserver, DDP and one machine. They differ by rounding alone, except for DDP "
-        "in the ResNets, where its BatchNorm sees each share."
+        "them. The losses are those of paramserver, DDP and one machine. They differ by rounding, which training in "
+        "float32 magnifies. In the ResNets DDP also differs because its BatchNorm sees each share."
     )
     return section("## Ordinary models on two machines", about, *tables, needs=any(tables))
 

@@ -49,6 +49,15 @@ def test_the_whole_batch_is_loaded_only_while_it_could_matter(chance, wholes):
     assert loaded.count(6) == wholes
 
 
+def test_a_function_that_changes_its_samples_finds_them_unchanged_each_time():
+    table = torch.arange(7.0)
+    collate = Collator(
+        lambda keys: [{"x": table[key]} for key in keys],
+        lambda samples: torch.stack([each.pop("x").mul_(2) for each in samples]).roll(1),
+    )
+    assert collate(Part(BATCH, 0, 2)).tolist() == [10, 6]
+
+
 def test_the_pieces_of_one_batch_load_it_once():
     collate, loaded = collator(pad_sequence)
     assert [collate(Part(BATCH, start, start + 2)).shape for start in (0, 2, 4)] == [(6, 2)] * 3

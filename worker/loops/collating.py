@@ -3,7 +3,6 @@
 That loads the whole batch on every worker, so it stops once the function has shown that it needs no other samples.
 """
 
-import copy
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -46,7 +45,7 @@ class Collator:
             return self._collate(self._fetch(list(part)))
 
         def collated(start: int, size: int) -> Any:
-            return self._collate(copy.deepcopy(samples[start : start + size]))
+            return self._collate(_copies(samples[start : start + size]))
 
         own = collated(part.start, len(part))
         cutting = _Cutting(part, collated)
@@ -63,7 +62,7 @@ class Collator:
         else:
             samples = self._fetch(part.batch)
             before = randomness.states(randomness.GLOBALS)
-            whole = self._collate(copy.deepcopy(samples))
+            whole = self._collate(_copies(samples))
             # One that mixes samples at random may not have done so yet.
             self._crosses |= randomness.states(randomness.GLOBALS) != before
         self._kept = part, samples, whole
@@ -109,6 +108,15 @@ class _Cutting:
                     other = (trees.children(other, fields=True) or {})[key]
                 dims = [dim for dim in dims if other.shape[dim : dim + 1] == (size,)]
         return dims[0] if len(dims) == 1 else None
+
+
+def _copies(samples: list[Any]) -> Any:
+    """A `collate_fn` may change what it is given. `deepcopy` would copy all of the dataset that a row is a view of."""
+
+    def copy(leaf: Any) -> Any:
+        return leaf.clone() if isinstance(leaf, Tensor) else leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+
+    return trees.mapped(samples, copy)
 
 
 def _same(one: Any, other: Any) -> bool:
