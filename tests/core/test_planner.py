@@ -14,8 +14,10 @@ from paramserver.monitor import unused
 from paramserver.server.compression import Compression
 from tests.core.world import WORLDS, Run, World, ratios
 
+SLOW = ("exchanges, wi-fi, long calls", "exchanges, erratic", "exchanges, three", "exchanges, fixed cost")
 
-@pytest.mark.parametrize("name", WORLDS)
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in WORLDS])
 def test_a_run_is_near_the_best_fixed_split_and_never_much_slower_than_one_machine(name):
     of_best_fixed, of_one_machine = ratios(WORLDS[name], seed=0)
     assert of_best_fixed <= 1.05 and of_one_machine <= 1.03

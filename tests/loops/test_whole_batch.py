@@ -13,6 +13,10 @@ from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
+from paramserver.core import cutting
+from paramserver.shares.following.exchange import alone
+from paramserver.worker.loops.following import TurnFollower
+from paramserver.worker.loops.loading import Turn
 from tests.cases import Case, assert_matches_reference
 
 WHOLE = "go whole to one worker"
@@ -71,18 +75,46 @@ class Derivative(Case):
         return slope.square().mean()
 
 
+def objection_to(case_type):
+    """Of the server, to what two uneven shares of one batch say."""
+    case, turns = case_type(), []
+    case.before_epoch(1)
+    follower, batch = TurnFollower(case.model), next(iter(case.loader))
+    for rows in (slice(3), slice(3, 8)):
+        share = [each[rows].clone() for each in batch]
+        follower.begin(Turn(share, len(share[0])), 3, alone, own_statistics=False)
+        try:
+            case.backward(share)
+        finally:
+            turns.append(follower.end(len(share[0])))
+    return cutting.objection(turns)
+
+
+@pytest.mark.parametrize("case", [Case, Normalized, ScaledByHand, Derivative])
+def test_nothing_is_held_against_a_mean_however_it_is_written(case):
+    assert objection_to(case) is None
+
+
+def test_a_sequence_as_long_as_the_share_is_not_taken_for_its_samples():
+    model = nn.GRU(2, 3)
+    follower = TurnFollower(model)
+    for length in (5, 4):
+        x, y = torch.randn(length, 4, 2), torch.arange(4) % 3
+        follower.begin(Turn([x, y], 4), 3, alone, own_statistics=False)
+        F.cross_entropy(model(x.tanh())[0][-1], y).backward()
+        assert follower.end(4).mixes is None
+
+
 @pytest.mark.parametrize(
-    ("case", "shares"),
-    [
-        (Normalized, "auto"),
-        *(
-            (case, "even")
-            for case in (Collated, NormalizedWithAWeight, NormalizedAndCompiled, ScaledByHand, Derivative)
-        ),
+    ("case", "shares", "workers"),
+    [(Normalized, "auto", 2), (Collated, "even", 3), (NormalizedWithAWeight, "even", 3)]
+    + [
+        pytest.param(each, "even", 3, marks=pytest.mark.slow)
+        for each in (NormalizedAndCompiled, ScaledByHand, Derivative)
     ],
 )
-def test_shares_that_add_up_stay_shares(lab, case, shares):
-    output = lab.start("paramserver", "run", "--workers", 3, "--shares", shares, *case.argv()).finish()
+def test_shares_that_add_up_stay_shares(lab, case, shares, workers):
+    output = lab.start("paramserver", "run", "--workers", workers, "--shares", shares, *case.argv()).finish()
     assert_matches_reference(lab, case)
     assert WHOLE not in output
 
@@ -144,25 +176,36 @@ class CountedByNumPy(Case):
         return F.cross_entropy(self.model(x) + shift, y)
 
 
+NAMED = {
+    ClassWeights: "weight=...",
+    Summed: "`cross_entropy` (test_whole_batch.py, line",
+    Contrastive: "`matmul` (test_whole_batch.py, line",
+    CentredLater: "`sub` (test_whole_batch.py, line",
+    Checkpointed: "checkpointing",
+    Penalized: "differentiates twice",
+    PenaltyBySize: "depends on the share",
+    Codebook: "in a buffer",
+    CountedByNumPy: "depends on the share",
+}
+
+
+@pytest.mark.parametrize("case", NAMED)
+def test_what_does_not_add_up_is_named(case):
+    assert NAMED[case] in objection_to(case)
+
+
 @pytest.mark.parametrize(
-    ("case", "named"),
+    "case",
     [
-        (ClassWeights, "weight=..."),
-        (Summed, "`cross_entropy` (test_whole_batch.py, line"),
-        (Contrastive, "`matmul` (test_whole_batch.py, line"),
-        (CentredLater, "`sub` (test_whole_batch.py, line"),
-        (Checkpointed, "checkpointing"),
-        (Penalized, "differentiates twice"),
-        (PenaltyBySize, "depends on the share"),
-        (Codebook, "in a buffer"),
-        (CountedByNumPy, "depends on the share"),
+        each if each in (Contrastive, PenaltyBySize, Codebook) else pytest.param(each, marks=pytest.mark.slow)
+        for each in NAMED
     ],
 )
-def test_shares_that_do_not_add_up_are_found_before_they_count(lab, case, named):
+def test_shares_that_do_not_add_up_are_found_before_they_count(lab, case):
     output = lab.start("paramserver", "run", "--workers", 2, "--shares", "even", *case.argv()).finish()
     assert_matches_reference(lab, case)
     [warning] = [line for line in output.splitlines() if WHOLE in line]
-    assert named in warning and "paramserver.parallel(model)" in warning
+    assert NAMED[case] in warning and "paramserver.parallel(model)" in warning
 
 
 class Strike(torch.autograd.Function):
@@ -213,7 +256,9 @@ class ClassWeightsInPieces(ClassWeights):
     max_share = 4
 
 
-@pytest.mark.parametrize("command", [["python"], ["paramserver", "run", "--workers", 2]])
+@pytest.mark.parametrize(
+    "command", [["python"], pytest.param(["paramserver", "run", "--workers", 2], marks=pytest.mark.slow)]
+)
 def test_pieces_that_cannot_add_up_are_refused_with_a_remedy_that_runs(lab, command):
     for case, remedy in [(NormalizedInPieces, 'batch_norm="share"'), (ClassWeightsInPieces, "weight=...")]:
         process = lab.start(*command, *case.argv())

@@ -65,6 +65,7 @@ def compare(run, engine):
 @pytest.mark.parametrize(("owner", "name"), [(check, "check"), (Machine, "trial"), (Backward, "receive")])
 def test_gradients_are_held_one_at_a_time(engine, monkeypatch, owner, name, fault):
     engine.workers[1].fault = fault
+    monkeypatch.setattr("paramserver.shares.check_schedule._THOROUGH_FROM", 1)
     meter = metered(monkeypatch, owner, name)
     compare(lambda parallel: two_steps(parallel(wide())), engine)
     assert engine.records == [None] * 2 and not engine.aside

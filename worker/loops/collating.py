@@ -39,7 +39,12 @@ class Collator:
         self._parts += 1
         if self._parts > _PROOF and self._parts.bit_count() > 1 and not self._crosses:
             return self._collate(self._fetch(list(part)))
-        samples, whole = self._whole(part)
+        try:
+            samples, whole = self._whole(part)
+        except Exception:
+            # Only the share that has the bad sample may fail, so that the server can tell which is to blame.
+            own = self._collate(self._fetch(list(part)))
+            return Uncut(own) if self._crosses else own
         # A dataset's `__getitems__` may have done the stacking.
         if not isinstance(samples, list) or len(samples) != len(part.batch):
             return self._collate(self._fetch(list(part)))

@@ -73,6 +73,8 @@ class TurnFollower(BackgroundMode):
         self._eagerly, self._loss = contextlib.ExitStack(), ""
         self._mixes: str | None = None
         self._scale: float | None = None
+        self._without_rows: set[int] = set()
+        """The places in a batch whose tensor has been seen not to have the samples first."""
 
     def begin(self, turn: Turn, version: int, gather: Gather | None, *, own_statistics: bool) -> None:
         """With no `gather`, the turn is a piece of `max_share`."""
@@ -81,8 +83,14 @@ class TurnFollower(BackgroundMode):
         self._tags, self._terms = Tags(), list[_Term]()
         self._mixes = "its collate_fn needs the whole batch, and gives what cannot be cut" if turn.uncut else None
         self._exchanges, self._scale, self._alike = 0, None, Alike(self._model, samples, self._locator)
-        for tensor in _tensors(turn.batch):
-            self._tags.set(tensor, Layout(0) if tensor.shape[:1] == (samples,) else _SOMEWHERE if tensor.ndim else None)
+        tensors = list(_tensors(turn.batch))
+        with_rows = {place for place, tensor in enumerate(tensors) if tensor.shape[:1] == (samples,)}
+        self._without_rows |= set(range(len(tensors))) - with_rows
+        # A sequence that comes first may happen to be as long as the share is large.
+        self._rows = None if with_rows & self._without_rows else (samples,)
+        for place, tensor in enumerate(tensors):
+            known = place in with_rows - self._without_rows
+            self._tags.set(tensor, Layout(0) if known else _SOMEWHERE if tensor.ndim else None)
         # Compiled code hides its operations, so some turns go without it, and all that have BatchNorm.
         if internals.COMPILER in sys.modules and (version & (version - 1) == 0 or self._has_batch_norm()):
             self._eagerly.enter_context(torch.compiler.set_stance("force_eager"))
@@ -128,7 +136,7 @@ class TurnFollower(BackgroundMode):
         if (tag := self._tags.get(tensor)) is not UNTAGGED:
             return tag
         # From compiled code or an autograd Function.
-        return Layout(0) if tensor.grad_fn is not None and tensor.shape[:1] == (self._samples,) else None
+        return Layout(0) if tensor.grad_fn is not None and tensor.shape[:1] == self._rows else None
 
     def _follow(self, call: TorchCall, name: str = "") -> Any:
         tags, name = list(map(self._tag, call.tensors)), name or call.name
@@ -203,7 +211,7 @@ class TurnFollower(BackgroundMode):
             if not tensor.ndim and call.name in _LINEAR and call.tensors[0].ndim:
                 self._tags.set(tensor, self._reduced(call, tensor, name))
             else:
-                has_rows = tensor.shape[:1] == (self._samples,) and tensor.requires_grad
+                has_rows = tensor.shape[:1] == self._rows and tensor.requires_grad
                 self._tags.set(tensor, Layout(0) if has_rows else _SOMEWHERE)
         return result
 
