@@ -6,7 +6,7 @@ from msgspec import Meta, Struct
 
 from paramserver.protocol import limits
 
-VERSION = 4
+VERSION = 5
 """Raised by any change that an older peer would misread. Hello.protocol, Refusal, Inquiry and Status never change."""
 
 PROBE_PIECE = 1 << 20
@@ -323,7 +323,7 @@ class Sync(Action):
 
     weights: WeightList
     arriving: Keys = ()
-    """The tensors that those hold, if the next action may start before they are all there."""
+    """The tensors that those hold, if the next action may start before they are all there. So may the next lease's."""
 
 
 class Build(Action):
@@ -341,10 +341,13 @@ class Forward(Action):
 
 
 class Backward(Action):
-    """From the outputs' gradients in the lease's bucket. Its own gradients stay on the worker until a Push."""
+    """From the outputs' gradients in the lease's bucket. Its own go into a sum, which stays until a lease pushes it."""
 
-    forward: Count
-    """The lease of its Forward."""
+    forwards: list[Count]
+    """The leases of its Forwards. With none, it only names the sum to push."""
+    sum: Count | None = None
+    terms: Count = 0
+    """The backwards that this sum must hold already. One that fails takes the whole sum with it."""
 
 
 class RunTurns(Action):
@@ -464,6 +467,7 @@ class Unload(Message):
 class Free(Message):
     forwards: list[Count]
     tensors: list[Count] = []
+    sums: list[Count] = []
 
 
 class ScriptWarning(Message):

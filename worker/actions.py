@@ -3,6 +3,7 @@
 Its rules:
 - It answers each lease exactly once, unless the connection ends first.
 - It loads every lease's weights, whatever becomes of the rest, since the server counts them as delivered.
+  Those of a lease that brings nothing else may still be arriving when it gives way to the next.
 - It pushes nothing for a lease that is handed back or has failed.
 """
 
@@ -18,7 +19,6 @@ from torch import Tensor
 
 from paramserver.protocol import limits, messages
 from paramserver.protocol.errors import ProtocolError, ServerStopped
-from paramserver.protocol.tensors.average import Sum
 from paramserver.protocol.tensors.buckets import Item
 from paramserver.protocol.text import printable
 from paramserver.protocol.transport.memory import Bucket
@@ -51,14 +51,16 @@ class Job:
     began: float = 0.0
     """When its computing did, moved on by each wait since."""
     cancelled: bool = False
-    arriving: Sequence[int] = ()
-    """Tensors that the action after Sync must wait for before it reads them."""
     push: GradientPush | None = None
     buffers: Sequence[Item] = ()
     """They go with the push."""
     result: Bucket | None = None
     exchanges: deque[messages.Exchange] = field(default_factory=deque)
     spans: list[messages.Span] = field(default_factory=list)
+
+    @property
+    def brings_only_weights(self) -> bool:
+        return all(isinstance(action, messages.Sync) for action in self.orders.actions)
 
     @contextlib.contextmanager
     def span(self, name: str) -> Iterator[None]:
@@ -82,7 +84,8 @@ class ActionLoop(ABC, Generic[T]):
         """When the latest lease or weights did."""
         self._queue: deque[Job | messages.Message] = deque()
         self._working: Generator[T | None, None, None] | None = None
-        self._unpushed: Sum | None = None
+        self.arriving: set[int] = set()
+        """Tensors that an action must wait for before it reads them."""
 
     @abstractmethod
     def hear(self, received: Received) -> bool:
@@ -131,7 +134,7 @@ class ActionLoop(ABC, Generic[T]):
                 # Whether the last push counted is unknown. Forgetting it cannot count a sample twice.
                 self.pusher.judged(False)
                 self._queue.clear()
-                self._unpushed = None
+                self.arriving.clear()
                 self.hear(received)
             case _ if not self.hear(received):
                 self._queue.append(message)
@@ -165,11 +168,32 @@ class ActionLoop(ABC, Generic[T]):
                 with contextlib.suppress(StopIteration):
                     return next(self._working)
                 self.abandon()
-            elif isinstance(first := self._queue.popleft(), Job):
-                self.job, self._working = first, self._work(first)
             else:
-                self.take(first)
+                self.begin()
         return None
+
+    def begin(self) -> None:
+        """Make the next lease the present one, having taken the messages before it."""
+        self.take_messages()
+        if self._queue and isinstance(first := self._queue.popleft(), Job):
+            self.job, self._working = first, self._work(first)
+
+    def step(self) -> bool:
+        """Go on with the present lease, and begin no other. False if it has ended."""
+        with contextlib.suppress(StopIteration):
+            next(self._working or iter(()))
+            return True
+        self.abandon()
+        return False
+
+    def next_job(self) -> Job | None:
+        return next((each for each in self._queue if isinstance(each, Job)), None)
+
+    def take_messages(self) -> None:
+        """Those that no lease comes before."""
+        while self._queue and not isinstance(first := self._queue[0], Job):
+            self._queue.popleft()
+            self.take(first)
 
     def finish(self) -> None:
         """Go on with the present lease, whose action has nothing more to yield, and begin no other."""
@@ -199,7 +223,8 @@ class ActionLoop(ABC, Generic[T]):
             except (Exception, SystemExit) as error:
                 job.result = None
                 self.failed(job, error)
-            self.load_all(job)
+            if not job.brings_only_weights:
+                self.load_all(job)
             now = time.perf_counter()
             answer.busy, answer.buckets = max(0.0, now - job.began), job.push.buckets if job.push else 0
             if orders.traced:
@@ -210,35 +235,27 @@ class ActionLoop(ABC, Generic[T]):
     def _carry_out(self, action: messages.Action, job: Job) -> Iterator[T | None]:
         match action:
             case messages.Sync(weights, arriving):
+                if not self.arriving.isdisjoint(arriving):
+                    self.load_all(job)
                 self.link.weights.expect(weights)
-                job.arriving = arriving
-                while self.link.weights and not arriving:
+                self.arriving.update(arriving)
+                while self.link.weights and not (arriving and (not job.brings_only_weights or self.next_job())):
                     if not self._load_one(job):
                         yield None
                 job.began = time.perf_counter()
             case messages.Push():
                 assert job.push
-                unpushed, self._unpushed = self._unpushed, None
-                for key, gradient in unpushed.take().items() if unpushed else ():
-                    job.push.emit(key, gradient)
                 job.push.finish(job.buffers)
                 job.answer.absent = tuple(job.push.absent)
             case _:
                 yield from self.perform(action, job)
-
-    def emit(self, job: Job, key: int, gradient: Tensor) -> None:
-        """A gradient leaves at once if its lease pushes and none is waiting. Otherwise it waits for a Push."""
-        if job.push and not self._unpushed:
-            job.push.emit(key, gradient)
-        else:
-            self._unpushed = self._unpushed or Sum()
-            self._unpushed.add({key: gradient.detach()})
 
     def _load_one(self, job: Job) -> Bucket | None:
         if self.void(job):
             raise _Void
         if bucket := self.link.weights.pop():
             self.load(bucket)
+            self.arriving.difference_update(entry.index for entry in bucket.entries)
         return bucket
 
     def load_next(self, job: Job) -> list[int]:

@@ -2,20 +2,26 @@
 
 import logging
 import traceback
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
+import msgspec
 import torch
 from torch import Tensor
 
 from paramserver.protocol import messages
 from paramserver.protocol.errors import ProtocolError, failure_of_worker
 from paramserver.protocol.tensors import buckets, bundle
+from paramserver.protocol.tensors.average import Sum
 from paramserver.protocol.tensors.bundle import Bundle
 from paramserver.protocol.text import printable
 from paramserver.protocol.transport.memory import Bucket
-from paramserver.shares.executor import Activations, Executor
+from paramserver.shares.activations import Activations, Emit
+from paramserver.shares.answers import Places
+from paramserver.shares.early import Seeds
+from paramserver.shares.executor import Executor
 from paramserver.worker import arrival
 from paramserver.worker.actions import ActionLoop, Job, RunOver
 from paramserver.worker.connection import Received
@@ -45,8 +51,16 @@ class _Held:
     """What each is like, on the meta device."""
     loader: WeightLoader = field(default_factory=WeightLoader)
     activations: dict[int, Activations] = field(default_factory=dict)
+    sums: dict[int, tuple[Sum, int]] = field(default_factory=dict)
+    """Of gradients that are yet to be pushed, each with its number of terms."""
+    early: int | None = None
+    """The lease whose backward can begin, if there is nothing else to do."""
     spoiled: str | None = None
     """Why it does not hold that after all. No share may be computed on such weights."""
+
+
+class _Overtaken(Exception):
+    """There is something else to do than an early backward."""
 
 
 class CallWorker(ActionLoop[None]):
@@ -63,7 +77,7 @@ class CallWorker(ActionLoop[None]):
             while not self.over:
                 self.pusher.settle()
                 self.receive()
-                self.advance()
+                self.work()
             if not isinstance(self.over, RunOver):
                 raise self.over
         except Exception as error:
@@ -71,6 +85,31 @@ class CallWorker(ActionLoop[None]):
             raise
         finally:
             self.link.close(goodbye)
+
+    def work(self) -> None:
+        """Until a message has to come first."""
+        self.advance()
+        while (lease := self._held.early) is not None and not (self.job or self.over):
+            self._held.early = None
+            if activations := self._held.activations.get(lease):
+                activations.run_early(partial(self._look_up, lease, activations))
+            self.advance()
+
+    def _look_up(self, lease: int, activations: Activations) -> None:
+        """From an early backward. If the true one has been asked for, and fits, this one becomes that."""
+        self.catch_up()
+        self.take_messages()
+        if self.over or self._held.activations.get(lease) is not activations:
+            raise _Overtaken
+        if job := self.next_job():
+            if not (isinstance(order := job.orders.actions[0], messages.Backward) and order.forwards == [lease]):
+                raise _Overtaken
+            asked, seeds = _seeds(job, [activations])
+            if asked.changed or activations.factor(seeds[0]) is None:
+                raise _Overtaken
+            self.begin()
+            if not self.step():
+                raise _Overtaken
 
     def hear(self, received: Received) -> bool:
         if isinstance(welcome := received.message, messages.Welcome):
@@ -83,7 +122,9 @@ class CallWorker(ActionLoop[None]):
     def take(self, message: messages.Message) -> None:
         held = self._held
         match message:
-            case messages.Free(forwards, tensors):
+            case messages.Free(forwards, tensors, sums):
+                for number in sums:
+                    held.sums.pop(number, None)
                 for lease in forwards:
                     held.activations.pop(lease, None)
                 for key in tensors:
@@ -102,7 +143,9 @@ class CallWorker(ActionLoop[None]):
         held = self._held
         try:
             for item in () if held.spoiled else buckets.unpack(weights):
-                held.loader.load(item, held.tensors[item.tensor].data)
+                # It may have been freed while it was on its way.
+                if item.tensor in held.tensors:
+                    held.loader.load(item, held.tensors[item.tensor].data)
         except (MemoryError, RuntimeError, OSError) as error:
             self._spoil(error)
 
@@ -127,15 +170,11 @@ class CallWorker(ActionLoop[None]):
                 self._executor(self._held.targets[target], job)
             case messages.Forward():
                 result = self._forward(action, job)
-            case messages.Backward(forward):
-                seeds = bundle.from_bucket(job.received.bucket)
-                result = self._held.activations[forward].backward(
-                    seeds, partial(self.emit, job), partial(self.gather, job)
-                )
+            case messages.Backward():
+                result = yield from self._backward(action, job)
         if self._held.spoiled:
             raise RuntimeError(self._held.spoiled)
         job.result = result and buckets.pack(bundle.to_items(result), self.link.pool)
-        yield from ()
 
     def _hold(self, load: messages.Load, code: bytes) -> None:
         held = self._held
@@ -163,8 +202,9 @@ class CallWorker(ActionLoop[None]):
         held = self._held
         target = held.targets[order.target]
         executor, result, gather = self._executor(target, job), None, partial(self.gather, job)
-        if job.arriving and self.link.weights and not target.reads_unseen:
-            weights = arrival.Arrival({key: target.tensors[key] for key in job.arriving}, partial(self.load_next, job))
+        arriving = {key: target.tensors[key] for key in self.arriving if key in target.tensors}
+        if arriving and not target.reads_unseen:
+            weights = arrival.Arrival(arriving, partial(self.load_next, job))
             request = bundle.from_bucket(job.received.bucket)
             with weights.watching():
                 result = executor.forward(request, recorded := arrival.Recorded(gather))
@@ -177,4 +217,62 @@ class CallWorker(ActionLoop[None]):
         outputs, activations = result
         if order.keeps and activations:
             held.activations[job.orders.lease] = activations
+            held.early = job.orders.lease if activations.early and len(activations.pieces) == 1 else None
         return outputs
+
+    def _backward(self, order: messages.Backward, job: Job) -> Generator[None, None, Bundle]:
+        held = self._held
+        total, terms = held.sums.pop(-1 if order.sum is None else order.sum, (Sum(), 0))
+        if terms != order.terms:
+            raise RuntimeError("An earlier backward has failed here.")
+        self.load_all(job)
+        shares = [held.activations[lease] for lease in order.forwards]
+        asked, seeds = _seeds(job, shares)
+
+        def keep(key: int, gradient: Tensor) -> None:
+            total.add({key: gradient.detach()})
+
+        def push(key: int, gradient: Tensor) -> None:
+            assert job.push
+            keep(key, gradient)
+            job.push.emit_filled_rows(key, total.pop(key))
+
+        found: dict[tuple[int, int], Tensor] = {}
+        for at, activations in reversed(list(enumerate(shares))):
+            # The first is the largest, and the push goes on beside it.
+            emit: Emit = push if job.push and not at else keep
+            if asked.changed:
+                activations.early = None
+            gather, first = partial(self.gather, job), sum(len(each.pieces) for each in shares[:at])
+            rest = yield from activations.backward(seeds[at], emit, gather, retain=asked.retain)
+            _count_early(job, activations)
+            for (piece, index), gradient in rest.items():
+                if (key := activations.key_of(index)) is not None and emit is keep:
+                    keep(key, gradient)
+                else:
+                    found[first + piece, index] = gradient.to_dense().resolve_conj()
+        if job.push:
+            for key, gradient in total.take().items():
+                job.push.emit_filled_rows(key, gradient)
+        elif order.sum is not None and not job.answer.alone:
+            held.sums[order.sum] = total, terms + 1
+        return Bundle(msgspec.msgpack.encode(Places(list(found))), list(found.values()))
+
+
+def _seeds(job: Job, shares: Sequence[Activations]) -> tuple[Places, list[list[Seeds]]]:
+    """By share and piece. The server numbers the pieces through."""
+    given = bundle.from_bucket(job.received.bucket)
+    asked = msgspec.msgpack.decode(given.description, type=Places)
+    seeds: list[list[Any]] = [[{} for _ in each.pieces] for each in shares]
+    pieces = [piece for share in seeds for piece in share]
+    for (piece, index), seed in zip(asked.places, given.tensors, strict=True):
+        pieces[piece][index] = seed
+    return asked, seeds
+
+
+def _count_early(job: Job, activations: Activations) -> None:
+    """What was computed before the lease came belongs to it."""
+    if span := activations.early_span:
+        began, ended, activations.early_span = span[0], min(span[1], job.began), None
+        job.began -= ended - began
+        job.spans += [messages.Span("early backward", began, ended - began)] * job.orders.traced

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from paramserver.protocol import messages
 from paramserver.protocol.tensors import buckets, numerics
-from paramserver.protocol.tensors.buckets import SET, Item
+from paramserver.protocol.tensors.buckets import FILLED, SET, Item
 from paramserver.protocol.transport.memory import Bucket
 from paramserver.worker.link import ServerLink
 from paramserver.worker.pushing import Pusher
@@ -32,11 +32,15 @@ class GradientPush:
         """By place, a bucket and its slots that are still empty."""
         self._sent: set[int] = set()
         self._rest: dict[int, Tensor] = {}
+        self._filled: list[Item] = []
 
     def emit(self, key: int, gradient: Tensor) -> None:
         gradient, place = gradient.detach(), self._places.get(key)
-        if place is None or gradient.is_sparse or not _SUMMABLE_WEIGHTS[0] <= self.weight <= _SUMMABLE_WEIGHTS[1]:
+        summable = _SUMMABLE_WEIGHTS[0] <= self.weight <= _SUMMABLE_WEIGHTS[1]
+        if place is None or gradient.is_sparse or not summable or self._order.codec:
             self._rest[key] = gradient.to(self._like(key).dtype)
+            if place is not None and self._order.codec and all(each in self._rest for each in self._layout[place]):
+                self._send_items({each: self._rest.pop(each) for each in self._layout[place]})
             return
         empty = self._bucket(place)[1]
         slot = empty.pop(key).copy_(gradient)
@@ -44,6 +48,13 @@ class GradientPush:
             slot.mul_(self.weight)
         if not empty:
             self._send(place)
+
+    def emit_filled_rows(self, key: int, gradient: Tensor) -> None:
+        """Or all of it, where that would save little."""
+        if self._link.pool or self._order.codec or not (rows := buckets.filled_rows(gradient)):
+            self.emit(key, gradient)
+        else:
+            self._filled.append(Item(key, FILLED, (rows[0], rows[1].to(self._like(key).dtype))))
 
     def _bucket(self, place: int) -> tuple[Bucket, dict[int, Tensor]]:
         if place not in self._open:
@@ -63,6 +74,8 @@ class GradientPush:
 
     def finish(self, buffers: Sequence[Item] = ()) -> None:
         for place in [place for place in range(len(self._layout)) if place not in self._sent]:
+            if place not in self._open and not self._order.summing:
+                continue
             bucket, empty = self._bucket(place)
             if empty and not self._order.summing:
                 self._rest |= {
@@ -73,10 +86,13 @@ class GradientPush:
             for slot in empty.values():
                 slot.zero_()
             self._send(place)
+        self._send_items(self._rest, [*self._filled, *buffers])
+
+    def _send_items(self, gradients: dict[int, Tensor], others: Sequence[Item] = ()) -> None:
         # NaN or Inf must reach the server as it is, and must not stay behind in a codec's residual.
-        codec = self._order.codec if self._order.codec and all(map(numerics.finite, self._rest.values())) else None
+        codec = self._order.codec if self._order.codec and all(map(numerics.finite, gradients.values())) else None
         with torch.no_grad():
-            items = [*self._pusher.items(self._rest, self.weight, codec), *buffers] if self.weight else []
+            items = [*self._pusher.items(gradients, self.weight, codec), *others] if self.weight else []
         if items:
             self._link.send(messages.Gradients(self._lease), buckets.pack(items, self._link.pool))
             self.buckets += 1

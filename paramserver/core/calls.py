@@ -4,6 +4,7 @@ Its rules:
 - A task is answered in time or taken over, never both. So each share of a phase is computed into the result once.
 - A task that needs an earlier one's activations goes only to the connection that holds them.
 - A task has a deadline only while the server waits for it, at an exchange or with its own share done.
+- A worker gets a new share while it has other leases only if the script has gone on without those.
 """
 
 from dataclasses import dataclass
@@ -37,7 +38,18 @@ class CallTask(Task):
     held: float = 0.0
     """Seconds for which its exchanges waited for other shares, which says nothing of this one."""
 
+    background: float | None = None
+    """The seconds that it should take, if the script goes on without it. A worker's next share may queue behind it."""
+    earlier: float = 0.0
+    """The seconds of the earlier backwards that the server would have to take over with it."""
     replayable: bool = True
+
+    def expected(self) -> float:
+        assert self.planned
+        plan = self.planned[1]
+        if self.worker in plan.estimates:
+            return plan.estimates[self.worker][self.phase].computing(self.size)
+        return self.whole_call() * self.size / plan.demand.samples
 
     def whole_call(self) -> float:
         planner, plan = self.planned or (None, None)
@@ -45,9 +57,14 @@ class CallTask(Task):
 
     def allowance_after(self, own: float, rules: Rules) -> float:
         """Its seconds, now that the server has taken `own` for its share."""
-        if not (self.planned and self.replayable):
+        slack = EVEN_SLACK if rules.even else LATENESS_SLACK
+        if self.earlier and not self.planned:
+            return own + 2 * self.wire + self.earlier + slack
+        if not (self.planned and self.replayable) or not (SERVER in self.planned[1].shares or self.whole_call()):
             return 4 * own + 2 * self.wire + FIRST_SHARE
         planner, plan = self.planned
+        if SERVER not in plan.shares:
+            return own + 2 * self.wire + self.whole_call() + self.earlier + slack
         takeover = own * self.size / plan.shares[SERVER]
         estimates = {machine: phases[self.phase] for machine, phases in plan.estimates.items()}
         # A batch that took the server longer than its size suggests takes the workers longer too.
@@ -60,7 +77,11 @@ class CallTask(Task):
             return 4 * takeover + 2 * self.wire + FIRST_SHARE
         expected = harder * estimates[self.worker]._replace(wire=self.wire, often=1.0).seconds(self.size)
         # Waiting on is worth it for about as long as computing the share here would take.
-        return max(own, expected) + min(expected, 2 * takeover) + (EVEN_SLACK if rules.even else LATENESS_SLACK)
+        return max(own, expected) + min(expected, 2 * takeover) + self.earlier + slack
+
+
+def _background(lease: Lease) -> float | None:
+    return lease.task.background if isinstance(lease.task, CallTask) and not lease.task.closed else None
 
 
 class Calls(Scheduler):
@@ -74,7 +95,21 @@ class Calls(Scheduler):
         """For a new call. Even shares must not depend on timing, so they queue behind what is not yet late."""
         if not (member := self.roster.members.get(worker)):
             return False
-        return not (member.late(now) or member.stuck) if self.rules.even else worker in self.roster.idle
+        if member.late(now) or member.stuck:
+            return False
+        return self.rules.even or all(_background(lease) is not None for lease in list(member.leases.values()))
+
+    def backlog(self, worker: WorkerId, now: float) -> float:
+        """The seconds until it could begin another share."""
+        member = self.roster.members[worker]
+        began = max(member.lease.granted_at, member.free_since) if member.lease else now
+        return max(0.0, sum(_background(lease) or 0.0 for lease in member.leases.values()) - (now - began))
+
+    def _queued(self, lease: Lease) -> float:
+        """The most seconds that it may have to wait for the worker's earlier leases."""
+        member = self.roster.members[lease.worker]
+        before = [each for each in member.leases.values() if each.id < lease.id]
+        return max(0.0, member.free_since - lease.granted_at) + 2 * sum(_background(each) or 0.0 for each in before)
 
     def hear(self, event: ev.Event, now: float) -> None:
         match event:
@@ -103,13 +138,15 @@ class Calls(Scheduler):
             # At an exchange each waits for the slowest.
             task.allowance = max(allowances) if exchanging else allowance + waited
             for lease in task.leases:
+                if not (task.planned and task.worker in task.planned[1].trials):
+                    task.allowance += self._queued(lease)
                 self.deadlines.set(self.roster.members[lease.worker], lease)
 
     def assign(self, now: float, *, settled: bool) -> Assignments:
         offered, self._offered = self._offered, []
         for task in offered:
             member, after = self.roster.members.get(task.worker), task.after
-            holds = not after or (after.state is TaskState.APPLIED and self._holders.get(after) is member)
+            holds = not after or (after.state is not TaskState.WITHDRAWN and self._holders.get(after) is member)
             # A task with no samples, such as loading, is one that nobody waits for.
             if member and holds and not (task.size and (member.late(now) or member.stuck)):
                 self._holders[task] = member

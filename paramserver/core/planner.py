@@ -67,6 +67,13 @@ class Demand(NamedTuple):
     """The fraction of calls before which the weights have changed."""
     capacity: float | None = None
     """Bytes a second on the server's link."""
+    calls: int = 1
+    """Whose gradients are pushed together."""
+    done: int = 0
+    left: int = 1
+    """Of those, with this one."""
+    behind: bool = False
+    """The server has put off a backward of its own."""
 
 
 class Route(NamedTuple):
@@ -77,6 +84,10 @@ class Route(NamedTuple):
     weights: float = 0.0
     gradients: float = 0.0
     chained: bool = False
+    pending: float = 1.0
+    """The part of the weights that this call would have to wait for."""
+    backlog: float = 0.0
+    """Seconds until it could begin."""
 
 
 @dataclass(eq=False)
@@ -94,6 +105,12 @@ class Plan:
     """There was a worker to choose."""
     timing_alone: bool = False
     """Workers might help, but first the server has to be timed without them."""
+    ahead: Collection[WorkerId] = ()
+    """Workers that get their weights beside this call, for a later one."""
+    in_turn: bool = False
+    """The call is not cut, and machines take turns at such calls."""
+    alone: float = 0.0
+    """Seconds on the server alone, if that is known."""
 
     @property
     def workers(self) -> Shares:
@@ -176,7 +193,9 @@ class Planner:
         size = plan.demand.size * plan.shares[SERVER]
         self.own_pace = (sum(own) if plan.workers else seconds) / plan.shares[SERVER]
         if not plan.workers:
-            self.gain.timed(size, seconds, spread=False)
+            # Sending weights takes a part of the processor.
+            if not plan.ahead:
+                self.gain.timed(size, seconds, spread=False)
             return
         usual = (plan.expected or seconds) * self.gain.overrun
         # A loss that the plan foresaw, as from round trips that no share is too small for, is a loss all the same.
@@ -250,7 +269,33 @@ class Planner:
             return Plan(demand, {SERVER: demand.samples}, timing_alone=True)
         self._latest = plan.shares
         candidates = {worker: route for worker, route in awake.items() if worker not in proven}
-        return self._with_trials(plan, {worker: proven[worker] for worker in plan.workers}, candidates, now)
+        plan = self._with_trials(plan, {worker: proven[worker] for worker in plan.workers}, candidates, now)
+        return self._for_this_call(plan, awake) if self._own and plan.workers else plan
+
+    def _for_this_call(self, plan: Plan, routes: Mapping[WorkerId, Route]) -> Plan:
+        """Workers are judged by the step. But only its first call waits for weights, and its last for a push."""
+        demand, machines = plan.demand, len(plan.shares)
+        if demand.calls == 1 and all(routes[worker].pending == 1 for worker in plan.workers):
+            return plan
+        now = {
+            worker: route._replace(
+                weights=route.weights * route.pending, gradients=route.gradients * (demand.left == 1)
+            )
+            for worker, route in routes.items()
+            if worker in plan.workers
+        }
+        if demand.left > 1:
+            # Forward is a third of a call. To wait for longer than the rest of it gains is a loss.
+            alone, links = self.alone_seconds(demand), wires(demand, now)
+            bearable = {worker: 1 / 3 if worker in plan.trials else 1 - 2 / 3 / machines for worker in links}
+            if any(weights > bearable[worker] * alone for worker, (weights, _) in links.items()):
+                return Plan(demand, {SERVER: demand.samples}, offered=True, ahead=list(plan.workers))
+        if not plan.expected:
+            return plan
+        proven = {worker: route for worker, route in now.items() if worker in plan.estimates}
+        estimates = self._estimates(demand._replace(calls=1, often=1.0 if demand.calls > 1 else demand.often), proven)
+        shares = {machine: plan.shares[machine] for machine in estimates}
+        return replace(plan, estimates=estimates, expected=splitting.seconds(shares, estimates))
 
     def _wake(self, worker: WorkerId, now: float) -> bool:
         record = self.record(worker)
@@ -285,13 +330,17 @@ class Planner:
         first = shown[0] or Estimate(0.0, 1.0)
         # Backward takes about twice as long as forward.
         usual = [each or first._replace(fixed=2 * first.fixed, pace=2 * first.pace) for each in shown]
-        usual[0], wires, estimates = first, _wires(demand, routes), {}
+        usual[0], links, estimates = first, wires(demand, routes), {}
         for machine, record in records.items():
             own = record.costs[0].estimate if record.costs[0] else first
             slower, phases = own.pace / first.pace, []
             for phase, (cost, like) in enumerate(zip(record.costs, usual, strict=True)):
                 each = cost.estimate if cost else own._replace(fixed=slower * like.fixed, pace=slower * like.pace)
-                wire, often = wires.get(machine, (0.0, 0.0))[phase], 1.0 if phase else demand.often
+                wire, often = links.get(machine, (0.0, 0.0))[phase], 1 / demand.calls if phase else demand.often
+                if demand.calls > 1 and not phase and self.knows_alone:
+                    # The server computes whole calls while it waits for that.
+                    alone = self.alone_seconds(demand)
+                    wire -= min(wire // alone, demand.calls - 1) * alone / len(records)
                 pace, carried = each.pace * demand.size, each.carried * demand.size
                 phases.append(Estimate(each.fixed, pace, each.swing, each.delay, carried, wire, often))
             estimates[machine] = phases
@@ -400,8 +449,8 @@ class Planner:
         each = max(demand.least, room // max(1, len(candidates)))
         for worker, route in candidates.items():
             record, giver = self.records[worker], max(shares, key=shares.__getitem__)
-            weights, gradients = _wires(demand, {**proven, worker: route}).get(worker, (0.0, 0.0))
-            link = demand.often * weights + gradients
+            weights, gradients = wires(demand, {**proven, worker: route}).get(worker, (0.0, 0.0))
+            link = demand.often * weights + gradients / demand.calls
             # However quick the machine, no call is shorter than its bytes. Only a download shows if that has changed.
             without = (
                 (plan.expected or 0.0) * self.gain.overrun if plan.workers or not link else self.alone_seconds(demand)
@@ -424,7 +473,7 @@ def _left_out(worker: WorkerId, plan: Plan, route: Route, seconds: float, withou
     return LeftOut(worker, seconds, without, share, computing, link, route.rate)
 
 
-def _wires(demand: Demand, routes: Mapping[WorkerId, Route]) -> dict[WorkerId, tuple[float, float]]:
+def wires(demand: Demand, routes: Mapping[WorkerId, Route]) -> dict[WorkerId, tuple[float, float]]:
     """The seconds of each remote worker's weights and gradients, while all of these share the server's link."""
     remote = {worker: route for worker, route in routes.items() if route.rate}
     copies = sum(not route.chained for route in remote.values()) + any(route.chained for route in remote.values())

@@ -43,7 +43,18 @@ def whole_parts(total: int, parts: Sequence[float], least: int) -> list[int]:
 def seconds(shares: Shares, estimates: Estimates) -> float:
     """A phase starts only when every machine has ended the one before."""
     phases = zip(*(estimates[machine] for machine in shares), strict=True)
-    return sum(last_to_end(list(zip(phase, shares.values(), strict=True))) for phase in phases)
+    return sum(_seconds_of_phase(phase, list(shares.values())) for phase in phases)
+
+
+def _seconds_of_phase(estimates: Sequence[Estimate], sizes: Sequence[int]) -> float:
+    """The calls that move weights or gradients are the same for all workers."""
+    often = max((each.often for each in estimates if each.wire), default=1.0)
+    if often == 1:
+        return last_to_end(list(zip(estimates, sizes, strict=True)))
+    return sum(
+        part * last_to_end([(each._replace(often=moves), size) for each, size in zip(estimates, sizes, strict=True)])
+        for moves, part in ((1.0, often), (0.0, 1 - often))
+    )
 
 
 def quickest(samples: int, least: int, estimates: Estimates) -> Shares:

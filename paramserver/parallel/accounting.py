@@ -3,7 +3,7 @@
 import gc
 import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from torch.optim import Optimizer
@@ -35,8 +35,8 @@ class Accounting:
     each call with gradients is one.
     """
 
-    def __init__(self, host: Host) -> None:
-        self._host, self.monitor = host, host.monitor
+    def __init__(self, host: Host, stepped: Callable[[Optimizer], None]) -> None:
+        self._host, self.monitor, self._tell = host, host.monitor, stepped
         self.steps = 0
         """Of all optimizers."""
         self._planner: Planner | None = None
@@ -110,6 +110,7 @@ class Accounting:
             return
         self._idle_since, self._by_hand, self.steps = time.perf_counter(), False, self.steps + 1
         self._host.trace.add("optimizer", began, self._idle_since)
+        self._tell(optimizer)
         # With a closure, the step's own time cannot be told from that of backward.
         if began > self._call_began:
             self._server += self._idle_since - began

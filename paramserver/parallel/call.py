@@ -8,21 +8,35 @@ import contextlib
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from torch import Tensor
 
 from paramserver.core.splitting import Shares
 from paramserver.core.work import SERVER, WorkerId
-from paramserver.parallel.backward import Backward, Part, Workers
+from paramserver.parallel.backward import Backward, Workers
 from paramserver.parallel.meeting import Interrupted
+from paramserver.parallel.reads import Reads, Withheld
 from paramserver.parallel.remote import RemoteCall, Unanswered
+from paramserver.parallel.replay import Part, Replay
 from paramserver.parallel.report import Report
+from paramserver.parallel.weight_copies import WeightCopies
 from paramserver.protocol.errors import ProtocolError
 from paramserver.protocol.tensors import internals, numerics
 from paramserver.protocol.tensors.bundle import Bundle
-from paramserver.shares import graphs, intermediates, joined_outputs, merging, pickling, randomness, replies, trees
+from paramserver.shares import (
+    graphs,
+    intermediates,
+    joined_outputs,
+    merging,
+    pickling,
+    randomness,
+    replies,
+    trees,
+    withholding,
+)
+from paramserver.shares.answers import Opaque
 from paramserver.shares.batch import Batch
 from paramserver.shares.compute import Computed, Conditions
 from paramserver.shares.doubt import Doubt, NotFinite
@@ -47,10 +61,13 @@ class Call:
         verdict: Verdict,
         shares: Shares,
         most: int | None,
+        reads: Reads,
+        copies: WeightCopies,
         report: Report,
     ) -> None:
         self._held, self._batch, self._conditions, self._verdict = held, batch, conditions, verdict
         self._tolerance, self._report = Tolerance.of(verdict.dtypes, [held.device.type]), report
+        self._reads, self._copies = reads, copies
         self._parts: list[Part] = []
         start = 0
         for machine, total in shares.items():
@@ -62,6 +79,7 @@ class Call:
         self._workers: Workers | None = None
         self._remote: RemoteCall | None = None
         self._live = Live()
+        self._backward: Backward | None = None
         self.by_workers = 0
         """The samples whose outputs workers computed."""
 
@@ -90,11 +108,17 @@ class Call:
         self._remote = workers.workforce.start(workers.program, requests, workers.stopwatch, backward=trains)
         self._live = Live(self._remote.gather)
 
+    @cached_property
+    def _replay(self) -> Replay:
+        sizes = [part.piece.size for part in self._parts]
+        return Replay(self._held, self._conditions, self._live.log, sizes, self._copies)
+
+    def _whole(self) -> Part:
+        return Part(self._batch.piece(range(self._batch.size), self._held.state.names), None)
+
     def _finish(self, finite: bool) -> Any:
         held, parts, verdict, trains = self._held, self._parts, self._verdict, self._conditions.modes.gradients
-        backward = None
-        if trains:
-            backward = Backward(held, self._batch, self._conditions, verdict, parts, self._live, self._report)
+        backward = self._backward = Backward(self._replay, verdict, parts, self._report) if trains else None
         order, own_parts = internals.next_place_in_graph(), [part for part in parts if part.worker is None]
         try:
             if single := len(own_parts) == 1:
@@ -112,7 +136,12 @@ class Call:
         verdict.refuse_what_is_new(shares, trains=trains)
         merging.refuse_disagreement(shares, verdict.excused, self._tolerance.values)
         in_graph = single and not verdict.coupled
-        connected = backward and backward.connect(shares, in_graph, order, self._tolerance)
+        for part, share in list(zip(parts, shares, strict=True))[in_graph:]:
+            part.note(share)
+        assert own.joins
+        if trains:
+            self._replay.computed(own, self._tolerance)
+        connected = backward and backward.connect(shares, own.joins.alike, self._whole, order, in_graph=in_graph)
         if connected:
             assert backward
             backward.use(self._workers, self._remote)
@@ -120,15 +149,25 @@ class Call:
             self._remote.free()
         reduced = joined_outputs.values(shares)
         merging.refuse_wrong_guesses(own, reduced)
-        output = joined_outputs.join(shares, reduced, self._tolerance, finite=finite)
+        withheld = Withheld(self._reads, partial(self._replay_of, own), parts)
+        output = joined_outputs.join(shares, reduced, self._tolerance, finite=finite, withhold=withheld.tensor)
         if finite and not self._buffers_are_finite(own, reduced):
             raise NotFinite("a buffer was not finite")
+        if backward and connected and verdict.coupled:
+            output = backward.watching(output)
+        output = intermediates.guarded(output, verdict.sources)
+        # Checkpointing would compute a followed graph again unfollowed.
+        output = withheld.objects(output, self._whole, followed=not verdict.coupled)
+        withheld.close(self._workers.workforce.digests(self._workers.program) if self._workers else dict)
         merging.commit(held.machine, own, reduced, drew_for_good=single)
         if self._shares and self._live.log:
             self._report.exchanged(len(self._live.log), own.tracer.first_exchange, normalizes=verdict.normalization)
-        if backward and connected and verdict.coupled:
-            output = backward.watching(output)
-        return intermediates.guarded(output, verdict.sources)
+        return output
+
+    def _replay_of(self, own: Computed) -> Replay:
+        if "_replay" not in vars(self):
+            self._replay.computed(own, self._tolerance)
+        return self._replay
 
     def _buffers_are_finite(self, own: Computed, reduced: Sequence[Tensor]) -> bool:
         """Unless they were not before. After an exchange, a faulty worker could have spoiled them."""
@@ -155,10 +194,17 @@ class Call:
     def _on_the_server(self, part: Part, exchange: Exchange) -> Computed:
         """Without keeping its activations."""
         held, part.worker = self._held, None
-        computed = held.machine.forward(part.piece, self._conditions, exchange, held.snapshot)
-        if self._conditions.modes.gradients:
-            computed.answer.reached = graphs.reach(computed.tensors, [*held.tensors, *part.piece.inputs]).indices
-        return _detached(computed)
+        with held.isolated(part.piece) as (piece, leaves):
+            snapshot = None if any(map(operator.is_not, leaves, held.tensors)) else held.snapshot
+            computed = held.machine.forward(piece, self._conditions, exchange, snapshot)
+            if self._backward:
+                computed.answer.reached = graphs.reach(computed.tensors, leaves).indices
+                self._backward.run_early(part, computed, leaves)
+        computed, withheld = _detached(computed), computed.answer.withheld
+        left = Computed.arrived(computed.answer, withholding.excerpted(computed.tensors, withheld))
+        dropped = {id(computed.tensors[index]): left.tensors[index] for index in withheld}
+        output = trees.mapped(computed.output, lambda leaf: dropped.get(id(leaf), leaf))
+        return replace(computed, tensors=left.tensors, excerpts=left.excerpts, output=output)
 
     def _collect(self, answered: Mapping[WorkerId, Bundle | Unanswered]) -> dict[Part, Computed]:
         results: dict[Part, Computed] = {}
@@ -181,8 +227,9 @@ class Call:
             devices = [self._held.device.type, reply.device_type]
             self._tolerance = max(self._tolerance, Tolerance.of(self._verdict.dtypes, devices))
             for part, answer, of_part in zip(parts, reply.answers, tensors, strict=True):
-                results[part] = Computed(answer, of_part)
-                part.repeats = not answer.drawn or set(devices) == {"cpu"}
+                results[part] = Computed.arrived(answer, of_part)
+                exact = not (self._conditions.modes.gradients and self._workers and self._workers.workforce.compresses)
+                part.repeats = exact and (not answer.drawn or set(devices) == {"cpu"})
                 self.by_workers += part.piece.size
         return results
 
@@ -209,11 +256,15 @@ class Call:
             self._workers.workforce.set_aside(worker, self._workers.program, reason)
 
 
+def _without_value(leaf: Any) -> Any:
+    return Opaque(None, leaf.kind) if type(leaf) is Opaque else leaf
+
+
 def _detached(computed: Computed) -> Computed:
     """One tensor that is returned twice stays one."""
     copies: dict[int, Tensor] = {}
 
     def detach(leaf: Any) -> Any:
-        return copies.setdefault(id(leaf), leaf.detach()) if isinstance(leaf, Tensor) else leaf
+        return copies.setdefault(id(leaf), leaf.detach()) if isinstance(leaf, Tensor) else _without_value(leaf)
 
     return replace(computed, tensors=list(map(detach, computed.tensors)), output=trees.mapped(computed.output, detach))

@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from weakref import WeakKeyDictionary
@@ -13,10 +13,11 @@ from paramserver.core.calls import Calls, CallTask
 from paramserver.core.engine import Engine
 from paramserver.core.holdings import HeldTarget, Standing
 from paramserver.core.planner import Demand, Plan, Planner, Route
-from paramserver.core.work import Rules, WorkerId
+from paramserver.core.work import Rules, TaskState, WorkerId
 from paramserver.launch.hosting import Host
 from paramserver.monitor import unused
 from paramserver.monitor.formatting import duration
+from paramserver.parallel.ahead import Ahead
 from paramserver.parallel.replicas import Replicas
 from paramserver.protocol import messages
 from paramserver.protocol.codecs import coding
@@ -24,6 +25,7 @@ from paramserver.protocol.errors import OUT_OF_MEMORY, ProtocolError
 from paramserver.protocol.tensors import bundle
 from paramserver.protocol.tensors.bundle import Bundle
 from paramserver.protocol.text import printable
+from paramserver.server import link_schedule
 from paramserver.server.aggregator import NotFinitePush
 from paramserver.server.chains import ChainEnded
 from paramserver.server.driver import Brief, Driver, Front, Pending
@@ -63,10 +65,10 @@ class Assignment(CallTask):
 
 
 class Dispatcher(Front):
-    def __init__(self, host: Host, *, even: bool) -> None:
+    def __init__(self, host: Host, period_of: Callable[[int], int], *, even: bool) -> None:
         self.host, self.calls = host, Calls(Rules(even=even, timeout=host.timeout))
         self.replicas = Replicas(host.listener, host.peers)
-        self.holdings = self.replicas.holdings
+        self.holdings, self.ahead = self.replicas.holdings, Ahead(period_of)
         self.driver = Driver(Engine(self.calls), self, host.listener, self.holdings, host.trace, host.neighbours)
         self._planners: WeakKeyDictionary[Planner, float] = WeakKeyDictionary()
         """With the rate at which each one's transfers hide behind its computing."""
@@ -121,56 +123,95 @@ class Dispatcher(Front):
             self.host.monitor.workers[worker].unused = reason
             self.replicas.unload(peer, program.target, reason)
 
+    def forget(self, target: int) -> None:
+        self.ahead.forget(target=target)
+        self.replicas.forget(target)
+
+    # Weights
+
+    def weights(self, task: Assignment, peer: Peer, keys: list[int]) -> Brief:
+        """For a lease that brings a worker up to date with the latest publication."""
+        program, lacking = task.program, self.holdings.lacking(peer.id, keys)
+        weights = self.replicas.weights_for(peer, keys)
+        size = peer.link_bytes(0, link_schedule.link_bytes(peer, weights))[1]
+        seconds = self.driver.routes.seconds(peer, size, task.beside)
+        task.wire = seconds + self.ahead.seconds(program.target, peer.id)
+        if weights and (task.planned or not task.size):
+            self.ahead.sent(program.target, peer.id, seconds, task, lacking)
+        arriving = tuple(lacking) if self.replicas.overlaps(program, weights, seconds) else ()
+        return Brief([], weights=weights, arriving=arriving, chains=not self.host.compression.scheme)
+
+    def send_ahead(self, program: Program, workers: Collection[WorkerId], *, measuring: bool = False) -> None:
+        """A worker's next share can queue behind them, unless they are for `measuring` its link."""
+        scheme, now = self.host.compression.scheme, time.perf_counter()
+        peers = self._in_order((peer for peer in self.host.peers.values() if peer.id in workers), program, now)
+        if peers:
+            keys = self.replicas.publish(program, scheme.down if scheme else None, presumed={})
+        for peer in peers:
+            if not self.replicas.has_code(peer, program):
+                self.send_code(peer, program)
+        how = {"program": program, "then": _nothing, "beside": peers, "background": None if measuring else 0.0}
+        brief = lambda task, peer: self.weights(task, peer, keys)  # noqa: E731
+        self.offer([Assignment((), worker=peer.id, brief=brief, **how) for peer in peers])  # type: ignore[arg-type]
+
     # Planning
 
     def plan(
         self, planner: Planner, program: Program, demand: Demand, peers: Collection[Peer], *, trains: bool
     ) -> Plan:
+        plan = self._plan(planner, program, demand, peers, trains=trains)
+        plan.alone = planner.alone_seconds(demand) if planner.knows_alone else 0.0
+        if trains:
+            self.ahead.uses(program, [*plan.workers, *plan.ahead])
+        if unsent := [worker for worker in plan.ahead if self.ahead.pending(program.target, worker) == 1]:
+            self.send_ahead(program, unsent)
+        if plan.probes:
+            self.send_ahead(program, plan.probes, measuring=True)
+        return plan
+
+    def _plan(
+        self, planner: Planner, program: Program, demand: Demand, peers: Collection[Peer], *, trains: bool
+    ) -> Plan:
         now, compression = time.perf_counter(), self.host.compression
         self._planners.setdefault(planner, 0.0)
-        # In an order that does not depend on who joined first.
-        peers = sorted((peer for peer in peers if self.usable(peer, program, now)), key=lambda p: (p.name, p.id))
+        peers = self._in_order(peers, program, now)
         if trains:
             self._choose_codec(planner, program, demand)
         if self.calls.rules.even:
             return planner.even(demand, [peer.id for peer in peers])
-        down, up = self.usual_bytes(program, trains=trains)
+        down, up = self.usual_bytes(program, demand.calls, trains=trains)
         if planner.knows_alone:
             hiding = HIDING * planner.alone_seconds(demand) / (1 + len(peers))
             self._planners[planner] = len(peers) * max(down, up) / hiding
-        routes, ample_rate = {peer.id: Route() for peer in peers}, max(self._planners.values()) or math.inf
+        routes = {peer.id: Route(pending=0.0, backlog=self.calls.backlog(peer.id, now)) for peer in peers}
+        ample_rate = max(self._planners.values()) or math.inf
         for peer in (peer for peer in peers if peer.remote and peer.rate):
             peer.ample_rate = ample_rate
             chained = not compression.scheme and self.driver.routes.would_chain(peer, max(down, up))
             gradients, weights = (up, down) if compression.scheme else peer.link_bytes(up, down)
-            routes[peer.id] = Route(peer.rate, weights, gradients, chained)
+            pending = self.ahead.pending(program.target, peer.id)
+            routes[peer.id] = Route(peer.rate, weights, gradients, chained, pending, routes[peer.id].backlog)
         plan = planner.plan(demand._replace(capacity=self.host.listener.schedule.capacity), routes, now)
-        for worker in plan.probes:
-            self._measure_link(self.host.peers[worker], program)
         self._explain(planner, plan, trains=trains)
         return plan
+
+    def _in_order(self, peers: Iterable[Peer], program: Program, now: float) -> list[Peer]:
+        """Those that are usable, in an order that does not depend on who joined first."""
+        return sorted((peer for peer in peers if self.usable(peer, program, now)), key=lambda p: (p.name, p.id))
 
     def usable(self, peer: Peer, program: Program, now: float) -> bool:
         held = None if peer.gone else self.held(peer.id, program.target)
         return held is not None and held.standing is Standing.LOADED and self.calls.usable(peer.id, now)
 
-    def usual_bytes(self, program: Program, *, trains: bool) -> tuple[float, float]:
+    def usual_bytes(self, program: Program, calls: int = 1, *, trains: bool) -> tuple[float, float]:
         """Of the weights that follow an update, and of a push."""
         scheme, trained = self.host.compression.scheme if trains else None, program.differentiable
-        changing, pushing = self.replicas.changing(program), self.replicas.pushing(program)
+        changing, pushing = self.replicas.changing(program, calls), self.replicas.pushing(program)
         if not scheme:
             return sum(program.tensors[key].nbytes for key in changing), pushing.size * trains
         likes = [(tuple(trained[key].shape), trained[key].dtype) for key in trained]
         up, down = (sum(coding.wire_bytes(spec, *like) for like in likes) for spec in scheme)
         return down + sum(program.tensors[key].nbytes for key in changing if key not in trained), up
-
-    def _measure_link(self, peer: Peer, program: Program) -> None:
-        """By bringing its weights up to date, which is no waste if it then gets a share."""
-        scheme = self.host.compression.scheme
-        keys = self.replicas.publish(program, scheme.down if scheme else None)
-        if not self.replicas.has_code(peer, program):
-            self.send_code(peer, program)
-        self._errand(peer, program, Brief([], weights=self.replicas.weights_for(peer, keys)))
 
     def _choose_codec(self, planner: Planner, program: Program, demand: Demand) -> None:
         host, codec = self.host, self.host.compression.name
@@ -178,7 +219,7 @@ class Dispatcher(Front):
             host.monitor.shapes = [(tuple(like.shape), like.dtype) for like in program.differentiable.values()]
         measured = any(peer.rate or not peer.remote for peer in host.peers.values())
         if host.compression.automatic and measured and planner.knows_alone and host.compression.time_to_choose():
-            compute = planner.alone_seconds(demand) / (1 + len(host.peers))
+            compute = demand.calls * planner.alone_seconds(demand) / (1 + len(host.peers))
             host.compression.choose(self.driver.routes.conditions(host.peers.values(), host.monitor.shapes, compute))
         for each in self._planners if host.compression.name != codec else ():
             each.end_rests()
@@ -250,6 +291,15 @@ class Dispatcher(Front):
     def committed(self, pending: Pending, staleness: int) -> None:
         if pending.reduction:
             self._not_finite.pop(pending.peer, None)
+        if isinstance(task := pending.lease.task, Assignment) and task.background is not None:
+            self.report([task])
+
+    def report(self, tasks: Iterable[Assignment]) -> None:
+        """Tell the monitor of the shares that are done."""
+        for task in tasks:
+            if task.planned and task.state is not TaskState.WITHDRAWN and task.peer and not task.peer.gone:
+                busy = task.busy + (task.after.busy if isinstance(task.after, Assignment) else 0.0)
+                self.host.monitor.accepted(task.worker, task.size, busy, 0.0, 0, task.granted_at)
 
     def hear(self, received: FromPeer) -> None:
         peer = received.peer
@@ -260,6 +310,7 @@ class Dispatcher(Front):
                 self.host.lost(peer)
                 self._not_finite.pop(peer, None)
                 self._told.pop(peer, None)
+                self.ahead.forget(worker=peer.id)
                 for planner in self._planners:
                     planner.records.pop(peer.id, None)
             case ChainEnded():

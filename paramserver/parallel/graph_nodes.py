@@ -6,7 +6,7 @@ until backward has been through it. So a loss that the script keeps holds no bat
 backward.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -18,7 +18,8 @@ from paramserver.shares import graphs
 
 
 class Shares(Protocol):
-    def send(self, seeds: Sequence[Tensor | None]) -> None: ...
+    def send(self, seeds: Sequence[Tensor | None], accumulators: Iterable[Any]) -> None:
+        """`accumulators` are the nodes that will take what `receive` gives."""
 
     def receive(self) -> list[Tensor | None]: ...
 
@@ -31,6 +32,10 @@ def connected(
     token = _Receive.apply(going_backward, torch.empty(0, device=device, requires_grad=True), *reached)
     internals.set_place_in_graph(token.grad_fn, max(order - 1, 0))
     return [_Hold.apply(going_backward, shares, each) for each in _Send.apply(going_backward, token, outputs)]
+
+
+def _after(node: Any) -> Iterable[Any]:
+    yield from (each for each, _ in node.next_functions)
 
 
 class Noted(graphs.Ours):
@@ -71,7 +76,7 @@ class _Send(graphs.Ours):
     @staticmethod
     def backward(ctx: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
         with ctrl_c_postponed():
-            ctx.going_backward[0].send(seeds)
+            ctx.going_backward[0].send(seeds, _after(ctx.next_functions[0][0]))
         return None, torch.empty(0, device=ctx.device), None
 
 

@@ -35,6 +35,8 @@ class Meeting:
         self.relay = Relay(1 + workers)
         self.tasks: Sequence[Assignment] = ()
         self.waited = 0.0
+        self.rounds: list[Summaries] = []
+        """Every share's summaries, in each exchange so far."""
         self.began = time.perf_counter()
         self._driver, self._host, self._workers = dispatcher.driver, dispatcher.host, workers
         self._inbox: queue.SimpleQueue[tuple[int, list[bytes]]] = queue.SimpleQueue()
@@ -52,6 +54,7 @@ class Meeting:
         self._host.trace.add("exchange", began, ended)
         with contextlib.suppress(ProtocolError):
             if parts and theirs == number and len((found := exchange.decoded(parts, own))[0]) >= len(parts):
+                self.rounds.append(found[0])
                 return found
         self.relay.garbled.update(place for place, part in enumerate(parts) if part and not _readable(part))
         self.relay.fail()

@@ -1,10 +1,11 @@
 """The workers' shares of one call, as the script sees them. Each method returns within a deadline, whatever they do."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import NamedTuple
 
+import msgspec
 import torch
 from torch import Tensor
 
@@ -18,19 +19,16 @@ from paramserver.protocol.tensors import buckets, bundle
 from paramserver.protocol.tensors.bundle import Bundle
 from paramserver.protocol.transport.memory import Bucket
 from paramserver.protocol.transport.shared_memory import Pool
-from paramserver.server import link_schedule
 from paramserver.server.aggregator import Aggregator
 from paramserver.server.driver import Brief
 from paramserver.server.peer import Peer
 from paramserver.server.reduction import Reduction
+from paramserver.shares.answers import Places
 from paramserver.shares.doubt import Unready
 from paramserver.shares.following.exchange import Summaries
 from paramserver.shares.program import Program
 
 FORWARD, BACKWARD = range(2)
-
-WATCHING = 1e-4
-"""Seconds for each of a target's tensors that it costs to watch forward's reads. Quicker weights are waited for."""
 
 
 class Unanswered(NamedTuple):
@@ -51,6 +49,22 @@ class Pushed(NamedTuple):
     """No exchange has failed."""
 
 
+class HeldSum(NamedTuple):
+    """Of gradients, on a worker."""
+
+    number: int
+    tasks: list[Assignment]
+    """The backwards in it. The next is appended."""
+    seconds: float
+    """That the server would take to compute them again."""
+
+
+def synchronize(program: Program) -> None:
+    """The driver's thread has a stream of its own, which does not wait for the script's."""
+    for device in program.accelerators:
+        torch.accelerator.synchronize(device)
+
+
 class RemoteCall:
     def __init__(
         self, dispatcher: Dispatcher, pool: Pool, program: Program, stopwatch: Stopwatch | None, *, keeps: bool
@@ -67,6 +81,7 @@ class RemoteCall:
         """Of the latest phase."""
         self._reduction: Reduction | None = None
         self._meeting = Meeting(dispatcher, 0)
+        self._forward_rounds: list[Summaries] = []
         self._publication = 0
         self._freed = False
         self._stale = False
@@ -84,7 +99,7 @@ class RemoteCall:
     def _start(self, offer: Callable[[], None], workers: int) -> None:
         self._meeting = Meeting(self._dispatcher, workers)
         with self._host.trace.span("send"):
-            self._synchronize()
+            synchronize(self._program)
             self._driver.ask(offer)
         self._meeting.began = time.perf_counter()
 
@@ -92,21 +107,25 @@ class RemoteCall:
         """For the server's share, in the phase that is under way."""
         return self._meeting.gather(number, own)
 
-    def _synchronize(self) -> None:
-        """The driver's thread has a stream of its own, which does not wait for the script's."""
-        for device in self._program.accelerators:
-            torch.accelerator.synchronize(device)
-
-    def _offer(self, phase: int, briefs: Mapping[WorkerId, Callable[[Assignment, Peer], Brief]]) -> None:
+    def _offer(
+        self,
+        phase: int,
+        briefs: Mapping[WorkerId, Callable[[Assignment, Peer], Brief]],
+        sums: Mapping[WorkerId, HeldSum] = {},
+        *,
+        awaited: bool = True,
+    ) -> None:
         planned = self._planned if self._planned and phase < self._planned[0].phases else None
         beside = [self._host.peers[worker] for worker in briefs if worker in self._host.peers]
         self._tasks, place = {}, 0
         for seat, (worker, brief) in enumerate(briefs.items(), 1):
             size = self._planned[1].shares[worker] if self._planned else 1
-            self._tasks[worker] = Assignment(
+            held = sums.get(worker)
+            self._tasks[worker] = task = Assignment(
                 (range(place, place := place + size),),
                 worker=worker,
-                after=self._forward[worker] if phase else None,
+                after=self._forward.get(worker) or (held and held.tasks[-1]) if phase else None,
+                earlier=held.seconds if held else 0.0,
                 planned=planned,
                 phase=phase,
                 program=self._program,
@@ -114,6 +133,7 @@ class RemoteCall:
                 beside=beside,
                 relay=(self._meeting.relay, seat) if self._planned else None,
             )
+            task.background = None if awaited else task.expected() if self._planned else 0.0
         self._meeting.tasks = list(self._tasks.values())
         self._dispatcher.offer(list(self._tasks.values()))
         for task in self._tasks.values():
@@ -140,13 +160,9 @@ class RemoteCall:
                 self._dispatcher.send_code(peer, program)
 
         def brief(task: Assignment, peer: Peer) -> Brief:
-            weights, timed = replicas.weights_for(peer, keys), bool(self._planned and not scheme)
-            size = link_schedule.link_bytes(peer, weights)
-            task.wire = self._driver.routes.seconds(peer, peer.link_bytes(0, size)[1], task.beside)
-            overlaps = timed and len(weights) > 1 and task.wire > WATCHING * len(program.tensors)
-            arriving = tuple(lacking[peer.id]) if overlaps else ()
-            forward = messages.Forward(program.target, self._keeps)
-            return Brief([forward], self._requests[peer.id], weights, arriving, chains=timed)
+            weights, forward = self._dispatcher.weights(task, peer, keys), messages.Forward(program.target, self._keeps)
+            weights = weights if self._planned else weights._replace(arriving=(), chains=False)
+            return weights._replace(actions=[forward], bucket=self._requests[peer.id])
 
         self._offer(FORWARD, dict.fromkeys(lacking, brief))
         self._forward = self._tasks
@@ -172,9 +188,9 @@ class RemoteCall:
             raise Unready("a frozen tensor had been changed")
         if self._meeting.relay.failed:
             raise Interrupted
-        self._requests = {}
+        self._requests, self._forward_rounds = {}, self._meeting.rounds
         if not self._keeps:
-            self._driver.post(partial(self._report, self._tasks), urgent=False)
+            self._report()
         return {worker: self._reply(worker) for worker in self._asked}
 
     def _own_share(self, phase: int) -> float:
@@ -229,11 +245,16 @@ class RemoteCall:
             self._stopwatch.taken_over = True
         return reply
 
-    def _report(self, tasks: Mapping[WorkerId, Assignment]) -> None:
-        for worker, task in tasks.items() if self._planned else ():
-            if task.state is TaskState.APPLIED and task.peer and not task.peer.gone:
-                busy = task.busy + (task.after.busy if isinstance(task.after, Assignment) else 0.0)
-                self._host.monitor.accepted(worker, task.size, busy, 0.0, 0, task.granted_at)
+    def _report(self) -> None:
+        self._driver.post(partial(self._dispatcher.report, list(self._tasks.values())), urgent=False)
+
+    def exchanged(self) -> list[Summaries]:
+        """In forward, and in the latest backward."""
+        return [*self._forward_rounds, *self._meeting.rounds]
+
+    def peers(self, workers: Iterable[WorkerId]) -> dict[WorkerId, Peer]:
+        """The connections that hold their activations."""
+        return {worker: peer for worker in workers if (peer := self._forward[worker].peer)}
 
     def overwritten(self) -> set[int]:
         """The keys of the program's tensors for which a later call has given workers other values."""
@@ -241,11 +262,39 @@ class RemoteCall:
         keys = self._program.tensors if replicas.publications > self._publication else ()
         return {key for key in keys if replicas.changed_in.get(key, 0) > self._publication}
 
-    def backward(self, seeds: Mapping[WorkerId, Bundle], *, weights_changed: bool, replayable: bool) -> None:
+    def backward(
+        self,
+        seeds: Mapping[WorkerId, Bundle],
+        sums: Mapping[WorkerId, HeldSum],
+        *,
+        pushes: bool,
+        awaited: bool,
+        weights_changed: bool = False,
+        replayable: bool = True,
+    ) -> None:
         """With `retain_graph` it may come more than once. Workers get weights that have changed, as torch would."""
-        self._start(partial(self._offer_backward, self._packed(seeds), weights_changed, replayable), len(seeds))
+        packed = self._packed(seeds)
 
-    def _offer_backward(self, seeds: Mapping[WorkerId, Bucket], weights_changed: bool, replayable: bool) -> None:
+        def offer() -> None:
+            brief = self._brief_of_backward(packed, sums, pushes, weights_changed)
+            self._offer(BACKWARD, dict.fromkeys(seeds, brief), sums, awaited=awaited)
+            for worker, task in self._tasks.items():
+                task.replayable = replayable
+                sums[worker].tasks.append(task) if worker in sums else None
+
+        self._start(offer, len(seeds))
+
+    def push(self, sums: Mapping[WorkerId, HeldSum]) -> None:
+        """Of what earlier calls have left with the workers."""
+        nothing = Bundle(msgspec.msgpack.encode(Places([])), [])
+        self.backward(dict.fromkeys(sums, nothing), sums, pushes=True, awaited=False)
+
+    def drop(self, peer: Peer, held: HeldSum) -> None:
+        self._driver.post(partial(self._host.listener.send, peer, messages.Free([], sums=[held.number])))
+
+    def _brief_of_backward(
+        self, seeds: Mapping[WorkerId, Bucket], sums: Mapping[WorkerId, HeldSum], pushes: bool, weights_changed: bool
+    ) -> Callable[[Assignment, Peer], Brief]:
         program, scheme = self._program, self._host.compression.scheme
         keys = self._replicas.publish(program, scheme.down if scheme else None) if weights_changed else []
         pushing = self._replicas.pushing(program)
@@ -255,16 +304,25 @@ class RemoteCall:
         pushed = self._dispatcher.usual_bytes(program, trains=True)[1] if scheme else pushing.size
 
         def brief(task: Assignment, peer: Peer) -> Brief:
+            forward, held = self._forward.get(peer.id), sums.get(peer.id)
+            backward = messages.Backward([forward.lease] if forward else [])
+            if held:
+                backward.sum, backward.terms = held.number, len(held.tasks)
+            if not pushes:
+                return Brief([backward], seeds[peer.id])
             task.wire = self._driver.routes.seconds(peer, peer.link_bytes(pushed, 0)[0], task.beside)
-            backward = messages.Backward(self._forward[peer.id].lease)
-            own_layout = layout if peer.remote or scheme else pushing.local_layout
+            own_layout = pushing.layout if peer.remote else pushing.local_layout
             weights = self._replicas.weights_for(peer, keys) if keys else []
             chains = pushing.known and not scheme and not keys
             return Brief([backward], seeds[peer.id], weights, reduction=reduction, layout=own_layout, chains=chains)
 
-        self._offer(BACKWARD, dict.fromkeys(seeds, brief))
-        for task in self._tasks.values():
-            task.replayable = replayable
+        return brief
+
+    def leave(self) -> None:
+        """In place of `gradients`, for a backward that nobody waits for."""
+        self._own_share(BACKWARD)
+        self._meeting.relay.end(0)
+        self._tasks, self._reduction = {}, None
 
     def gradients(self) -> Pushed:
         """Call it straight after the server's own backward."""
@@ -272,8 +330,8 @@ class RemoteCall:
         reduction, self._reduction, like = self._reduction, None, self._program.differentiable
         assert reduction
         self._driver.post(partial(self._replicas.gradient_order.update, reduction.dense), urgent=False)
-        self._driver.post(partial(self._report, self._tasks), urgent=False)
-        self._synchronize()
+        self._report()
+        synchronize(self._program)
         sums = reduction.aggregator.take()
         sums |= {key: total.to(like[key].dtype) for key, total in sums.items() if total.dtype != like[key].dtype}
         replies = {worker: self._reply(worker) for worker in self._tasks}

@@ -1,6 +1,6 @@
 """The targets' tensors on their way to workers: what has changed in them, and the actions that bring a worker up."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -27,8 +27,11 @@ MOST_BUCKETS = 64
 FIRST_COPY_STEP = 4 << 20
 """Bytes of a target's first copy that are under way at once, so that neither machine holds a second model for it."""
 
+WATCHING = 1e-4
+"""Seconds for each of a target's tensors that it costs to watch forward's reads. Quicker weights are waited for."""
+
 STILL_CHANGING = 32
-"""Publications for which a tensor that has changed is expected to change again."""
+"""Publications for which a tensor that has changed is expected to change again, for each call of a step."""
 
 
 def bucket_bytes(total: int) -> int:
@@ -90,9 +93,9 @@ class Replicas:
         late = [key for key in reversed(self.gradient_order) if key in program.tensors]
         return [key for key in program.tensors if key not in self.gradient_order] + late
 
-    def changing(self, program: Program) -> list[int]:
+    def changing(self, program: Program, calls: int = 1) -> list[int]:
         """The keys that an update is expected to leave every worker lacking."""
-        since = self.publications - STILL_CHANGING
+        since = self.publications - STILL_CHANGING * calls
         return [key for key, publication in self.changed_in.items() if publication > since and key in program.tensors]
 
     def pushing(self, program: Program) -> Pushing:
@@ -111,6 +114,10 @@ class Replicas:
     def weights_for(self, peer: Peer, keys: list[int]) -> list[WeightBucket]:
         least = bucket_bytes(sum(self._tensors[key].nbytes for key in keys)) if peer.remote else 0
         return self.publisher.buckets_for(peer.id, keys, shares_memory=not peer.remote, packs=peer.packs, least=least)
+
+    def overlaps(self, program: Program, weights: Sequence[WeightBucket], seconds: float) -> bool:
+        """Whether forward should begin before these are all there."""
+        return len(weights) > 1 and seconds > WATCHING * len(program.tensors)
 
     def has_code(self, peer: Peer, program: Program) -> bool:
         held = self.holdings.of[peer.id].targets[program.target].code

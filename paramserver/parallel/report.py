@@ -92,6 +92,10 @@ class Report:
                 ' batch_norm="share" saves BatchNorm\'s, and gives each share its own statistics.' * bool(normalizes),
             )
 
+    def dealt(self) -> None:
+        if self.once("dealt"):
+            log.info("%s is not cut. While its gradients accumulate, the machines take whole calls in turn.", self.name)
+
     def close(self) -> None:
         calls = self.spread + self.whole.total()
         if not calls:

@@ -39,19 +39,21 @@ class Sharing:
         # In a script whose optimizers take no steps, weights may change at any time.
         self._often += ((not steps or steps != self._steps) - self._often) / min(self._calls, _RECENT_CALLS)
         self._steps, planner = steps, self._planner()
-        stopwatch.on_backward = None if self._goes_backward else self._went_backward
+        stopwatch.on_backward = self._went_backward
         if why := self._workforce.why_nobody(self._target, planner):
             stopwatch.plan(planner, Plan(self._demand(batch, 1), {SERVER: batch.size}))
         return why
 
     def _went_backward(self) -> None:
         self._goes_backward = True
+        self._workforce.accumulation.went_backward(self._target)
 
     def _planner(self) -> Planner:
         return self._planners[torch.is_grad_enabled() and (self._goes_backward or self._calls <= _FORWARD_ONLY)]
 
     def _demand(self, batch: Batch, least: int) -> Demand:
-        return Demand(batch.size, least, batch.sample_size(), self._often)
+        demand = Demand(batch.size, least, batch.sample_size(), self._often)
+        return self._workforce.demand(self._target, demand) if self._planner().phases > 1 else demand
 
     def plan(
         self, program: Program, batch: Batch, least: int, peers: list[Peer], stopwatch: Stopwatch
@@ -64,6 +66,8 @@ class Sharing:
             return plan.shares, "the workers were late, and the server took their shares over"
         if plan.timing_alone:
             return plan.shares, "the server was being timed without workers"
+        if plan.ahead:
+            return plan.shares, "the workers' weights were on their way"
         if plan.probes:
             return plan.shares, "a worker's link was being measured"
         return plan.shares, self._workforce.why_nobody(self._target, planner) or (

@@ -2,22 +2,20 @@
 
 import contextlib
 import itertools
-import operator
-import threading
 import time
-import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from functools import partial
 from typing import Any
-
-import torch
 
 from paramserver.core.splitting import Shares
 from paramserver.core.work import SERVER
 from paramserver.monitor.formatting import counted
+from paramserver.parallel import forms
 from paramserver.parallel.backward import Workers
 from paramserver.parallel.call import Call, piece_sizes
+from paramserver.parallel.forms import Forms
 from paramserver.parallel.meeting import Interrupted
+from paramserver.parallel.reads import Reads
 from paramserver.parallel.report import Report
 from paramserver.parallel.sharing import Sharing
 from paramserver.parallel.stopwatch import Stopwatch
@@ -29,75 +27,59 @@ from paramserver.shares import check, randomness
 from paramserver.shares.batch import Batch
 from paramserver.shares.check_schedule import CallKind, Checks
 from paramserver.shares.compute import Conditions, raised_by_the_target
-from paramserver.shares.doubt import Doubt, Mismatch, New, NotFinite, Raised, SetUp, Unready, raised
+from paramserver.shares.doubt import Doubt, Mismatch, New, NotFinite, Raised, SetUp, TooSmall, Unready, raised
 from paramserver.shares.following.exchange import PIECES
 from paramserver.shares.held import Held
 from paramserver.shares.merging import WrongGuess
 from paramserver.shares.options import Options
-from paramserver.shares.program import Program
 from paramserver.shares.torch_modes import Modes
 from paramserver.shares.verdict import FirstChange, NewPath, Verdict
 
-_FORMS = 4
-"""Pickles kept for one target, so that going between training and evaluation makes no new one."""
 _TRIES = 3
 """Of one call. A branch that goes another way may open a new path, and that another."""
-_is_training = operator.attrgetter("training")
-_numbers = itertools.count()
 
 
 class Spreader:
-    def __init__(
-        self,
-        target: Callable[..., Any],
-        options: Options,
-        workforce: Workforce | None,
-        report: Report,
-        lock: threading.RLock,
-    ) -> None:
-        self._lock = lock
-        self._target, self._options, self._workforce, self._report = target, options, workforce, report
-        self._number = next(_numbers)
-        self._forms: list[Held] = []
-        self._sent: Held | None = None
+    def __init__(self, target: Forms, options: Options, workforce: Workforce | None, report: Report) -> None:
+        self._forms, self._options, self._workforce, self._report = target, options, workforce, report
         self.why_alone = ""
         """For the latest call, if no worker computed any of it."""
         self._kinds: dict[Hashable, CallKind] = {}
         self._sharings: dict[CallKind, Sharing] = {}
-        if workforce:
-            weakref.finalize(self, workforce.forget, self._number).atexit = False
+        self._reads: dict[CallKind, Reads] = {}
 
     def spread(self, batch: Batch, stopwatch: Stopwatch | None) -> tuple[Any, int]:
         """The output, and the number of samples that workers computed. With no worker, there is no `stopwatch`."""
-        _refuse_transforms()
+        forms.refuse_transforms()
         if batch.size < 2:
-            raise Unready("the batch had fewer than two samples")
-        roots = {self._report.name: self._target} | {
-            f"{type(m).__name__} {n}": m for n, m in enumerate(batch.modules())
-        }
+            raise TooSmall("the batch had fewer than two samples")
         # A kind that keeps falling back must not pay for a look at the whole target.
-        held = None if self._forms else self._current(roots, batch)
-        kind = self._kind(batch, latest := self._forms[0])
+        held = None if self._forms.latest else self._forms.current(batch)
+        kind = self._kind(batch, latest := self._forms.latest or self._forms.current(batch))
         if doubt := kind.paused():
             raise Doubt(*doubt.args)
         # Nor must a call that no worker could take.
         if stopwatch and (why := self._sharing(kind).begin(batch, stopwatch)) and not self._over(batch):
             raise Unready(why)
-        held = held or self._current(roots, batch)
+        held = held or self._forms.current(batch)
         if held is not latest:
             kind = self._kind(batch, held)
-        checks = kind.checks(batch.size)
-        try:
-            with _blaming_shares():
-                result = self._attempt(held, batch, kind, checks, stopwatch)
-        except (Unready, NotFinite, Error):
-            raise
-        except Doubt as found:
-            doubt = found
-        else:
-            kind.succeeded()
-            checks.spread_since_pass += 1
-            return result
+        self._reading = reads = self._reads.get(kind) or self._reads.setdefault(kind, Reads(kind.forget_checks))
+        reads.bound()
+        while True:
+            checks = kind.checks(batch.size)
+            try:
+                with _blaming_shares():
+                    result = self._attempt(held, batch, kind, checks, stopwatch)
+            except (Unready, NotFinite, Error):
+                raise
+            except Doubt as found:
+                if not reads.leaves_out(doubt := found):
+                    break
+            else:
+                kind.succeeded()
+                checks.spread_since_pass += 1
+                return result
         if isinstance(doubt, Mismatch) and checks.spread_since_pass:
             late = f"{counted(checks.spread_since_pass, 'call')} had been spread since the check last passed."
             doubt = Mismatch(doubt.cause, f"{late} {doubt.remedy}")
@@ -109,22 +91,13 @@ class Spreader:
             kind.failed(doubt, for_good=isinstance(doubt, Mismatch))
         raise doubt
 
-    def _current(self, roots: dict[str, Any], batch: Batch) -> Held:
-        held = next((each for each in self._forms if each.is_current(roots)), None) or Held(
-            roots, batch.device, self._lock
-        )
-        others = [each for each in self._forms if each is not held and each.has_the_tensors_of(held)]
-        self._forms = [held, *others[: _FORMS - 1]]
-        return held
-
     def _kind(self, batch: Batch, held: Held) -> CallKind:
-        training = bytes(map(_is_training, held.state.modules))
-        key = (batch.kind(), Modes.now(held.device), training, min(batch.size, 4))
+        key = forms.kind_of(batch, held), min(batch.size, 4)
         return self._kinds.get(key) or self._kinds.setdefault(key, CallKind())
 
     def _sharing(self, kind: CallKind) -> Sharing:
         assert self._workforce
-        return self._sharings.get(kind) or self._sharings.setdefault(kind, Sharing(self._workforce, self._number))
+        return self._sharings.get(kind) or self._sharings.setdefault(kind, Sharing(self._workforce, self._forms.number))
 
     def _over(self, batch: Batch) -> bool:
         return batch.size > (self._options.max_share or batch.size)
@@ -149,13 +122,15 @@ class Spreader:
             shares, workers = self._plan(held, batch, kind, checks, stopwatch, checked=True)
         for tries_left in reversed(range(_TRIES)):
             if len(shares) == 1 and not over:
-                raise Unready(self.why_alone)
+                raise (TooSmall if batch.size < 2 * verdict.least else Unready)(self.why_alone)
             try:
                 with _blaming_shares():
                     return self._forward(held, batch, verdict, shares, workers)
             except (Unready, NotFinite):
                 raise
             except Doubt as doubt:
+                if doubt.output and self._reading.could_leave_out(doubt):
+                    raise
                 cause = doubt.cause
                 same_shares = (held, verdict.least) if isinstance(doubt, FirstChange) else None
                 if isinstance(doubt, WrongGuess):
@@ -185,15 +160,17 @@ class Spreader:
             )
         if over and verdict.exchanges_gradients:
             raise Doubt("its backward needs a reduction over the batch, which pieces cannot exchange", PIECES)
-        conditions = self._conditions(held, batch, verdict)
-        call = Call(held, batch, conditions, verdict, shares, most, self._report)
+        conditions, kept = self._conditions(held, batch, verdict), (self._reading, self._forms.copies, self._report)
+        if conditions.modes.gradients:
+            conditions = conditions._replace(guess=verdict.next_guess())
+        call = Call(held, batch, conditions, verdict, shares, most, *kept)
         try:
             return call.forward(workers, finite=not over or len(shares) > 1), call.by_workers
         except (NotFinite, Interrupted):
             if not over:
                 raise
         # It is too large to compute whole, so the server computes it again in pieces.
-        call = Call(held, batch, conditions, verdict, {SERVER: batch.size}, most, self._report)
+        call = Call(held, batch, conditions, verdict, {SERVER: batch.size}, most, *kept)
         return call.forward(None, finite=False), 0
 
     def _conditions(self, held: Held, batch: Batch, verdict: Verdict) -> Conditions:
@@ -206,7 +183,7 @@ class Spreader:
         return Conditions(
             modes,
             batch.size,
-            options.keep if modes.gradients else None,
+            self._reading.expected(held, options.keep),
             options.own_statistics,
             randomness.states(held.machine.generators, verdict.drawn),
             verdict.environment(),
@@ -226,7 +203,7 @@ class Spreader:
         answers = sharing.first_answers(checks)
         try:
             with stopwatch.paused():
-                program = self._program(held)
+                program = self._forms.program(held)
                 if checked:
                     answers.ask_again_if_changed(program)
                 peers = self._workforce.loaded(program)
@@ -268,16 +245,7 @@ class Spreader:
         if self._workforce and stopwatch and stopwatch.planned:
             planner, plan = stopwatch.planned
             self._workforce.note(partial(planner.charge, plan.workers, time.perf_counter() - began))
-        return self._current(held.state.roots, batch) if self._over(batch) else held
-
-    def _program(self, held: Held) -> Program:
-        idle = not (self._workforce and self._workforce.holds_activations(self._number))
-        replaced = self._sent.keys if idle and self._sent and self._sent not in self._forms else None
-        program = held.program(self._number, self._report.name, replaced)
-        if held is not self._sent:
-            self._report.before_sending(held, program)
-        self._sent = held
-        return program
+        return self._forms.current(batch) if self._over(batch) else held
 
 
 @contextlib.contextmanager
@@ -299,13 +267,3 @@ def _aside(stopwatch: Stopwatch | None, workforce: Workforce | None, name: str) 
             stack.enter_context(stopwatch.paused())
             stack.enter_context(workforce.trace.span(name))
         yield
-
-
-def _refuse_transforms() -> None:
-    if internals.under_transform():
-        raise Doubt("it is called under torch.func or forward-mode differentiation", "Move that inside the target.")
-    if internals.is_tracing() or getattr(torch.compiler, "is_exporting", bool)():
-        raise Unready("it was being traced")
-    if internals.under_saved_tensor_hooks() or internals.in_autograd_function():
-        cause = "it is called under checkpointing, saved-tensor hooks or an autograd Function"
-        raise Doubt(cause, "Move that inside the target, or use `max_share`.")

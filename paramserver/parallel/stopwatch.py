@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -22,16 +22,22 @@ class Stopwatch:
         self.own: list[float] = []
         """The seconds of the server's share in each phase, if the call is spread."""
         self.taken_over = False
+        self.alone = 0.0
+        """The seconds that the server would take for all of it, if that is known."""
         self.on_backward: Callable[[], None] | None = None
         self._began: float | None = time.perf_counter()
         self._seconds = 0.0
         self._report: Callable[[Callable[[], None]], None] | None = None
 
     def plan(self, planner: Planner, plan: Plan) -> None:
-        self.planned = planner, plan
+        self.planned, self.alone = (planner, plan), plan.alone
         if not plan.workers:
             # A call that stays for good is spared all that came before.
             self._began, self._seconds = time.perf_counter(), 0.0
+
+    def elapsed(self) -> float:
+        """In forward."""
+        return self._seconds + time.perf_counter() - (self._began or 0.0)
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -78,9 +84,5 @@ class Stopwatch:
 
 
 def _nodes(value: Any) -> set[Any]:
-    return {each.grad_fn for each in _leaves(value) if isinstance(each, Tensor) and each.grad_fn is not None}
-
-
-def _leaves(value: Any) -> Iterable[Any]:
-    parts = trees.children(value, fields=True)
-    return [value] if parts is None else (leaf for part in parts.values() for leaf in _leaves(part))
+    tensors = (each for each in trees.leaves(value, fields=True) if issubclass(type(each), Tensor))
+    return {each.grad_fn for each in tensors if each.grad_fn is not None}

@@ -12,17 +12,19 @@ import torch
 from torch import nn
 
 from paramserver.launch.interrupts import ctrl_c_postponed
-from paramserver.parallel import one_thread
+from paramserver.parallel import one_thread, reads
+from paramserver.parallel.dealing import Dealing
+from paramserver.parallel.forms import Forms
 from paramserver.parallel.report import Report
 from paramserver.parallel.spreading import Spreader
 from paramserver.parallel.stopwatch import Stopwatch
 from paramserver.parallel.workforce import Workforce
 from paramserver.protocol.errors import UsageError
 from paramserver.protocol.tensors import internals
-from paramserver.shares import keeping, reachable
+from paramserver.shares import reachable, withholding
 from paramserver.shares.batch import Batch
 from paramserver.shares.compute import running
-from paramserver.shares.doubt import Doubt, NotFinite, Raised, Unready
+from paramserver.shares.doubt import Doubt, NotFinite, Raised, TooSmall, Unready
 from paramserver.shares.options import Options
 
 _NO_WORKER = "there was no worker"
@@ -37,7 +39,9 @@ class Target:
         self.report = Report(_name(target))
         self._lock = threading.RLock()
         """Keeps other threads out while the target is changed for a check, a share or a replay."""
-        self._spreader = Spreader(target, options, workforce, self.report, self._lock)
+        forms = Forms(target, workforce, self.report, self._lock)
+        self._spreader = Spreader(forms, options, workforce, self.report)
+        self._dealing = workforce and Dealing(forms, options, workforce, self.report)
         self._untraced: Callable[..., Any] | None = None
         self._plain = workforce is None and options.max_share is None and options.keep is None
 
@@ -65,6 +69,7 @@ class Target:
         if self._workforce is None and self._options.max_share is None:
             return self._whole(args, kwargs)
         self.report.called = True
+        args, kwargs = reads.with_values((args, kwargs))
         # The target and torch's modes are changed for a while, and an exception could break off putting them back.
         with ctrl_c_postponed(), self._lock:
             return self._spread_or_not(args, kwargs)
@@ -83,8 +88,9 @@ class Target:
         except Doubt as found:
             doubt = found.bare() if with_workers or options.max_share else Unready(_NO_WORKER)
         if doubt:
-            output = self._fall_back(args, kwargs, doubt, size)
-        cause = doubt.cause if doubt else None if by_workers else self._spreader.why_alone
+            output, by_workers = self._fall_back(args, kwargs, doubt, size, stopwatch)
+            size = max(size, by_workers)
+        cause = None if by_workers else doubt.cause if doubt else self._spreader.why_alone
         if cause:
             self.report.stayed(cause)
         else:
@@ -94,7 +100,7 @@ class Target:
         if workforce and not workforce.closed:
             planner, plan = stopwatch.planned or (None, None)
             # A call that was to be spread and fell back times neither way.
-            if plan and not (doubt and plan.workers):
+            if plan and (plan.in_turn or not (doubt and plan.workers)):
                 stopwatch.forward_done(output, (args, kwargs), workforce.note)
             shares = list(plan.shares.values()) if plan and not doubt else [size]
             workforce.trace.add(self.report.name, began, time.perf_counter(), shares=shares, alone_because=cause)
@@ -104,19 +110,27 @@ class Target:
             )
         return output
 
-    def _fall_back(self, args: tuple[Any, ...], kwargs: dict[str, Any], doubt: Doubt, size: int) -> Any:
+    def _fall_back(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], doubt: Doubt, size: int, stopwatch: Stopwatch
+    ) -> tuple[Any, int]:
         name, most = self.report.name, self._options.max_share
         if most is not None and size > most:
             raise UsageError(f"{name} got {size} samples, over max_share={most}, and cannot be cut, because {doubt}")
         if self._options.strict and not isinstance(doubt, Unready | NotFinite) and not isinstance(doubt, Raised):
             raise UsageError(f"{name} is strict, and would be computed on the server alone, because {doubt}")
-        output = self._whole(args, kwargs)
+        uncut = isinstance(doubt, TooSmall) or not (isinstance(doubt, Unready | NotFinite) or self._options.strict)
+        dealt = None
+        if uncut and self._dealing and torch.is_grad_enabled() and self._workforce and self._workforce.has_peers:
+            dealt = self._dealing.deal(Batch.whole(args, kwargs, size), stopwatch)
+        output, by_workers = dealt or (self._whole(args, kwargs), 0)
         # Only now, since if the whole batch raises too, the script's own traceback is all that there is to say.
         if self._options.strict and not isinstance(doubt, Unready | NotFinite):
             raise UsageError(f"{name} is strict, and would be computed on the server alone, because {doubt}")
         if not isinstance(doubt, Unready):
             self.report.warn(doubt)
-        return output
+        if by_workers:
+            self.report.dealt()
+        return output, by_workers
 
     def _whole(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         running.inside = True
@@ -124,8 +138,9 @@ class Target:
             output = self.inner(*args, **kwargs)
         finally:
             running.inside = False
-        keep = self._options.keep
-        return keeping.kept(output, keep) if keep is not None and torch.is_grad_enabled() else output
+        if self._options.keep is not None and torch.is_grad_enabled():
+            withholding.kept_keys(output, self._options.keep)
+        return output
 
 
 def _name(target: Any) -> str:

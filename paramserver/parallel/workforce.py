@@ -6,11 +6,15 @@ import weakref
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
 
+from torch.optim import Optimizer
+
 from paramserver.core.holdings import Standing
 from paramserver.core.planner import Demand, Plan, Planner
 from paramserver.core.work import WorkerId
 from paramserver.launch.hosting import Host
+from paramserver.parallel import remote
 from paramserver.parallel.accounting import Accounting
+from paramserver.parallel.accumulation import Accumulation
 from paramserver.parallel.dispatcher import Dispatcher
 from paramserver.parallel.remote import RemoteCall
 from paramserver.parallel.stopwatch import Stopwatch
@@ -29,9 +33,13 @@ NOT_READY = "no worker was ready"
 class Workforce:
     def __init__(self, host: Host, *, even: bool, before_first_call: Callable[[], None] | None = None) -> None:
         self.even, self.trace = even, host.trace
-        self.accounting = Accounting(host)
+        self.accounting = Accounting(host, self._stepped)
+        self.accumulation = Accumulation(self._remote, self.set_aside)
         self._host, self._before_first_call = host, before_first_call
-        self._dispatcher, self._pool = Dispatcher(host, even=even), Pool()
+        self._dispatcher, self._pool = (
+            Dispatcher(host, lambda target: self.accumulation.periods[target].number, even=even),
+            Pool(),
+        )
         self.driver = self._dispatcher.driver
         self._calls: weakref.WeakSet[RemoteCall] = weakref.WeakSet()
         self._process: int | None = os.getpid()
@@ -47,6 +55,10 @@ class Workforce:
         self._process = None
         self.accounting.close()
         self.driver.finish()
+
+    @property
+    def has_peers(self) -> bool:
+        return not self.closed and bool(self._host.peers)
 
     def has_workers(self) -> bool:
         """Quick. While it is false, nothing need be pickled or checked."""
@@ -98,8 +110,40 @@ class Workforce:
     ) -> Plan:
         """For these workers, whose first answers have passed."""
         plan = self.driver.ask(partial(self._dispatcher.plan, planner, program, demand, peers, trains=trains))
-        self._host.share_cores(with_workers=bool(plan.workers))
+        self._host.share_cores(with_workers=bool(plan.workers or plan.in_turn))
+        if trains and demand.left == 1 and self.accumulation.holds(program.target):
+            self.accumulation.push(program.target, but=plan.workers)
         return plan
+
+    def demand(self, target: int, demand: Demand) -> Demand:
+        """With the place of a call with gradients among those that accumulate."""
+        period = self.accumulation.periods[target]
+        calls, behind = max(period.usual, period.backwards + 1), self.accumulation.is_behind
+        return demand._replace(calls=calls, done=period.backwards, left=period.left, behind=behind)
+
+    def _stepped(self, optimizer: Optimizer) -> None:
+        if self.closed:
+            return
+        self.accumulation.end_periods(stepped=True)
+        parameters = [each for group in optimizer.param_groups for each in group["params"]]
+        for program, workers in self._dispatcher.ahead.after_step(parameters):
+            # A backward that is yet to come would find other weights there.
+            if not self.holds_activations(program.target):
+                with self.trace.span("send weights"):
+                    remote.synchronize(program)
+                    self.driver.ask(partial(self._dispatcher.send_ahead, program, workers))
+
+    @property
+    def compresses(self) -> bool:
+        return self._host.compression.scheme is not None
+
+    def digests(self, program: Program) -> Callable[[], dict[int, bytes]]:
+        """By the id of each tensor, as the latest call to workers found it."""
+        digest = self._dispatcher.replicas.changes.digest
+        return lambda: {id(each): found for key, each in program.tensors.items() if (found := digest(key))}
+
+    def _remote(self, program: Program) -> RemoteCall | None:
+        return None if self.closed else RemoteCall(self._dispatcher, self._pool, program, None, keeps=False)
 
     def start(
         self, program: Program, requests: Mapping[WorkerId, Bundle], stopwatch: Stopwatch | None, *, backward: bool
@@ -125,4 +169,4 @@ class Workforce:
 
     def forget(self, target: int) -> None:
         """The target has been collected. It may come from a finalizer, on any thread."""
-        self.driver.post(partial(self._dispatcher.replicas.forget, target))
+        self.driver.post(partial(self._dispatcher.forget, target))

@@ -11,7 +11,7 @@ from paramserver.protocol.codecs import coding
 from paramserver.protocol.errors import ProtocolError
 from paramserver.protocol.tensors import buckets, numerics
 from paramserver.protocol.tensors.average import Average, Product, Sum
-from paramserver.protocol.tensors.buckets import MASKED, ROWS, SET, Item
+from paramserver.protocol.tensors.buckets import FILLED, MASKED, ROWS, SET, Item
 from paramserver.protocol.transport.memory import Bucket
 from paramserver.server.buffers import BufferChange, BufferMerge, read_change
 
@@ -70,13 +70,14 @@ class Aggregator:
                 value = staged.buffers[item.tensor].value
             elif wanted and not buffer:
                 value = into[item.tensor] = _gradient(item, like)
-                dense += [] if item.form == ROWS else [item.tensor]
+                dense += [] if item.form in (ROWS, FILLED) else [item.tensor]
             else:
                 raise ProtocolError(f"a gradient for {name}, which is not trained")
             # The codec bounds finite factors so that their product is finite too.
             if finite and item.form == SET:
                 continue
-            if not all(map(numerics.finite, value[:2] if isinstance(value, Product) else [value])):
+            parts = item.parts if item.form == FILLED else value[:2] if isinstance(value, Product) else [value]
+            if not all(map(numerics.finite, parts)):
                 raise NotFinitePush(f"NaN or Inf in {'the buffer' if buffer else 'the gradient of'} {name}")
         self._staged[push] = staged
         return dense
@@ -119,6 +120,9 @@ def _gradient(item: Item, like: Tensor) -> Tensor | Product:
     if item.form == ROWS:
         indices, values = buckets.rows(item, like)
         return torch.sparse_coo_tensor(indices, values, like.shape, check_invariants=False).to(like.device)
+    if item.form == FILLED:
+        indices, values = (buckets.to_device(part, like.device) for part in buckets.rows(item, like))
+        return values.new_zeros(like.shape).index_put_(tuple(indices), values)
     if item.form == SET:
         value = buckets.whole(item, like)
         return value if like.is_cpu else buckets.to_device(value, like.device)

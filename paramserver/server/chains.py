@@ -55,7 +55,7 @@ class Chains:
         self._unlinked: set[Peer] | None = None
         """None until every member listens."""
         self._deadline: float | None = None
-        self._forwarded: tuple[dict[Peer, int], Sequence[WeightBucket]] = {}, ()
+        self._forwarded: list[tuple[dict[Peer, int], Sequence[WeightBucket]]] = []
         self._unconfirmed = 0
         self._sum: int | None = None
         self._pause = 0.5
@@ -122,7 +122,9 @@ class Chains:
         if chain is not self.ready:
             self._send_directly(leases, weights, now)
             return
-        self._forwarded = leases, weights
+        # Those of an earlier lease can still be on their way, if that brought nothing else.
+        self._forwarded = self._forwarded[-1:] if self._unconfirmed > 0 else []
+        self._forwarded.append((leases, weights))
         self._unconfirmed += len(weights)
         for member in chain.members:
             member.download_bytes = link_bytes(member, weights)
@@ -131,7 +133,7 @@ class Chains:
 
     def _send_directly(self, leases: dict[Peer, int], weights: Sequence[WeightBucket], now: float) -> None:
         for member, lease in leases.items():
-            if not member.gone and member.leases.get(lease):
+            if not member.gone and member.owes_since(lease):
                 self._schedule.download(member, lease, weights, None, now)
 
     def summing(self, chain: Chain, sum: int | None) -> None:
@@ -139,13 +141,13 @@ class Chains:
         if chain is self.ready:
             self._sum = sum
         if sum is None:
-            self._forwarded = {}, ()
+            self._forwarded = []
 
     def end(self, now: float, *, slow: bool = False, only: int | None = None) -> None:
         chain = self._chain
         if not chain or only not in (None, chain.id):
             return
-        (leases, weights), self._forwarded = self._forwarded, ({}, ())
+        forwarded, self._forwarded = self._forwarded, []
         log.debug("Chain %d has ended%s.", chain.id, ", as too slow" if slow else "")
         for member in chain.members:
             if not member.gone:
@@ -155,7 +157,8 @@ class Chains:
                 member.rates.clear()
         if slow:
             self.paused_until, self._pause = now + self._pause, min(2 * self._pause, LONGEST_PAUSE)
-        self._send_directly({member: leases[member] for member in chain.members[1:] if member in leases}, weights, now)
+        for leases, weights in forwarded:
+            self._send_directly({each: leases[each] for each in chain.members[1:] if each in leases}, weights, now)
         self._chain = self.ready = self._sum = self._deadline = None
         self._unconfirmed = 0
         self._tell(chain.members[0], ChainEnded(chain.id))

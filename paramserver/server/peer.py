@@ -62,6 +62,10 @@ class Peer:
         if len(self.leases) > _LEASES_REMEMBERED and not self.leases[oldest := next(iter(self.leases))]:
             del self.leases[oldest]
 
+    def owes_since(self, lease: int) -> bool:
+        """Whether it may still wait for this lease's weights, as a later lease can."""
+        return any(unanswered for each, unanswered in self.leases.items() if each >= lease)
+
     def relay(self, message: Message) -> None:
         if isinstance(message, Exchange) and (seat := self.relays.get(message.lease)):
             if len(message.parts) == 1 and message.parts[0]:

@@ -8,15 +8,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from paramserver.protocol.messages import Shape
 from paramserver.protocol.tensors.buckets import NAMES
 from paramserver.shares import tolerance, trees
 from paramserver.shares.doubt import Doubt
-from paramserver.shares.keeping import NotKept
 from paramserver.shares.watch import is_dense
 
 Index = Annotated[int, msgspec.Meta(ge=0)]
 _BINS = 61
 """A prime, so that the bins of a sketch do not line up with a tensor's rows."""
+
+
+class Opaque:
+    """Stands in a share's output for what cannot be joined."""
+
+    def __init__(self, value: Any, kind: type | None = None) -> None:
+        self.value, self.kind = value, kind or type(value)
+
+    def __repr__(self) -> str:
+        return "<left out>"
 
 
 class Node(msgspec.Struct, array_like=True):
@@ -38,7 +48,8 @@ class Digest(msgspec.Struct, array_like=True):
 class Outcome(msgspec.Struct, array_like=True):
     output: Node
     summaries: list[Node]
-    """Of the reductions that are joined afterwards, and then the other tensors that go into those."""
+    """Of the reductions that are joined afterwards, and then the other tensors that go into those. For a whole call,
+    the new values of `buffers`, and then the states of the generators in `drawn`."""
     path: dict[int, tuple[int, float, bool]]
     """As the follower noted it."""
     buffers: list[str]
@@ -52,6 +63,8 @@ class Outcome(msgspec.Struct, array_like=True):
     """The target's tensors, followed by the inputs, that the outputs' graph leads to."""
     sketches: dict[Index, list[float]] = {}
     """In a trial, of the gradients, numbered in the same way."""
+    withheld: dict[Index, Shape] = {}
+    """The shapes of the tensors of which only an excerpt comes."""
     tensors: Index = 0
     """How many of the reply's tensors are this answer's."""
 
@@ -71,24 +84,35 @@ class Places(msgspec.Struct, array_like=True):
     places: list[tuple[Index, Index]]
     """For each, the piece and an index. To a worker that is an output's, and from one it is as in `reached`."""
     retain: bool = False
+    changed: bool = False
+    """The weights have, since forward."""
+
+
+def is_plain(value: Any) -> bool:
+    """Whether it is a leaf that `describe` takes."""
+    if isinstance(value, Tensor):
+        return is_dense(value) and value.dtype in NAMES
+    if isinstance(value, np.ndarray | np.generic):
+        return value.dtype.kind in "biufc"
+    return value is None or type(value) in (bool, int, float, str) or isinstance(value, Opaque | bytes | torch.dtype)
 
 
 def describe(value: Any, tensors: list[Tensor], name: str = "its output") -> Node:
     """Appends the value's tensors to `tensors`."""
-    if isinstance(value, Tensor) and is_dense(value) and value.dtype in NAMES:
-        tensors.append(value)
-        return Node("tensor", len(tensors) - 1, differentiable=value.requires_grad)
-    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
-        tensors.append(torch.from_numpy(np.array(value)))
-        return Node("array", len(tensors) - 1)
-    if value is None or type(value) in (bool, int, float, str):
-        return Node("value", value)
-    if isinstance(value, NotKept | bytes | torch.dtype):
-        return Node("constant", repr(value))
+    if is_plain(value):
+        if isinstance(value, Tensor):
+            tensors.append(value)
+            return Node("tensor", len(tensors) - 1, differentiable=value.requires_grad)
+        if isinstance(value, np.ndarray | np.generic):
+            tensors.append(torch.from_numpy(np.array(value)))
+            return Node("array", len(tensors) - 1)
+        return (
+            Node("constant", repr(value)) if isinstance(value, Opaque | bytes | torch.dtype) else Node("value", value)
+        )
     if (parts := trees.children(value, fields=True)) is None:
-        remedy = "Return only tensors and plain values, or leave it out with `keep`."
+        remedy = "Return only tensors and plain values, or do not read it."
         if "cache" in type(value).__name__.lower():
-            remedy = "Pass use_cache=False, or leave it out with `keep`."
+            remedy = "Pass use_cache=False, or do not read it."
         raise Doubt(f"{name} is a {type(value).__name__}, which cannot be joined from shares", remedy)
     inner = [describe(each, tensors, f"{name}[{key!r}]") for key, each in parts.items()]
     if isinstance(value, list | tuple):

@@ -36,6 +36,13 @@ class Batch:
         self.size = size
         self._cut = self._find(self.roots, dims)
 
+    @classmethod
+    def whole(cls, args: Sequence[Any], kwargs: dict[str, Any], size: int) -> "Batch":
+        """For a call that is not cut, however its samples are arranged."""
+        made = cls.__new__(cls)
+        made.roots, made.size, made._cut = {"args": tuple(args), "kwargs": kwargs}, max(1, size), None
+        return made
+
     def _find(self, value: Any, dim: Any) -> Cut:
         if dim is None:
             return None
@@ -46,7 +53,7 @@ class Batch:
             return None
         if isinstance(value, list | tuple) and len(value) == self.size and trees.children(dim) is None:
             # With two samples, [x, y] has an item for each sample too. Its tensors decide.
-            arrays = [each for each in _leaves(value) if isinstance(each, Tensor | np.ndarray)]
+            arrays = [each for each in trees.leaves(value) if isinstance(each, Tensor | np.ndarray)]
             nested = arrays and all(self._find(each, dim) is not None for each in arrays)
             texts = all(isinstance(each, str) for each in value)
             if value is not self.roots["args"] and not nested and (isinstance(value, list) or texts):
@@ -56,12 +63,12 @@ class Batch:
 
     @property
     def device(self) -> torch.device:
-        devices = (each.device for each in _leaves(self.roots) if isinstance(each, Tensor))
+        devices = (each.device for each in trees.leaves(self.roots) if isinstance(each, Tensor))
         return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
 
     def sample_size(self) -> float:
         """The elements of one sample in all that is cut, such as its tokens or pixels."""
-        return max(1.0, _elements(self.roots, self._cut) / self.size)
+        return max(1.0, _elements(self.roots, self._cut or 0) / self.size)
 
     def kind(self) -> object:
         """The structure of the arguments, and the switches among them."""
@@ -150,14 +157,6 @@ def _first_size(roots: Any, dims: Any) -> int | None:
     return next((found[kind] for kind in (Tensor, np.ndarray, list) if kind in found), None)
 
 
-def _leaves(value: Any) -> Iterator[Any]:
-    if (parts := trees.children(value)) is None:
-        yield value
-    else:
-        for part in parts.values():
-            yield from _leaves(part)
-
-
 def _values(container: Any) -> list[Any]:
     return list((trees.children(container) or {}).values())
 
@@ -165,13 +164,16 @@ def _values(container: Any) -> list[Any]:
 def _elements(value: Any, cut: Cut) -> int:
     if isinstance(cut, tuple):
         return sum(_elements(part, inner) for part, inner in zip(_values(value), cut, strict=True))
-    leaves = () if cut is None else _leaves(value)
-    return sum(math.prod(getattr(each, "shape", (len(each),) if isinstance(each, str) else ())) for each in leaves)
+    leaves = () if cut is None else trees.leaves(value)
+    return sum(
+        len(each) if isinstance(each, str) else math.prod(each.shape) if isinstance(each, Tensor | np.ndarray) else 1
+        for each in leaves
+    )
 
 
 def _whole(value: Any, cut: Cut) -> Iterator[Any]:
     if cut is None:
-        yield from _leaves(value)
+        yield from trees.leaves(value)
     elif isinstance(cut, tuple):
         for part, inner in zip(_values(value), cut, strict=True):
             yield from _whole(part, inner)

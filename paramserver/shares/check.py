@@ -24,6 +24,7 @@ from paramserver.shares.following.exchange import Exchange, Live, Logged, Wanted
 from paramserver.shares.following.sites import Keys, Site
 from paramserver.shares.following.survey import Reads, Survey
 from paramserver.shares.held import Held
+from paramserver.shares.joins import keys_of
 from paramserver.shares.tolerance import Tolerance, close, folded, norm
 from paramserver.shares.verdict import Verdict
 
@@ -196,7 +197,9 @@ class _Comparison:
         tensors: list[Tensor] = []
         nodes = answers.describe(found, tensors), answers.describe(expected, wanted)
         if not agree(nodes[0], tensors, nodes[1], wanted, self._tolerance.values):
-            raise Mismatch(_DEPENDS, MIXES)
+            pairs = zip(keys_of(nodes[1]), nodes[0].children, nodes[1].children, strict=False)
+            unlike = [key for key, a, b in pairs if not agree(a, tensors, b, wanted, self._tolerance.values)]
+            raise Mismatch(_DEPENDS, MIXES, tuple(unlike[:1]) * (len(unlike) < len(nodes[1].children)))
 
     def _compare_with_plain(self, samples: list[int], found: object) -> None:
         """Following rewrites reductions, and a fault in that would be the same in the whole and in its shares."""

@@ -55,6 +55,9 @@ class CallKind:
         """A target may branch on the size of its batch, which no share shows."""
         return self._checks.get(key := samples.bit_length()) or self._checks.setdefault(key, Checks())
 
+    def forget_checks(self) -> None:
+        self._checks.clear()
+
     def paused(self) -> Doubt | None:
         """Why this call is not even tried."""
         self._pause -= 1

@@ -13,9 +13,10 @@ from torch import Tensor, nn
 
 from paramserver.protocol.errors import Error
 from paramserver.protocol.tensors import internals
-from paramserver.shares import answers, caches, environment, graphs, keeping, randomness
+from paramserver.shares import answers, caches, environment, graphs, randomness, withholding
 from paramserver.shares.answers import Outcome
 from paramserver.shares.doubt import Doubt, SetUp, Unready, side_effect
+from paramserver.shares.early import Guess
 from paramserver.shares.following.computing import Share
 from paramserver.shares.following.exchange import Exchange, Live
 from paramserver.shares.following.follower import Follower
@@ -23,11 +24,14 @@ from paramserver.shares.following.sites import Knowledge
 from paramserver.shares.following.survey import Reads, Survey
 from paramserver.shares.following.tags import Tag
 from paramserver.shares.following.tracer import Tracer
+from paramserver.shares.following.whole import Whole
 from paramserver.shares.joins import Joins
 from paramserver.shares.object_snapshot import ABSENT, Difference, Snapshot, substituted
 from paramserver.shares.reachable import State
+from paramserver.shares.stand_in import StandIn
 from paramserver.shares.torch_modes import Modes
 from paramserver.shares.watch import Saved, Watch, is_dense
+from paramserver.shares.withholding import Reading
 
 _MARK = "raised_by_a_parallel_target"
 _SMALL_BUFFER = 1 << 16
@@ -68,18 +72,21 @@ class Conditions(NamedTuple):
     modes: Modes
     total: int
     """Samples in the batch."""
-    keep: Sequence[Any] | None
+    reading: Reading
     own_statistics: bool
     generators: randomness.States
     """Those that the target is known to use, as the call found them."""
     variables: environment.Variables
     knowledge: Knowledge
     purpose: str = ""
-    """"check" or "trial", if it is no real call."""
+    """"check", "trial", or "read" for an output that was left out. Empty for a real call."""
     reads: Reads | None = None
     standing_for: Sequence[int] = ()
     fills_caches: bool = False
     """No plain call will, since the batch is too large for one."""
+    guess: Guess | None = None
+    whole: bool = False
+    """The call is not cut."""
 
 
 class Piece(NamedTuple):
@@ -95,16 +102,9 @@ class Piece(NamedTuple):
     tags: Sequence[Tag]
 
 
-class _LeftOut(keeping.Unusable):
-    def __init__(self, name: str, tracer: Tracer) -> None:
-        self._name, self._tracer = name, tracer
-
-    def __getattr__(self, name: str) -> Any:
-        self._refuse()
-
-    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
-        cause = f"it uses {self._name}, which pickling leaves out, so that workers lack it"
-        self._tracer.stop(Doubt(cause, "Use it outside the target, and pass in what the target needs."))
+def _left_out(name: str, tracer: Tracer) -> NoReturn:
+    cause = f"it uses {name}, which pickling leaves out, so that workers lack it"
+    tracer.stop(Doubt(cause, "Use it outside the target, and pass in what the target needs."))
 
 
 class Moment(NamedTuple):
@@ -152,6 +152,16 @@ class Computed:
     """Those that it drew from, as it left them."""
     variables: set[str] = field(default_factory=set)
     """Those that it read and was not given."""
+    excerpts: dict[int, Tensor] = field(default_factory=dict)
+    """By the index of each tensor that was withheld. In `tensors` it has its shape and no values."""
+
+    @classmethod
+    def arrived(cls, answer: Outcome, tensors: Sequence[Tensor]) -> "Computed":
+        """From `withholding.excerpted` tensors."""
+        made = cls(answer, list(tensors), excerpts={index: tensors[index] for index in answer.withheld})
+        for index, shape in answer.withheld.items():
+            made.tensors[index] = tensors[index].new_zeros(()).expand(shape)
+        return made
 
 
 class Machine:
@@ -203,6 +213,8 @@ class Machine:
         `before` is the target as it is now, if the caller knows that. With `draws_for_good` the generators are used as
         they are and stay as it leaves them, so that another thread which draws from them gets no number twice.
         """
+        if conditions.whole:
+            return self._forward(piece, conditions, Whole(), before, draws_for_good)
         buffers = {id(each): each for each in self.buffers().values()}
         how = conditions.own_statistics, conditions.standing_for, conditions.purpose
         share = Share(piece.place, piece.size, conditions.total, self.generators, buffers, *how)
@@ -234,8 +246,7 @@ class Machine:
                 _the_targets_turn(),
             ):
                 output = tracer.run(self._call(arguments))
-            if conditions.keep is not None:
-                output = keeping.kept(output, conditions.keep)
+            output = withholding.hidden(output, conditions.reading)
             to_restore = [each for each in to_restore if not each.holds()]
             for difference in given.differences() if given in to_restore else ():
                 raise side_effect(_argument(difference.name))
@@ -248,6 +259,11 @@ class Machine:
             if isinstance(tracer, Follower):
                 with conditions.modes.applied(self.device):
                     joins = Joins(tracer, conditions.knowledge, answer, tensors, buffers, replaced, stored)
+            elif isinstance(tracer, Whole) and conditions.purpose != "read":
+                self._describe_effects(answer, tensors, tracer, [*replaced, *stored], drawn)
+            if not (conditions.purpose or isinstance(tracer, Survey)):
+                joined = joins.outputs if joins else None
+                answer.withheld = withholding.choose(output, answer.output, tensors, conditions.reading, joined)
             # An output may be a view of a buffer, which is about to be put back.
             written = {internals.storage_of(saved.tensor) for saved in changed.values()}
             tensors = [each.clone() if internals.storage_of(each) in written else each for each in tensors]
@@ -264,6 +280,23 @@ class Machine:
                     saved.restore()
             if versions([*self.tensors, *piece.inputs]) != old_versions:
                 _refuse_unseen_writes(watched, old_versions, watch.saved)
+
+    def _describe_effects(
+        self, answer: Outcome, tensors: list[Tensor], tracer: Whole, others: Sequence[str], drawn: randomness.States
+    ) -> None:
+        """Of a whole call, which may be the only one to have them. It can pass on values, and no `others`."""
+        for name in others:
+            raise side_effect(name)
+        if answer.made_differentiable:
+            raise side_effect("requires_grad of an argument")
+        if answer.buffers and tracer.runs_in_backward:
+            raise Doubt(f"its backward may change {answer.buffers[0]} again")
+        if not all(isinstance(self.generators[at], torch.Generator) for at in drawn):
+            raise Doubt("it draws from NumPy or `random`")
+        buffers = self.buffers()
+        states = [torch.frombuffer(bytearray(state), dtype=torch.uint8) for _, state in drawn.values()]
+        answer.summaries = [answers.describe(each, tensors) for each in (*map(buffers.get, answer.buffers), *states)]
+        answer.path = {site: (0, total, False) for site, total in tracer.numbers.items()}
 
     @contextlib.contextmanager
     def _drawing(self, arguments: State, start: randomness.States, for_good: bool) -> Iterator[dict[int, Any]]:
@@ -287,7 +320,10 @@ class Machine:
     def _surroundings(self, conditions: Conditions, tracer: Tracer) -> Iterator[set[str]]:
         """Yields as `environment.watched` does."""
         state = self.state
-        hidden = [(holder, key, holder.get(key), _LeftOut(name, tracer)) for holder, key, name in state.left_out]
+        hidden = [
+            (holder, key, holder.get(key), StandIn(functools.partial(_left_out, name, tracer)))
+            for holder, key, name in state.left_out
+        ]
         for holder, key, _, stand_in in hidden:
             holder[key] = stand_in
         try:
@@ -357,6 +393,7 @@ class Machine:
                 torch.autograd.backward(outputs, gradients, retain_graph=retain)
             return
         snapshot = Snapshot(self.state)
+        buffers = self.moment(snapshot).saved if conditions.whole and conditions.purpose else ()
         try:
             with self._surroundings(conditions, tracer), _the_targets_turn():
                 tracer.backward(outputs, gradients, retain=retain)
@@ -364,6 +401,8 @@ class Machine:
             for difference in () if snapshot.holds() else snapshot.differences():
                 if difference.name not in computed.answer.changes:
                     raise Doubt(f"its backward changes {difference.name}", "Do that outside, in a hook on an output.")
+            for each in filter(Saved.differs, buffers):
+                raise Doubt(f"its backward changes {self.state.names[id(each.tensor)]}")
         except BaseException:
             snapshot.restore()
             raise

@@ -10,13 +10,14 @@ from paramserver.protocol import limits
 class Doubt(Exception):
     """Shares might not give what the whole batch gives. `cause` completes "on the server, because ..."."""
 
-    def __init__(self, cause: str, remedy: str = "") -> None:
+    def __init__(self, cause: str, remedy: str = "", output: tuple[object, ...] = ()) -> None:
+        """`output` has the keys that lead to an output, if nothing else is in doubt."""
         super().__init__(cause, remedy)
-        self.cause, self.remedy = cause, remedy
+        self.cause, self.remedy, self.output = cause, remedy, output
 
     def bare(self) -> "Doubt":
         """Without its traceback, which holds the shares' activations."""
-        kind = next((kind for kind in (Unready, NotFinite, Raised) if isinstance(self, kind)), Doubt)
+        kind = next((kind for kind in (TooSmall, Unready, NotFinite, Raised) if isinstance(self, kind)), Doubt)
         return kind(self.cause, self.remedy)
 
     def __str__(self) -> str:
@@ -33,6 +34,10 @@ class Mismatch(Doubt):
 
 class Unready(Doubt):
     """Nothing is wrong, so it is neither a warning nor an error under `strict`."""
+
+
+class TooSmall(Unready):
+    """The batch is."""
 
 
 class SetUp(Doubt):

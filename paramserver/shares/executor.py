@@ -4,9 +4,7 @@ import contextlib
 import functools
 import io
 import pickle  # noqa: TID251
-import sys
-import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -14,10 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from paramserver.protocol.tensors.bundle import Bundle
-from paramserver.shares import answers, compute, graphs, packages, randomness, rebuild
-from paramserver.shares.compute import Computed, Conditions, Machine, Piece
+from paramserver.shares import answers, graphs, packages, randomness, rebuild, withholding
+from paramserver.shares.activations import Activations, Emitter, importable
+from paramserver.shares.compute import Computed, Machine, Piece
 from paramserver.shares.doubt import Doubt, refuse_past_limits
-from paramserver.shares.following.exchange import Exchange, Gather, Live, Logged, in_turn
+from paramserver.shares.following.exchange import Exchange, Gather, Live, in_turn
 from paramserver.shares.object_snapshot import Snapshot, replace_everywhere
 from paramserver.shares.reachable import State
 
@@ -60,31 +59,39 @@ class Executor:
         self._machine = Machine(state, held, contents.generators, device)
         self._at_rest = Snapshot(state)
         """Every share leaves the target as it found it."""
-        self._emitter = _Emitter(held, [each.gradient_key for each in self._header.tensors])
+        self._emitter = Emitter(held, [each.gradient_key for each in self._header.tensors])
 
-    def forward(self, request: Bundle, gather: Gather) -> tuple[Bundle, "Activations | None"]:
+    def forward(self, request: Bundle, gather: Gather) -> tuple[Bundle, Activations | None]:
         file = io.BytesIO(request.description)
         asked: rebuild.Request = pickle.load(file)
         conditions, machine, given = asked.conditions, self._machine, iter(request.tensors)
         pieces = [self._piece(file, at, n, [(next(given), each) for each in inputs]) for at, n, inputs in asked.pieces]
         trains, several = conditions.modes.gradients and not conditions.purpose, len(pieces) > 1
-        moment = machine.moment(self._at_rest) if several and trains else None
-        live, reentrant = Live(gather), False
+        live = Live(gather)
+        kept = Activations(machine, self._emitter, self._imported, conditions, live)
+        kept.pieces, kept.held = pieces, machine.moment(self._at_rest) if several and trains else None
 
         def compute_piece(piece: Piece, exchange: Exchange) -> Computed:
-            nonlocal reentrant
             computed = machine.forward(piece, conditions, exchange, self._at_rest)
+            for name in computed.variables if conditions.whole else ():
+                raise Doubt(f"it reads the environment variable {name} for the first time")
             if trains:
                 reach = graphs.reach(computed.tensors, [*machine.tensors, *piece.inputs])
-                computed.answer.reached, reentrant = reach.indices, reentrant or reach.reentrant
-            return Computed(computed.answer, [each.detach() for each in computed.tensors]) if several else computed
+                computed.answer.reached, kept.reentrant = reach.indices, kept.reentrant or reach.reentrant
+                if several:
+                    kept.goes_backward(piece, computed, retain=computed.tracer.met_a_graph)
+                else:
+                    kept.held = computed
+            sent = withholding.excerpted([each.detach() for each in computed.tensors], computed.answer.withheld)
+            return Computed(computed.answer, sent)
 
         try:
-            with _importable(self._imported), _naming_what_is_missing(self._header):
+            with importable(self._imported), _naming_what_is_missing(self._header):
                 if conditions.purpose:
                     results = [machine.trial(pieces[0], conditions, [*machine.tensors, *pieces[0].inputs])]
                 elif several:
-                    results = in_turn([functools.partial(compute_piece, each) for each in pieces], gather, live.log)
+                    with kept.beside_forward():
+                        results = in_turn([functools.partial(compute_piece, each) for each in pieces], gather, live.log)
                 else:
                     results = [compute_piece(pieces[0], live)]
             tensors = [each.detach().resolve_conj() for computed in results for each in computed.tensors]
@@ -96,11 +103,7 @@ class Executor:
         reply = answers.Reply([computed.answer for computed in results], device_type=self._device.type)
         if conditions.purpose:
             reply.versions = packages.differences(self._header.packages)
-        bundle = Bundle(msgspec.msgpack.encode(reply), tensors)
-        if not trains:
-            return bundle, None
-        held = moment or results[0]
-        return bundle, Activations(self, conditions, pieces, held, live, early=not (reentrant or several))
+        return Bundle(msgspec.msgpack.encode(reply), tensors), kept if trains else None
 
     def _piece(self, file: io.BytesIO, place: int, size: int, given: Sequence[tuple[Tensor, rebuild.Input]]) -> Piece:
         inputs = []
@@ -115,99 +118,3 @@ class Executor:
     def _remap_devices(self, state: State) -> None:
         if (servers := self._header.device_type) != self._device.type:
             replace_everywhere(state, str, functools.partial(rebuild.on_device, servers=servers, device=self._device))
-
-
-class _Emitter:
-    """Hands over each of the target's gradients as soon as backward has it."""
-
-    def __init__(self, held: Sequence[Tensor], keys: Sequence[int | None]) -> None:
-        self._tensors = {id(tensor): (tensor, key) for tensor, key in zip(held, keys, strict=True) if key is not None}
-        self._waiting: dict[int, tuple[Tensor, int]] = {}
-        self._emit: Callable[[int, Tensor], None] | None = None
-        # Held weakly, since the collector does not see a cycle through these hooks.
-        finished = weakref.WeakMethod(self._finished)
-        for tensor, _ in self._tensors.values():
-            tensor.register_post_accumulate_grad_hook(lambda tensor: (method := finished()) and method(tensor))
-
-    def _finished(self, tensor: Tensor) -> None:
-        if self._emit and (gradient := tensor.grad) is not None and (entry := self._waiting.pop(id(tensor), None)):
-            tensor.grad = None
-            self._emit(entry[1], gradient)
-
-    @contextlib.contextmanager
-    def emitting(self, emit: Callable[[int, Tensor], None], *, early: bool) -> Iterator[None]:
-        self._waiting, self._emit = dict(self._tensors), emit if early else None
-        try:
-            yield
-            self._emit = emit
-            for tensor, _ in reversed(list(self._waiting.values())):
-                self._finished(tensor)
-        finally:
-            self._emit = None
-
-
-class Activations:
-    def __init__(
-        self,
-        executor: Executor,
-        conditions: Conditions,
-        pieces: Sequence[Piece],
-        held: Computed | compute.Moment,
-        live: Live,
-        *,
-        early: bool,
-    ) -> None:
-        """Of several pieces it holds only the moment from which to run each again."""
-        self._machine, self._imported = executor._machine, executor._imported
-        self._emitter = executor._emitter
-        self._conditions, self._pieces, self._held = conditions, pieces, held
-        self._live, self._early = live, early
-
-    def backward(self, seeds: Bundle, emit: Callable[[int, Tensor], None], gather: Gather) -> Bundle:
-        self._live.gather = gather
-        asked = msgspec.msgpack.decode(seeds.description, type=answers.Places)
-        held = self._machine.tensors
-        inputs = [each for piece in self._pieces for each in piece.inputs]
-        with _importable(self._imported), _cleared([*held, *inputs]):
-            with self._emitter.emitting(emit, early=self._early):
-                for number in range(len(self._pieces)):
-                    places = zip(asked.places, seeds.tensors, strict=True)
-                    if of_piece := {index: seed for (piece, index), seed in places if piece == number}:
-                        self._backward(number, of_piece, asked.retain)
-            # A gradient that is still on a held tensor came from a nested backward, after its first part had gone.
-            found = {(0, index): tensor.grad for index, tensor in enumerate(held)}
-            for number, piece in enumerate(self._pieces):
-                found |= {(number, len(held) + index): each.grad for index, each in enumerate(piece.inputs)}
-        dense = {place: each.to_dense().resolve_conj() for place, each in found.items() if each is not None}
-        return Bundle(msgspec.msgpack.encode(answers.Places(list(dense))), list(dense.values()))
-
-    def _backward(self, number: int, seeds: Mapping[int, Tensor], retain: bool) -> None:
-        machine, conditions = self._machine, self._conditions
-        with contextlib.ExitStack() as stack:
-            if not isinstance(computed := self._held, Computed):
-                stack.enter_context(computed.revisited())
-                computed, retain = machine.forward(self._pieces[number], conditions, Logged(self._live.log)), False
-            stack.enter_context(machine.as_it_left(computed))
-            machine.backward(computed, seeds, conditions, retain=retain)
-
-
-@contextlib.contextmanager
-def _cleared(leaves: Sequence[Tensor]) -> Iterator[None]:
-    try:
-        yield
-    finally:
-        for leaf in leaves:
-            leaf.grad = None
-
-
-@contextlib.contextmanager
-def _importable(modules: Mapping[str, Any]) -> Iterator[None]:
-    """For a function that imports one of the script's own modules when it runs."""
-    former = {name: sys.modules[name] for name in modules if name in sys.modules}
-    sys.modules.update(modules)
-    try:
-        yield
-    finally:
-        for name in modules:
-            sys.modules.pop(name, None)
-        sys.modules.update(former)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import get_gradient_edge
 
 from paramserver.protocol import system
 from paramserver.protocol.tensors import internals
@@ -98,9 +99,9 @@ def gradients_to(take: Callable[[int, Tensor], None], leaves: Sequence[Tensor], 
         if rare and freed > _FREED:
             freed = 0
             system.give_back_freed_memory()
-        if (gradient := leaf.grad) is not None:
+        if (gradient := internals.gradient(leaf)) is not None:
             freed += leaf.nbytes
-            leaf.grad = None
+            internals.set_gradient(leaf, None)
             take(index, gradient)
 
     wanted = [(index, leaf) for index, leaf in enumerate(leaves) if leaf.requires_grad]
@@ -116,11 +117,14 @@ def gradients_to(take: Callable[[int, Tensor], None], leaves: Sequence[Tensor], 
 @contextlib.contextmanager
 def unhooked(leaves: Sequence[Tensor]) -> Iterator[None]:
     """Within it they have no hooks and no gradient."""
-    gradients = [leaf.grad for leaf in leaves]
-    tables = [(table, dict(table)) for leaf in leaves for table in internals.gradient_hooks(leaf)]
+    gradients = list(map(internals.gradient, leaves))
+    with torch.inference_mode(False):
+        nodes = [get_gradient_edge(leaf).node for leaf in leaves if leaf.requires_grad and leaf.is_leaf]
+    found = [*map(internals.gradient_hooks, leaves), *map(node_hooks, nodes)]
+    tables = [(table, dict(table)) for each in found for table in each]
     try:
         for leaf in leaves:
-            leaf.grad = None
+            internals.set_gradient(leaf, None)
         for table, _ in tables:
             table.clear()
         yield
@@ -128,7 +132,16 @@ def unhooked(leaves: Sequence[Tensor]) -> Iterator[None]:
         for table, hooks in tables:
             table.update(hooks)
         for leaf, gradient in reversed(list(zip(leaves, gradients, strict=True))):
-            leaf.grad = gradient
+            internals.set_gradient(leaf, gradient)
+
+
+def node_hooks(node: Any) -> list[dict[int, Any]]:
+    """Those of its tables of hooks that have any. torch shows them only to one who adds another."""
+    tables = []
+    for register in (node.register_prehook, node.register_hook):
+        with register(print) as handle:
+            tables.append(handle.hooks_dict_ref())
+    return list(filter(None, tables))
 
 
 def probe(output: Tensor, number: int) -> Tensor:

@@ -42,6 +42,7 @@ class Held:
         self.snapshot = Snapshot(state)
         self._layouts = self._layouts_now()
         self.differentiable = [tensor.requires_grad for tensor in self.tensors]
+        self.trained_bytes = sum(each.nbytes for each in self.tensors if each.requires_grad)
         self.addresses: list[int] = []
         self._starts: list[memoryview] = []
         self.keys: TensorKeys | None = None

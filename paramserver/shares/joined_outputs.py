@@ -1,6 +1,6 @@
 """Joins the shares' outputs into the whole batch's."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +16,9 @@ from paramserver.shares.following.sites import Keys
 from paramserver.shares.following.tags import Layout
 from paramserver.shares.joins import keys_of, name_of
 from paramserver.shares.tolerance import Tolerance, close
+
+Withhold = Callable[[Keys, Sequence[Any], Layout, Sequence[Tensor]], Tensor]
+"""Joins an output of which some shares gave only the shape. It takes that tensor's index in each."""
 
 
 def _is_leaf(node: Node) -> bool:
@@ -41,12 +44,19 @@ def values(shares: Sequence[Computed]) -> list[Tensor]:
     return shares[0].joins.values([share.answer for share in shares], [share.tensors for share in shares])
 
 
-def join(shares: Sequence[Computed], reduced: Sequence[Tensor], tolerance: Tolerance, *, finite: bool) -> Any:
+def join(
+    shares: Sequence[Computed],
+    reduced: Sequence[Tensor],
+    tolerance: Tolerance,
+    *,
+    finite: bool,
+    withhold: Withhold | None = None,
+) -> Any:
     """The first share's real output gives the containers their types.
 
     With `finite`, a result that is not finite raises NotFinite.
     """
-    joining = _Joining(shares, reduced, tolerance, finite, {})
+    joining = _Joining(shares, reduced, tolerance, finite, withhold, {})
     return joining.visit((), shares[0].output, [share.answer.output for share in shares])
 
 
@@ -57,6 +67,7 @@ class _Joining(NamedTuple):
     reduced: Sequence[Tensor]
     tolerance: Tolerance
     finite: bool
+    withhold: Withhold | None
     joined: dict[int, Tensor]
     """By the id of the first share's tensor. One that is returned twice stays one, with one gradient."""
 
@@ -66,7 +77,7 @@ class _Joining(NamedTuple):
         how = shares[0].joins.outputs.get(keys)
         if how == "items" and all(node.kind == first.kind for node in nodes):
             like = next(iter(template), None)
-            items = [_item(like, c, s.tensors) for node, s in zip(nodes, shares, strict=True) for c in node.children]
+            items = [item(like, c, s.tensors) for node, s in zip(nodes, shares, strict=True) for c in node.children]
             return trees.rebuilt(template, items)
         if any(_form(each) != _form(first) for each in nodes):
             raise _unlike(keys)
@@ -74,7 +85,13 @@ class _Joining(NamedTuple):
             if isinstance(template, Tensor) and id(template) in self.joined:
                 return self.joined[id(template)]
             own = _tensor(first, shares[0].tensors)
-            parts = [_tensor(node, share.tensors).to(own.device) for node, share in zip(nodes, shares, strict=True)]
+            parts = [_tensor(node, share.tensors) for node, share in zip(nodes, shares, strict=True)]
+            if first.kind == "tensor" and any(n.value in s.excerpts for n, s in zip(nodes, shares, strict=True)):
+                if not (self.withhold and isinstance(how, Layout)):
+                    raise _unlike(keys)
+                _refuse_other_shapes(keys, how, parts)
+                return self.joined.setdefault(id(template), self.withhold(keys, [n.value for n in nodes], how, parts))
+            parts = [part.to(own.device) for part in parts]
             joined = self.joined[id(template)] = self._leaf(keys, how, parts)
             # An infinity in the server's own entries is the target's doing, as in masked logits.
             if (
@@ -106,21 +123,25 @@ class _Joining(NamedTuple):
             if not all(close(part, first, self.tolerance.values, slack) for part in parts[1:]):
                 raise _unlike(keys)
             return first
-        rest = {(*part.shape[: how.dim], *part.shape[how.dim + 1 :], part.dtype) for part in parts}
-        if len(rest) > 1 or any(part.ndim <= how.dim or part.shape[how.dim] % how.outer for part in parts):
-            raise Doubt(f"{name_of(keys)} has another shape in each share", "Pad it to one size for all.")
+        _refuse_other_shapes(keys, how, parts)
         return how.joined(parts)
 
 
+def _refuse_other_shapes(keys: Keys, how: Layout, parts: Sequence[Tensor]) -> None:
+    rest = {(*part.shape[: how.dim], *part.shape[how.dim + 1 :], part.dtype) for part in parts}
+    if len(rest) > 1 or any(part.ndim <= how.dim or part.shape[how.dim] % how.outer for part in parts):
+        raise Doubt(f"{name_of(keys)} has another shape in each share", "Pad it to one size for all.", keys)
+
+
 def _unlike(keys: Keys) -> Doubt:
-    return Doubt(f"{name_of(keys)} is not the same in every share", "Return tensors, or leave it out with `keep`.")
+    return Doubt(f"{name_of(keys)} is not the same in every share", "Return tensors, or do not read it.", keys)
 
 
 def _as(node: Node, tensor: Tensor) -> Any:
     return tensor if node.kind == "tensor" else tensor.cpu().numpy()[()] if node.kind == "array" else tensor.item()
 
 
-def _item(like: Any, node: Node, tensors: Sequence[Tensor]) -> Any:
+def item(like: Any, node: Node, tensors: Sequence[Tensor]) -> Any:
     """One sample's item of a list, in the types of the server's own first item."""
     if node.kind == "value":
         return node.value
@@ -133,10 +154,10 @@ def _item(like: Any, node: Node, tensors: Sequence[Tensor]) -> Any:
         return like
     parts = trees.children(like, fields=True) or {}
     if parts and not isinstance(like, list | np.ndarray) and list(parts) == list(keys_of(node)):
-        return trees.rebuilt(like, [_item(p, c, tensors) for p, c in zip(parts.values(), node.children, strict=True)])
+        return trees.rebuilt(like, [item(p, c, tensors) for p, c in zip(parts.values(), node.children, strict=True)])
     if node.kind == "mapping" and parts and not all(type(key) in (str, int) for key in parts):
         raise Doubt("its output has mappings whose keys cannot be joined", "Use strings or integers as keys.")
-    items = [_item(next(iter(parts.values()), None), child, tensors) for child in node.children]
+    items = [item(next(iter(parts.values()), None), child, tensors) for child in node.children]
     return (
         dict(zip(node.keys, items, strict=True))
         if node.kind == "mapping"
@@ -144,8 +165,3 @@ def _item(like: Any, node: Node, tensors: Sequence[Tensor]) -> Any:
         if node.kind == "list"
         else tuple(items)
     )
-
-
-def detached(output: Any) -> Any:
-    """The same containers, without the graph."""
-    return trees.mapped(output, lambda leaf: leaf.detach() if isinstance(leaf, Tensor) else leaf)

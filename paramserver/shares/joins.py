@@ -68,7 +68,7 @@ class Joins:
                     self.outputs[keys] = place(tag)
                     tensors[node.value], node.differentiable = tensors[node.value].detach(), False
                 elif type(tag) is Own or (tag and (tag.positions or tag.rows is Rows.SHUFFLED)):
-                    raise Doubt(f"{name_of(keys)} depends on where in the batch its samples are", MIXES)
+                    raise Doubt(f"{name_of(keys)} depends on where in the batch its samples are", MIXES, keys)
                 elif tag:
                     self.outputs[keys] = tag
                 else:
@@ -80,7 +80,7 @@ class Joins:
                 self.outputs[keys] = "items"
                 for item in _tensor_nodes(node):
                     if type(tag := tag_of(item, None)) in (Layout, Pending):
-                        raise Doubt(f"an item of {name_of(keys)} depends on the other samples", MIXES)
+                        raise Doubt(f"an item of {name_of(keys)} depends on the other samples", MIXES, keys)
             else:
                 self.outputs[keys] = "sum" if grows == SUM else Layout(grows)
 

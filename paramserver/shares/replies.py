@@ -1,5 +1,6 @@
 """Reads what a worker sent. Nothing in it is trusted, and none of it is unpickled."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
@@ -55,6 +56,10 @@ def _check_answer(answer: Outcome, tensors: Sequence[Tensor], piece: Piece, mach
     for node in (answer.output, *answer.summaries):
         _check_node(node, tensors, used, _DEPTH)
     _require(sorted(used) == list(range(len(tensors))), "it does not use each tensor once")
+    _require(answer.withheld.keys() <= set(used[: len(used) - len(answer.summaries)]), "it withholds no output")
+    _require(
+        all(math.prod(filter(None, shape)) < 2**40 for shape in answer.withheld.values()), "an output is too large"
+    )
     _require(all(node.kind == "tensor" for node in answer.summaries), "a summary is no tensor")
     _require(all(name in machine.state.buffers for name in answer.buffers), "it changes a buffer that is not here")
     _require(all(index < len(machine.generators) for index in answer.drawn), "it names a generator that is not here")

@@ -2,7 +2,8 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+import operator
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -10,13 +11,14 @@ from torch import Tensor
 
 def children(value: Any, *, fields: bool = False) -> dict[Any, Any] | None:
     """By key or position. None for a leaf, which a dataclass is unless `fields` is set."""
-    if type(value) is Tensor:
+    # By its type, since an unread output gives another `__class__`, and to look inside it would compute it.
+    if (kind := type(value)) is Tensor:
         return None
-    if isinstance(value, tuple | list):
+    if issubclass(kind, tuple | list):
         return dict(enumerate(value))
-    if isinstance(value, Mapping):
+    if issubclass(kind, Mapping):
         return dict(value.items())
-    if fields and dataclasses.is_dataclass(value) and not isinstance(value, type):
+    if fields and dataclasses.is_dataclass(kind):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     return None
 
@@ -25,6 +27,22 @@ def mapped(value: Any, function: Callable[[Any], Any]) -> Any:
     """The same containers and dataclasses, around what `function` gives for each leaf."""
     parts = children(value, fields=True)
     return rebuilt(value, [mapped(part, function) for part in parts.values()]) if parts else function(value)
+
+
+def mapped_with_keys(value: Any, function: Callable[[tuple[Any, ...], Any], Any], keys: tuple[Any, ...] = ()) -> Any:
+    """`function` also gets the keys that lead to the leaf. A container in which nothing changes stays as it is."""
+    if not (parts := children(value, fields=True)):
+        return function(keys, value)
+    new = [mapped_with_keys(part, function, (*keys, key)) for key, part in parts.items()]
+    return value if all(map(operator.is_, new, parts.values())) else rebuilt(value, new)
+
+
+def leaves(value: Any, *, fields: bool = False) -> Iterator[Any]:
+    if (parts := children(value, fields=fields)) is None:
+        yield value
+    else:
+        for part in parts.values():
+            yield from leaves(part, fields=fields)
 
 
 def rebuilt(like: Any, values: Sequence[Any]) -> Any:

@@ -9,6 +9,7 @@ import torch
 from paramserver.shares import intermediates
 from paramserver.shares.compute import Computed
 from paramserver.shares.doubt import New, side_effect
+from paramserver.shares.early import Guess
 from paramserver.shares.following import sites
 from paramserver.shares.following.sites import Keys, Knowledge, Site
 from paramserver.shares.following.survey import Reads
@@ -16,6 +17,9 @@ from paramserver.shares.joins import OUTPUTS, name_of
 
 _SIZES = 8
 """So many sizes of batch are each checked. After that only one is that lies outside them."""
+_UNANSWERED = 8
+_WRONG = 1.2
+"""So that a target whose guesses are always wrong tries one call in six."""
 
 
 @dataclass
@@ -50,6 +54,11 @@ class Verdict:
     thorough: bool = False
     """Checks compare gradients even where torch's own operations, all followed, leave no room for a difference."""
     owes_gradients: bool = False
+    guess: Guess | None = None
+    unanswered: int = 0
+    """Calls since the backward that the guess is from."""
+    wrong_guesses: float = 0
+    """Lately, where that cost a backward."""
     _marks: dict[int, tuple[int, float, bool]] = field(default_factory=dict)
     """What each site first added to a call's path."""
     _changing: set[tuple[int, int]] = field(default_factory=set)
@@ -58,6 +67,12 @@ class Verdict:
     def covers(self, size: int) -> bool:
         """`max(len(x), 10)` looks like a constant until a batch is larger."""
         return size in self.sizes or (len(self.sizes) >= _SIZES and min(self.sizes) < size < max(self.sizes))
+
+    def next_guess(self) -> Guess | None:
+        """Call it once for each call with gradients."""
+        self.unanswered, self.wrong_guesses = self.unanswered + 1, 0.9 * self.wrong_guesses
+        trusted = self.unanswered <= _UNANSWERED and self.wrong_guesses < _WRONG and not self.exchanges_gradients
+        return self.guess if trusted else None
 
     def environment(self) -> dict[str, str | None]:
         return {name: os.environ.get(name) for name in self.variables}

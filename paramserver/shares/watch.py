@@ -32,11 +32,11 @@ class Saved(NamedTuple):
     values: Tensor
 
     @classmethod
-    def of(cls, tensor: Tensor) -> "Saved":
-        return cls(tensor, tensor.data, tensor.detach().clone())
+    def of(cls, tensor: Tensor, device: str | None = None) -> "Saved":
+        return cls(tensor, tensor.data, tensor.detach().to(device or tensor.device, copy=True))
 
     def differs(self) -> bool:
-        now = self.tensor.detach()
+        now = self.tensor.detach().to(self.values.device)
         if now.dtype != self.values.dtype or now.shape != self.values.shape:
             return True
         if torch.equal(now, self.values):

@@ -26,7 +26,7 @@ _MOST_AMPLIFIED = 2
 class Residuals:
     """What a worker's accepted pushes left unsent. It is lost if the worker dies.
 
-    Each `encode` is followed by one `accept` or `refuse`.
+    A push is one `encode` or several, of different tensors, and is followed by one `accept` or `refuse`.
     """
 
     def __init__(self, spec: str) -> None:
@@ -41,7 +41,7 @@ class Residuals:
 
         This takes the tensors over: the caller must not write to them again, so set `.grad` to None, never to zero.
         """
-        if self._pending is not None:
+        if self._pending and not self._pending.keys().isdisjoint(tensors):
             raise RuntimeError("The previous push has been neither accepted nor refused.")
         pending: dict[int, _Residual | None] = {}
         encoded, unsettled = {}, []
@@ -62,7 +62,7 @@ class Residuals:
                 tensor = tensor.add(kept.mean, alpha=(1 - part) * kept.weight / weight)
             pending[index] = _Residual(tensor, weight, kept.usual if kept and part < 1 else weight)
             unsettled.append((tensor, encoded[index]))
-        self._pending, self._unsettled = pending, unsettled
+        self._pending, self._unsettled = (self._pending or {}) | pending, self._unsettled + unsettled
         return encoded
 
     def settle(self) -> None:

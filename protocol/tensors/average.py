@@ -107,6 +107,9 @@ class Sum:
             else:
                 self._sums[key] = widened(earlier).add_(tensor)
 
+    def pop(self, key: int) -> Tensor:
+        return self._sums.pop(key)
+
     def take(self) -> dict[int, Tensor]:
         """The sums, perhaps in a wider dtype."""
         sums, self._sums = self._sums, {}

@@ -29,6 +29,8 @@ SET = "set"
 """The form of a tensor's new value."""
 ROWS = "rows"
 """The form of indices and the values at them: a sparse gradient, or the rows of a weight that changed."""
+FILLED = "filled"
+"""The same for the rows of a dense gradient that are not zero, as in a word table's."""
 MASKED = "masked"
 """The form of a buffer's new value, with a mask of the elements that changed."""
 BASE = "base"
@@ -187,6 +189,16 @@ def rows(item: Item, like: Tensor) -> tuple[Tensor, Tensor]:
         ):
             return indices, values
     raise ProtocolError("sparse rows that do not fit their tensor")
+
+
+def filled_rows(gradient: Tensor) -> tuple[Tensor, Tensor] | None:
+    """The parts of a FILLED item, if few rows are not zero. A look at some rows rules most gradients out."""
+    if gradient.is_sparse or gradient.ndim != 2 or gradient.nbytes < _SMALL:
+        return None
+    if (gradient[:: max(1, len(gradient) // 32), 0] != 0).float().mean() > 0.25:
+        return None
+    filled = (torch.linalg.vector_norm(gradient, math.inf, dim=1) != 0).nonzero().flatten()
+    return (filled[None], gradient[filled]) if len(filled) <= len(gradient) / 2 else None
 
 
 def sliceable(tensor: Tensor) -> Tensor:

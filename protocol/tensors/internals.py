@@ -5,6 +5,7 @@
 """
 
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from operator import attrgetter, methodcaller
 from typing import Any
@@ -49,6 +50,41 @@ def is_sole_user_of_memory(tensor: Tensor) -> bool:
     return bool(torch._C._storage_Use_Count(identity(storage)) <= 2)
 
 
+GRADIENT = "grad", "_grad"
+"""The attributes that give a tensor's gradient."""
+gradient: Callable[[Tensor], Tensor | None] = torch._C.TensorBase.grad.__get__  # type: ignore[union-attr]
+set_gradient: Callable[[Tensor, Tensor | None], None] = torch._C.TensorBase.grad.__set__  # type: ignore[union-attr]
+"""These two go around whatever a class puts in the place of those attributes."""
+
+
+def _gradients_holders(leaf: Tensor) -> tuple[int, int]:
+    found: Any = gradient(leaf)
+    return sys.getrefcount(found), found._use_count()
+
+
+def shares_its_gradient(leaf: Tensor) -> bool:
+    """Whether anything but the leaf holds its gradient, or that gradient's memory."""
+    if gradient(leaf) is None:
+        return False
+    if _gradients_holders(leaf) != _unshared():
+        return True
+    found: Any = gradient(leaf)
+    return not (found.is_sparse or is_sole_user_of_memory(found))
+
+
+@functools.cache
+def _unshared() -> tuple[int, int]:
+    leaf = torch.empty(1, device="cpu")
+    set_gradient(leaf, torch.empty(1, device="cpu"))
+    return _gradients_holders(leaf)
+
+
+wrapper_subclass = Tensor._make_wrapper_subclass
+"""Makes a tensor with a shape and no memory."""
+no_subclass_functions = torch._C.DisableTorchFunctionSubclass
+HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
+
+
 def gradient_hooks(tensor: Tensor) -> list[dict[int, Any]]:
     """Those of its tables of hooks that have any."""
     return [hooks for hooks in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks) if hooks]
@@ -61,6 +97,8 @@ next_place_in_graph = torch._C._autograd._get_sequence_nr
 function_of: Callable[[Any], type] = attrgetter("_forward_cls")
 """The autograd Function whose backward a node is."""
 retains_graph = torch._C._autograd._get_current_graph_task_keep_graph
+accumulates_everywhere = torch.autograd._is_checkpoint_valid
+"""Whether this is a plain backward, and neither `autograd.grad` nor one with `inputs`."""
 will_run = torch._C._will_engine_execute_node
 _saved_tensor_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
 

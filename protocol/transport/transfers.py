@@ -15,7 +15,7 @@ import numpy as np
 
 from paramserver.protocol import limits
 from paramserver.protocol.errors import ProtocolError
-from paramserver.protocol.messages import Abort, Carrier, Chunk, Credit, Message, Payload, Release, SegmentName
+from paramserver.protocol.messages import Abort, Carrier, Chunk, Credit, Message, Orders, Payload, Release, SegmentName
 from paramserver.protocol.tensors import packing
 from paramserver.protocol.transport.memory import Bucket, allocate
 from paramserver.protocol.transport.shared_memory import Segment
@@ -115,11 +115,14 @@ class Channel:
         else:
             payload.transfer = next(self._ids)
             self.outgoing[payload.transfer] = Outgoing(payload.transfer, bucket, self._peer_admits_all)
+            # A share can begin before the weights that were sent ahead of it are all there.
+            if isinstance(message, Orders):
+                self.outgoing = {payload.transfer: self.outgoing[payload.transfer]} | self.outgoing
         self._emit(msgspec.structs.replace(message, payload=payload), frame)
         self.pump()
 
     def pump(self) -> None:
-        """Send what credit allows, oldest bucket first. Call it when more of a bucket has been filled."""
+        """Send what credit allows, in order. Call it when more of a bucket has been filled."""
         room = WINDOW * (1 + self.large) - sum(each.sent - each.received for each in self.outgoing.values())
         for each in self.outgoing.values():
             bucket = each.bucket

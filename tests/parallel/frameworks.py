@@ -170,8 +170,8 @@ def generation_whose_rows_end_at_different_lengths(parallel):
     return [generate(ids) for ids in torch.randint(1, 4, (4, 9, 3))]
 
 
-@case(stays="is a DynamicCache, which cannot be joined")
-def a_generation_cache(parallel):
+@case
+def a_generation_cache_that_is_not_read(parallel):
     model = parallel(gpt())
     return model(torch.randint(50, (8, 4))).logits.detach()
 

@@ -169,7 +169,7 @@ class ScriptedLoop(CallWorker):
         while True:
             self.receive()
             self.catch_up()
-            self.advance()
+            self.work()
 
     def send_half(self, send, message, bucket=None, **how):
         if isinstance(message, messages.Exchange):
@@ -277,6 +277,8 @@ class UnevenWorkforce(Workforce):
     def plan(self, planner, program, demand, peers, **how):
         """Different on each call."""
         plan = super().plan(planner, program, demand, peers, **how)
+        if plan.in_turn:
+            return plan
         sizes = [demand.least] * len(plan.shares)
         for sample in range(demand.samples - sum(sizes)):
             sizes[(min(sample % 5, len(sizes) - 1) + len(self.cluster.records)) % len(sizes)] += 1

@@ -55,7 +55,7 @@ def test_a_lost_share_is_replayed_with_its_random_numbers_and_buffers(engine, fa
     faulty = Cluster()
     faulty.workers[1].fault = fault
     same(seeded(lambda parallel: noisy(parallel, **options), faulty.parallel), expected)
-    assert engine.workers[1].backwards == 8 and faulty.workers[0].backwards >= 4
+    assert engine.workers[1].backwards >= 8 and faulty.workers[0].backwards >= 4
     assert faulty.records == [None] * 8 and not faulty.aside
 
 

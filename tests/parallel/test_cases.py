@@ -2,12 +2,12 @@
 
 import pytest
 
-from tests.parallel import crossing, habits, targets
+from tests.parallel import accumulating, crossing, habits, targets
 from tests.parallel.comparing import compare
 from tests.parallel.in_memory import Cluster
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*weight_norm.* is deprecated")
-CASES = habits.case | targets.case | crossing.case
+CASES = habits.case | targets.case | crossing.case | accumulating.case
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -137,15 +137,11 @@ def test_strict_raises_with_the_cause_and_the_remedy(engine):
 
 
 @pytest.mark.parametrize("alone", [False, True])
-def test_an_output_that_keep_left_out_raises_when_used(engine, alone):
+def test_an_output_that_keep_left_out_still_has_its_value(engine, alone):
     parallel = paramserver.parallel if alone else engine.parallel
-    model, (x, _) = parallel(Around(lambda self, x: {"loss": self.net(x).mean(), "logits": x}), keep="loss"), toy()
-    logits = model(x)["logits"]
-    for use in (lambda: logits.argmax(1), lambda: logits + 1, lambda: torch.cat([x, logits]), lambda: logits[0]):
-        with pytest.raises(paramserver.Error, match=r"keep=\['loss', 'logits'\]"):
-            use()
-    with torch.no_grad():
-        assert model(x)["logits"].equal(x)
+    forward = lambda self, x: {"loss": self.net(x).mean(), "logits": x.repeat(1, 500)}  # noqa: E731
+    model, (x, _) = parallel(Around(forward), keep="loss"), toy()
+    assert model(x)["logits"].equal(x.repeat(1, 500))
 
 
 @pytest.mark.parametrize(

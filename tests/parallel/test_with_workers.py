@@ -9,7 +9,7 @@ from tests.harness import ROOT
 
 SCRIPT = ROOT / "tests/parallel/run_cases.py"
 ENVIRONMENT = {"PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))}
-PATIENCE, TABLES = 600, ("habits", "targets", "crossing")
+PATIENCE, TABLES = 600, ("habits", "targets", "crossing", "accumulating")
 pytestmark = pytest.mark.timeout(PATIENCE + 60)
 
 
@@ -24,14 +24,14 @@ def test_every_habit_and_kind_of_target_in_one_run(lab):
     argv = ["run", "--workers", 2, "--shares", "even", SCRIPT, "even", *TABLES]
     server = lab.start("paramserver", *argv, env=ENVIRONMENT)
     output = server.finish(PATIENCE)
-    assert passed(lab, server) > 80
+    assert passed(lab, server) > 150
     assert "4 of 4 calls spread, and workers computed 67% of their samples" in output
 
 
 def test_the_same_with_default_shares(lab):
     server = lab.start("paramserver", "run", "--workers", 2, SCRIPT, "auto", *TABLES, env=ENVIRONMENT)
     server.finish(PATIENCE)
-    assert passed(lab, server) > 80
+    assert passed(lab, server) > 150
 
 
 def test_trainers_across_hosts(lab, lan):

@@ -76,9 +76,10 @@ def test_each_push_needs_exactly_one_verdict():
     residuals = Residuals("int8")
     with pytest.raises(RuntimeError, match="No push"):
         residuals.accept()
-    residuals.encode({}, 1)
+    residuals.encode({0: noise(4, 4)}, 1)
+    residuals.encode({1: noise(4, 4)}, 1)
     with pytest.raises(RuntimeError, match="neither"):
-        residuals.encode({}, 1)
+        residuals.encode({0: noise(4, 4)}, 1)
 
 
 @QUICK

@@ -44,7 +44,12 @@ def train(model, ids, steps):
         optimizer.zero_grad()
         loss = F.cross_entropy(model(ids), ids[:, 0])
         (loss + (model.spare.sum() if isinstance(model, Spare) else 0)).backward()
-        optimizer.step()
+        if isinstance(model, Spare):
+            # With no optimizer to watch, weights leave with the next call, and surely arrive during its forward.
+            for weight in model.parameters():
+                weight.data -= 0.1 * weight.grad
+        else:
+            optimizer.step()
     return loss.item()
 
 

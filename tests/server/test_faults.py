@@ -160,6 +160,7 @@ def test_workers_go_back_an_epoch_with_the_server(lab):
     scene.advance_to(25)
     scene.server.kill()
     (lab.folder / "run" / "checkpoint.pt").write_bytes(early)
+    (lab.folder / "run" / "checkpoint.next.pt").unlink(missing_ok=True)
     scene.start_server().wait_for("Resuming.*epoch 0, version 4")
     scene.finish(worker)
     assert_matches_reference(lab, Gated)

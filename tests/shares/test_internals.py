@@ -388,3 +388,44 @@ def test_the_functions_that_pack_sequences():
     with Noting():
         torch.nn.utils.rnn.pad_packed_sequence(torch.nn.utils.rnn.pack_padded_sequence(torch.ones(2, 2), [2, 1]))
     assert {internals.PACK, internals.PAD_PACKED} <= set(names)
+
+
+def test_a_gradient_is_reached_around_the_attributes_of_a_subclass():
+    class Hiding(nn.Parameter):
+        grad = _grad = property(lambda self: pytest.fail("read"), lambda self, _: pytest.fail("set"))
+
+    internals.set_gradient(hiding := Hiding(torch.zeros(2)), gradient := torch.ones(2))
+    assert internals.gradient(hiding) is gradient
+    plain = torch.zeros(2, requires_grad=True)
+    plain.grad = gradient
+    assert all(getattr(plain, name) is gradient for name in internals.GRADIENT)
+
+
+@pytest.mark.parametrize("alias", [lambda g: g, lambda g: g[1:], lambda g: g.detach(), lambda g: g.numpy()])
+def test_an_alias_of_a_gradient_shows(alias):
+    (x := torch.zeros(2, requires_grad=True)).square().sum().backward()
+    assert not internals.shares_its_gradient(x)
+    held = alias(x.grad)
+    assert internals.shares_its_gradient(x)
+    del held
+    assert not internals.shares_its_gradient(x)
+
+
+def test_a_plain_backward_is_told_from_the_others():
+    seen, x = [], torch.ones(2, requires_grad=True)
+    loss = Calling.apply(x, lambda: None, lambda _: seen.append(internals.accumulates_everywhere())).sum()
+    loss.backward(retain_graph=True)
+    loss.backward(retain_graph=True, inputs=[x])
+    torch.autograd.grad(loss, x)
+    assert seen == [True, False, False]
+
+
+def test_a_tensor_with_no_memory():
+    class Hollow(torch.Tensor):
+        __torch_function__ = __torch_dispatch__ = classmethod(lambda *_, **__: "ours")
+
+    hollow = internals.wrapper_subclass(Hollow, (1 << 40, 2), dtype=torch.float64, device="cpu")
+    assert hollow.dim() == "ours"
+    with internals.no_subclass_functions():
+        assert hollow.shape == (1 << 40, 2)
+        assert [getattr(hollow, name) for name in internals.HOOK_TABLES] == [None, None]

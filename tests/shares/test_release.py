@@ -26,6 +26,7 @@ def test_a_loss_that_is_kept_does_not_hold_its_batch(engine, outputs, options):
         batches.append(weakref.ref(x.untyped_storage()))
         losses.append(model(x)["loss"])
         losses[-1].backward()
+    model.zero_grad()
     del x
     gc.collect()
     assert engine.records == [None] * 3

@@ -160,13 +160,13 @@ class Counting(ActionLoop):
         return torch.zeros(1)
 
     def perform(self, action, job):
-        self.emit(job, 0, torch.tensor([float(action.forward)]))
+        job.push.emit(0, torch.tensor([float(*action.forwards)]))
         return iter(())
 
 
-def test_gradients_wait_on_the_worker_until_a_lease_pushes_and_leases_queue():
-    actions = [[m.Backward(1)], [m.Backward(2)], [m.Backward(4), m.Push(layout=[[0]])], [m.Backward(8)], [m.Push()]]
-    loop = Counting(link := Link(WELCOME, *(m.Orders(number, each) for number, each in enumerate(actions))), THREADS)
+def test_leases_queue_and_each_is_answered():
+    orders = [m.Orders(number, [m.Backward([number]), m.Push(layout=[[0]])]) for number in range(3)]
+    loop = Counting(link := Link(WELCOME, *orders), THREADS)
     loop.catch_up()
     loop.advance()
-    assert link.pushed == [{0: [7.0]}, {0: [8.0]}] and link.sent.count("Answer") == 5
+    assert link.pushed == [{0: [0.0]}, {0: [1.0]}, {0: [2.0]}] and link.sent.count("Answer") == 3

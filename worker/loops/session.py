@@ -340,5 +340,6 @@ class Session(ActionLoop[Turn]):
             job.push.weight = totals.weight
         if totals.weight:
             for key, mean in self._routine.result().items():
-                self.emit(job, key, mean)
+                assert job.push
+                job.push.emit(key, mean)
             job.buffers = self._replica.changed_buffers()

@@ -60,8 +60,6 @@ class Follower(Computing):
         """Where values of the samples went to Python, which cannot be followed."""
         self.rows_from_python = False
         """It made a tensor with rows for each sample out of a list or an array."""
-        self.met_a_graph = False
-        """It used a tensor from some cache, whose graph may be needed again."""
         self._sites, self._guesses = knowledge.sites, knowledge.guesses
         self._reads = {site: iter(values) for site, values in (reads or {}).items()}
         self._by_memory: dict[Any, tuple[Any, Any]] = {}
@@ -358,7 +356,6 @@ class Follower(Computing):
                 node.metadata.setdefault("paramserver", {}).setdefault(tensor.output_nr, tag)
 
     def expect(self, seen: set[int]) -> None:
-        """The sites that backward may reach."""
         self._seen = seen
 
     def entering(self, node: Any, gradients: Sequence[Tensor | None]) -> None:

@@ -67,6 +67,11 @@ class Layout(NamedTuple):
             return torch.cat(list(parts), self.dim)
         return torch.cat([self._apart(part) for part in parts], self.dim + 1).flatten(self.dim, self.dim + 1)
 
+    def split(self, tensor: Tensor, sizes: Sequence[int]) -> list[Tensor]:
+        """Undoes `joined`, for parts of these sizes along `dim`."""
+        parts = self._apart(tensor).split([size // self.outer for size in sizes], self.dim + 1)
+        return [part.flatten(self.dim, self.dim + 1) for part in parts]
+
     def _apart(self, tensor: Tensor) -> Tensor:
         return torch.unflatten(tensor, self.dim, (self.outer, tensor.shape[self.dim] // self.outer))
 

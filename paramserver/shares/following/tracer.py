@@ -40,10 +40,15 @@ class Tracer(TorchFunctionMode, ABC):
         self.in_backward = False
         self.runs_in_backward = False
         """Some of the target's code will: an autograd Function, or a checkpointed part."""
+        self.met_a_graph = False
+        """It used a tensor from some cache, whose graph may be needed again."""
         self._in_function = True
 
     @abstractmethod
     def trace(self, call: TorchCall, site: int) -> Any: ...
+
+    def expect(self, seen: set[int]) -> None:
+        """The sites that backward may reach."""
 
     def entering(self, node: Any, gradients: Sequence[Tensor | None]) -> None:
         """The backward of an autograd Function."""

@@ -1,0 +1,115 @@
+"""The planner of calls that are not cut: which machine gets the next one, while gradients accumulate.
+
+The script waits only for a call's forward. So a worker's backward runs beside the server's next call, and the server's
+backward beside a worker's forward.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from paramserver.core.cost import Cost, Timing
+from paramserver.core.events import LeftOut
+from paramserver.core.planner import Demand, Plan, Planner, Route, wires
+from paramserver.core.work import SERVER, WorkerId
+
+WORTH = 1.05
+"""Times as quick that a call, or a step, must be with a worker."""
+
+HANDLING = 1.5e-9
+"""Seconds of the server's processor for each byte of weights and gradients."""
+
+
+class _Times(NamedTuple):
+    forward: float
+    backward: float
+    busy: float = 0.0
+    """Until it can begin."""
+    push: float = 0.0
+
+
+def _deal(calls: int, own: _Times, sending: float, workers: Mapping[WorkerId, _Times]) -> tuple[list[WorkerId], float]:
+    """Who gets each call, and when all is done. A worker gets one if that beats leaving the rest to the server."""
+    now, backlog, whole = 0.0, own.busy, own.forward + own.backward
+    free = {worker: times.busy for worker, times in workers.items()}
+    dealt: list[WorkerId] = []
+    for left in reversed(range(calls)):
+        options = [(now + backlog + (left + 1 / WORTH) * whole, SERVER, now + backlog + own.forward, 0.0)]
+        for worker, times in workers.items():
+            answered = max(now + sending, free[worker]) + times.forward
+            resumed, done = max(answered, now + sending + backlog), answered + times.backward
+            options.append((max(resumed + left * whole, done + times.push), worker, resumed, done))
+        _, machine, now, free[machine] = min(options)
+        backlog = own.backward * (machine == SERVER)
+        dealt.append(machine)
+    return dealt, max([now + backlog, *(free[worker] + workers[worker].push for worker in {*dealt} - {SERVER})])
+
+
+class Dealer(Planner):
+    def __init__(self) -> None:
+        super().__init__(2, server=True)
+        self._sending = Cost(self._fixed)
+
+    def even(self, demand: Demand, workers: Sequence[WorkerId]) -> Plan:
+        machines = [SERVER, *workers]
+        return Plan(demand, {machines[demand.done % len(machines)]: demand.samples}, in_turn=bool(workers))
+
+    def plan(self, demand: Demand, routes: Mapping[WorkerId, Route], now: float) -> Plan:
+        awake = {worker: route for worker, route in routes.items() if self._wake(worker, now)}
+        if self.gain.alone_timings < 2:
+            return Plan(demand, {SERVER: demand.samples}, timing_alone=bool(awake))
+        while awake and (why := self._objection(demand, awake)):
+            self._rest(why, now)
+            del awake[why.worker]
+        if not awake:
+            return Plan(demand, {SERVER: demand.samples}, offered=True)
+        own, workers = self._times(demand, awake)
+        for worker, route in awake.items():
+            self.records[worker].why = None if self.records[worker].costs[0] else self.records[worker].why
+            workers[worker] = workers[worker]._replace(busy=route.backlog + route.pending * workers[worker].busy)
+        machine = _deal(demand.left, own._replace(busy=own.backward * demand.behind), self._sent(), workers)[0][0]
+        waiting = [worker for worker, route in awake.items() if route.pending and worker != machine]
+        return Plan(demand, {machine: demand.samples}, offered=True, in_turn=True, ahead=waiting)
+
+    def _objection(self, demand: Demand, routes: Mapping[WorkerId, Route]) -> LeftOut | None:
+        """To the slowest worker, if it would get no call of a step, or the step would gain nothing."""
+        own, workers = self._times(demand, routes)
+        dealt, seconds = _deal(demand.calls, own, self._sent(), workers)
+        seconds += HANDLING * sum(routes[worker].weights + routes[worker].gradients for worker in {*dealt} - {SERVER})
+        alone = demand.calls * min(own.forward + own.backward, self.alone_seconds(demand))
+        self.speedup, worst = alone / seconds, max(workers, key=lambda worker: sum(workers[worker]))
+        if self.speedup > WORTH and worst in dealt:
+            return None
+        forward, backward, weights, push = workers[worst]
+        seconds, alone, link = seconds / demand.calls, alone / demand.calls, weights + push
+        self.records[worst].loss += max(0.0, forward - own.forward)
+        return LeftOut(worst, max(seconds, alone), alone, demand.samples, forward + backward, link, routes[worst].rate)
+
+    def _times(self, demand: Demand, routes: Mapping[WorkerId, Route]) -> tuple[_Times, dict[WorkerId, _Times]]:
+        """At the beginning of a step. What a worker has yet to show, it is taken to do as the server does."""
+        size, alone, links = demand.samples * demand.size, self.alone_seconds(demand), wires(demand, routes)
+
+        def seconds(machine: WorkerId, usual: Sequence[float]) -> list[float]:
+            costs = zip(self.record(machine).costs, usual, strict=True)
+            return [cost.estimate.seconds(size) if cost else otherwise for cost, otherwise in costs]
+
+        own = seconds(SERVER, (alone / 2, alone / 2))
+        return _Times(*own), {each: _Times(*seconds(each, own), *links.get(each, ())) for each in routes}
+
+    def _sent(self) -> float:
+        return self._sending.estimate.seconds(1.0) if self._sending else 0.0
+
+    def sent(self, seconds: float) -> None:
+        """What a call that a worker computed took of the server's time."""
+        self._sending.record(Timing(1.0, seconds, seconds))
+
+    def alone_seconds(self, demand: Demand) -> float:
+        return self.gain.alone_seconds(demand.samples * demand.size)
+
+    @property
+    def knows_alone(self) -> bool:
+        return bool(self.gain.alone_timings)
+
+    def finished(self, plan: Plan, seconds: float, own: Sequence[float] = (), *, taken_over: bool = False) -> None:
+        if not plan.in_turn:
+            super().finished(plan, seconds)
+            self.records.pop(SERVER, None)

@@ -1,0 +1,247 @@
+"""Computes a share of a call again on the server, with the target and the arguments as that call found them."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from paramserver.core.work import WorkerId
+from paramserver.parallel.weight_copies import Copy, WeightCopies
+from paramserver.protocol.errors import Error
+from paramserver.protocol.tensors import internals, numerics
+from paramserver.shares import graphs, intermediates, joined_outputs, replies
+from paramserver.shares.compute import Computed, Conditions, Moment, Piece
+from paramserver.shares.early import Seeds
+from paramserver.shares.following.exchange import Exchange, Live, Log, Logged, Summaries
+from paramserver.shares.held import Gate, Held
+from paramserver.shares.object_snapshot import Snapshot
+from paramserver.shares.tolerance import Tolerance, close
+from paramserver.shares.watch import Saved
+from paramserver.shares.withholding import excerpt
+
+T = TypeVar("T")
+Add = Callable[[Tensor, Tensor], None]
+"""Takes a tensor, and a part of its gradient."""
+
+
+@dataclass(eq=False)
+class Part:
+    piece: Piece
+    worker: WorkerId | None
+    """Who holds its activations. With None and nothing `computed`, backward replays it on the server."""
+    computed: Computed | None = None
+    leaves: Sequence[Tensor] = ()
+    """Where the graph of `computed` ends."""
+    excerpts: dict[int, Tensor] = field(default_factory=dict)
+    """By the index of each output that needs a gradient, or was withheld."""
+    differentiable: Sequence[int] = ()
+    withheld: Sequence[int] = ()
+    tensors: int = 0
+    """How many it gave."""
+    repeats: bool = True
+    """A replay must give the same outputs. Another kind of device draws other random numbers."""
+    arguments: Moment | None = None
+    """Once it is pinned."""
+
+    def note(self, computed: Computed) -> None:
+        self.differentiable, self.tensors = replies.differentiable(computed.answer), len(computed.tensors)
+        found = {at: excerpt(computed.tensors[at]) for at in self.differentiable if at not in computed.excerpts}
+        self.excerpts, self.withheld = found | computed.excerpts, list(computed.excerpts)
+
+
+class Replay:
+    def __init__(
+        self, held: Held, conditions: Conditions, log: Log, sizes: Sequence[int], copies: WeightCopies
+    ) -> None:
+        """Before the call changes the target."""
+        self.held, self.conditions, self._log, self._sizes, self._copies = held, conditions, log, sizes, copies
+        self._moment, self._versions = held.machine.moment(held.snapshot), held.versions()
+        self._excerpts, self._addresses = held.excerpts(), held.addresses
+        self._weights: Sequence[Copy] | None = None
+        self.tolerance = Tolerance.of((), ())
+        self.written: Sequence[Tensor] = ()
+        """The buffers that forward changed."""
+        self.changed = False
+        """The weights have between forward and backward, unseen by torch."""
+
+    def computed(self, own: Computed, tolerance: Tolerance) -> None:
+        self.tolerance, self.written = tolerance, [each.tensor for each in own.after.saved]
+        if self._moment.uncopied:
+            self._moment = self._moment._replace(saved=[*self._moment.saved, *own.before.saved])
+
+    def leaves(self, part: Part) -> list[Tensor]:
+        return [*self.held.tensors, *part.piece.inputs]
+
+    def is_current(self) -> bool:
+        """As far as a quick look shows, the weights are those of the call."""
+        return self.held.versions() == self._versions and self.held.excerpts() == self._excerpts
+
+    def weights_have_changed(self) -> bool:
+        """Torch raises for a change that it can see. After any other, it mixes old activations with new weights."""
+        held = self.held
+        if (excerpts := held.excerpts()) == self._excerpts and held.addresses == self._addresses:
+            return False
+        states = zip(held.parameters, excerpts, self._excerpts, held.addresses, self._addresses, strict=True)
+        changed = [(each, at != was_at) for each, now, then, at, was_at in states if now != then and each.requires_grad]
+        for parameter in (each for each, moved in changed if moved):
+            raise Error(
+                f"{held.state.names[id(parameter)]}.data was assigned between a parallel call and its backward, and "
+                "torch would then use the old values for some layers and the new for others. Call backward first, or "
+                "change it in place."
+            )
+        return bool(changed)
+
+    def pin(self, parts: Sequence[Part], digests: Mapping[int, bytes]) -> int:
+        """From here on the script may change the weights and the arguments. Returns the bytes that this took."""
+        size = 0
+        if self._weights is None:
+            self._weights, size = self._copies.take(self.held, digests)
+        for part in (part for part in parts if not part.arguments):
+            part.arguments = Moment(list(map(Saved.of, part.piece.inputs)), Snapshot(part.piece.arguments))
+            size += 2 * sum(each.nbytes for each in part.piece.inputs)
+        return size
+
+    @contextlib.contextmanager
+    def as_pinned(self, part: Part) -> Iterator[bool]:
+        """Yields whether any weight had changed."""
+        held, arguments = self.held, part.arguments or Moment((), None)
+        changed = [saved for each in self._weights or () if (saved := each.if_changed())]
+        switched = [t for t, was in zip(held.tensors, held.differentiable, strict=True) if t.requires_grad != was]
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(
+                Moment([*changed, *filter(Saved.differs, arguments.saved)], arguments.snapshot).revisited()
+            )
+            for tensor in switched if self._weights is not None else ():
+                stack.callback(tensor.requires_grad_, tensor.requires_grad)
+                tensor.requires_grad_(not tensor.requires_grad)
+            yield bool(changed)
+
+    def apart(self, work: Callable[[], T]) -> T:
+        """Whatever the script was in the middle of, none of its thread's modes reach a thread of our own."""
+
+        def run() -> T:
+            with _synchronized(self.held.device):
+                return work()
+
+        with self.held.lock, _synchronized(self.held.device), ThreadPoolExecutor(1, "paramserver-replay") as thread:
+            return thread.submit(run).result()
+
+    @contextlib.contextmanager
+    def forward(
+        self, part: Part, exchange: Exchange | None = None, gate: Gate | None = None, *, whole: bool = False
+    ) -> Iterator[tuple[Computed, list[Tensor]]]:
+        """Within it the target is as that forward left it. A `whole` part stands for all the shares."""
+        held, machine, conditions = self.held, self.held.machine, self._for_the_whole if whole else self.conditions
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self.as_pinned(part))
+            with contextlib.ExitStack() as as_it_was:
+                as_it_was.enter_context(self._moment.revisited())
+                piece, leaves = as_it_was.enter_context(held.isolated(part.piece, gate))
+                computed = machine.forward(piece, conditions, exchange or (Live() if whole else Logged(self._log)))
+                # What the whole batch's backward changes is meant to last, as checkpointed BatchNorm's second update.
+                if not (whole and computed.tracer.runs_in_backward and not computed.answer.changes):
+                    stack.enter_context(as_it_was.pop_all())
+                    stack.enter_context(machine.as_it_left(computed))
+            if whole:
+                with conditions.modes.applied(held.device):
+                    reduced = joined_outputs.values([computed])
+                    output = joined_outputs.join([computed], reduced, self.tolerance, finite=False)
+                computed.tensors = intermediates.differentiable(output)
+            indices = range(len(computed.tensors)) if whole else replies.differentiable(computed.answer)
+            self._refuse_another_result(part, computed, list(indices))
+            yield computed, leaves
+
+    @functools.cached_property
+    def _for_the_whole(self) -> Conditions:
+        knowledge = self.conditions.knowledge._replace(guesses={})
+        return self.conditions._replace(standing_for=self._sizes, knowledge=knowledge)
+
+    def output(self, part: Part, *, followed: bool) -> object:
+        """Of the whole batch, with a graph of its own that ends at the script's tensors."""
+        conditions = self._for_the_whole if followed else self.conditions._replace(whole=True, purpose="read")
+        with self.as_pinned(part) as changed, self._moment.revisited():
+            self._refuse_another_result(part, None, [])
+            # Backward would use the new weights, where one process would raise.
+            modes = conditions.modes._replace(gradients=conditions.modes.gradients and not changed)
+            return self.held.machine.forward(part.piece, conditions._replace(modes=modes), Live()).output
+
+    def gradients(
+        self, part: Part, seeds: Seeds, add: Add, exchange: Exchange | None = None, *, whole: bool = False
+    ) -> None:
+        machine, real, conditions = self.held.machine, self.leaves(part), self.conditions
+        gate = Gate() if torch.is_grad_enabled() else None
+        self._refuse_another_result(part, None, [], backward=True)
+        with self.forward(part, exchange, gate, whole=whole) as (computed, leaves):
+            if gate or any(map(internals.is_batched, seeds.values())):
+                wanted = [at for at, leaf in enumerate(leaves) if leaf.requires_grad]
+                with graphs.unhooked([leaves[at] for at in wanted if leaves[at].is_leaf]):
+                    found = machine.derivatives(computed, seeds, [leaves[at] for at in wanted], conditions)
+                for at, gradient in zip(wanted, found, strict=True):
+                    if gradient is not None:
+                        add(real[at], gradient)
+                if gate:
+                    gate.open = True
+            else:
+                with graphs.gradients_to(lambda at, gradient: add(real[at], gradient), leaves, rare=False):
+                    machine.backward(computed, seeds, conditions, retain=computed.tracer.met_a_graph)
+
+    def late_gradients(self, part: Part, seeds: Seeds, exchanged: Sequence[Summaries], place: int, add: Add) -> None:
+        """Of the target's tensors, for a pinned part. With what was `exchanged`, it needs no other share."""
+        rounds, held = iter(exchanged), set(map(id, self.held.tensors))
+
+        def gather(_: int, own: Summaries) -> tuple[Summaries, int]:
+            shares = next(rounds)
+            return [*shares[:place], *own, *shares[place + 1 :]], place
+
+        def work() -> None:
+            with torch.no_grad():
+                exchange = Live(gather) if exchanged else None
+                self.gradients(part, seeds, lambda t, gradient: add(t, gradient) if id(t) in held else None, exchange)
+
+        self.apart(work)
+
+    def late_backward(self, part: Part, computed: Computed, seeds: Seeds, add: Add) -> None:
+        """Through the graph that a pinned part has kept."""
+        held, machine = self.held, self.held.machine
+
+        def take(at: int, gradient: Tensor) -> None:
+            if at < len(held.tensors):
+                add(held.tensors[at], gradient)
+
+        with held.lock, self.as_pinned(part), self._moment.revisited(), machine.as_it_left(computed):
+            self._refuse_another_result(part, None, [])
+            with graphs.gradients_to(take, part.leaves, rare=False):
+                machine.backward(computed, seeds, self.conditions, retain=computed.tracer.met_a_graph)
+
+    def _refuse_another_result(
+        self, part: Part, computed: Computed | None, differentiable: list[int], *, backward: bool = False
+    ) -> None:
+        held, copied = self.held, {id(each.tensor) for each in self._weights or ()}
+        states = zip(held.parameters, held.versions(), self._versions, held.excerpts(), self._excerpts, strict=True)
+        same = all(id(each) in copied or (a == b and (c == d or not copied)) for each, a, b, c, d in states)
+        same = same and not (self.changed and backward) and self._moment.is_whole(self.written)
+        if computed and same:
+            slack, same = 10 * self.tolerance.values, differentiable == list(part.differentiable)
+            pairs = ((excerpt(computed.tensors[index]), then) for index, then in part.excerpts.items() if part.repeats)
+            same = same and all(close(now, then, slack, slack) for now, then in pairs if numerics.finite(then))
+        if not same:
+            raise Error(
+                "A share of a parallel call had to be computed again, and a tensor that the call used has been changed "
+                "in place since. Call backward and read the outputs before changing the model or the arguments, or "
+                "pass copies."
+            )
+
+
+@contextlib.contextmanager
+def _synchronized(device: torch.device) -> Iterator[None]:
+    """Each thread has its own stream."""
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+    yield
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
