@@ -69,17 +69,6 @@ def resnet20() -> nn.Module:
     return _resnet(16, 16, 16, 32, 32, 32, 64, 64, 64)
 
 
-class LossOnly(nn.Module):
-    """A Hugging Face language model, less the logits that it returns beside its loss."""
-
-    def __init__(self, network: nn.Module) -> None:
-        super().__init__()
-        self.network = network
-
-    def forward(self, tokens: Tensor) -> Tensor:
-        return self.network(input_ids=tokens, labels=tokens).loss
-
-
 class LanguageModel(nn.Module):
     def __init__(self) -> None:
         super().__init__()

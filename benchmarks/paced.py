@@ -49,10 +49,16 @@ class Pace(nn.Module):
         return _Sleep.apply(hidden, self.seconds_a_sample)
 
 
+class WithLoss(nn.Sequential):
+    def forward(self, images: Tensor, labels: Tensor | None = None) -> Tensor:
+        logits = super().forward(images)
+        return logits if labels is None else nn.functional.cross_entropy(logits, labels)
+
+
 def model(seconds: float, width: int) -> nn.Module:
     """Forward and backward of `SHARE` samples sleep for `seconds` in all."""
     layers = [
         nn.Sequential(nn.Linear(inputs, width), nn.LayerNorm(width), nn.GELU(), Pace(seconds / SHARE / LAYERS))
         for inputs in [784] + [width] * (LAYERS - 1)
     ]
-    return nn.Sequential(nn.Flatten(), *layers, nn.Linear(width, 10))
+    return WithLoss(nn.Flatten(), *layers, nn.Linear(width, 10))

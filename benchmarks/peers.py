@@ -78,13 +78,19 @@ def _ddp_rank(
     return recorder.finish() if recorder else None
 
 
+def with_power_sgd(model: nn.Module, rank: int, **options: Any) -> DistributedDataParallel:
+    # One bucket: the hook starts all-reduces from callbacks, and gloo needs them in one order on every rank.
+    megabytes = sum(each.nbytes for each in model.parameters()) // 2**20 + 1
+    wrapped = DistributedDataParallel(model, bucket_cap_mb=megabytes, **options)
+    wrapped.register_comm_hook(
+        powerSGD_hook.PowerSGDState(None, rank, start_powerSGD_iter=2), powerSGD_hook.powerSGD_hook
+    )
+    return wrapped
+
+
 def _wrap(job: Job, model: nn.Module, power_sgd: int | None, post_local: bool) -> DistributedDataParallel:
     if power_sgd:
-        # One bucket: the hook starts all-reduces from callbacks, and gloo needs them in one order on every rank.
-        wrapped = DistributedDataParallel(model, bucket_cap_mb=job.workload.weight_bytes() // 2**20 + 1)
-        state = powerSGD_hook.PowerSGDState(None, power_sgd, start_powerSGD_iter=2)
-        wrapped.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
-        return wrapped
+        return with_power_sgd(model, power_sgd)
     wrapped = DistributedDataParallel(model, bucket_cap_mb=job.workload.bucket_cap_mb)
     if post_local:
         local = post_localSGD_hook.PostLocalSGDState(None, None, 0, post_local_gradient_allreduce=False)

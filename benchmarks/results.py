@@ -15,12 +15,17 @@ DELAYS = {"no-delay": 0.0, "5ms": 0.005}
 ORDINARY = {
     "mnist": "MNIST net",
     "resnet-20": "ResNet-20",
+    "resnet-20-share": 'ResNet-20, `batch_norm="share"`',
     "resnet-18": "ResNet-18",
+    "resnet-18-compressed": "ResNet-18, `--compress auto` and PowerSGD",
     "gpt": "small GPT",
     "minilm": "MiniLM",
     "minilm-accumulating": "MiniLM, accumulating",
+    "minilm-evaluating": "MiniLM, evaluating",
     "lora": "LoRA",
     "lora-one": "LoRA, batch of one",
+    "vit": "small ViT",
+    "llama-accumulating": "small Llama, accumulating",
 }
 
 Figures = dict[str, Any]

@@ -16,10 +16,11 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from benchmarks.cluster import DEFAULTS, Parallel
+from benchmarks.cluster import DEFAULTS, Parallel, Script
 from benchmarks.job import Machines
 from benchmarks.launch import FORK, Launch, launch
 from benchmarks.ordinary import Ordinary
+from benchmarks.peers import with_power_sgd
 from benchmarks.results import Figures
 from testbed.delay import delayed
 from testbed.lan import INTERFACE
@@ -41,24 +42,30 @@ def _keep_freed_memory() -> None:
     libc.mallopt(_MMAP_THRESHOLD, 32 << 20)
 
 
+def _nothing() -> None:
+    pass
+
+
 def _steps(
     workload: Ordinary,
     model: nn.Module,
     optimizer: torch.optim.Optimizer,
     part: tuple[int, int] = (0, 1),
-    after: Callable[[], object] = lambda: None,
+    after: Callable[[], object] = _nothing,
 ) -> Iterator[Step]:
     for step in count():
         began, total = time.perf_counter(), 0.0
         calls = workload.batch(step, *part)
         for batch in calls:
             holds_back = isinstance(model, DistributedDataParallel) and batch is not calls[-1]
-            with model.no_sync() if holds_back else nullcontext():
+            with model.no_sync() if holds_back else nullcontext(), torch.set_grad_enabled(workload.trains):
                 loss = workload.loss(model, batch) / len(calls)
-                loss.backward()
+                if workload.trains:
+                    loss.backward()
             total += loss.item()
-        optimizer.step()
-        optimizer.zero_grad()
+        if workload.trains:
+            optimizer.step()
+            optimizer.zero_grad()
         after()
         yield Step(time.perf_counter() - began, total)
 
@@ -74,9 +81,10 @@ def _peers(workload: Ordinary, started: Launch, rank: int, orders: Connection) -
     dist.init_process_group("gloo", f"file://{started.folder}/rendezvous", rank=rank, world_size=MACHINES)
     model, optimizer = workload.copy()
     # The copies are equal already, and a slow link would take long to say so.
-    wrapped = DistributedDataParallel(model, init_sync=False)
+    wrapped = with_power_sgd(model, workload.power_sgd, init_sync=False) if workload.power_sgd else None
+    wrapped = wrapped or DistributedDataParallel(model, init_sync=False)
     loops = {
-        "ddp": _steps(workload, wrapped, optimizer, (rank, MACHINES)),
+        "ddp": _steps(workload, wrapped, optimizer, (rank, MACHINES), _nothing if workload.trains else dist.barrier),
         "limit": _steps(workload, *workload.copy(), (rank, MACHINES), dist.barrier),
     }
     _obey(orders, loops | ({} if rank else {"one-process": _steps(workload, *workload.copy())}))
@@ -86,7 +94,8 @@ class Turns(Parallel):
     """paramserver has its two processes to itself, since it watches every optimizer in the server's."""
 
     def __init__(self, workload: Ordinary, started: Launch, delay: float) -> None:
-        super().__init__(Machines(machines=MACHINES), DEFAULTS, started)
+        script = Script({**DEFAULTS.settings, "compress": "auto"}) if workload.power_sgd else DEFAULTS
+        super().__init__(Machines(machines=MACHINES), script, started)
         self.workload, self._delay = workload, delay
         self.steps: dict[str, list[Step]] = {}
         self._orders, self._obeying = zip(*(FORK.Pipe() for _ in range(1 + MACHINES)), strict=True)
@@ -113,7 +122,7 @@ class Turns(Parallel):
             yield from _steps(self.workload, self.parallel(model, **settings), optimizer)
 
         model, optimizer = self.workload.copy()
-        ours = _steps(self.workload, self.parallel(model), optimizer)
+        ours = _steps(self.workload, self.parallel(model, batch_norm=self.workload.batch_norm), optimizer)
         _obey(self._obeying[0], {"parallel": ours, "share": steps(batch_norm="share")})
         return {}
 

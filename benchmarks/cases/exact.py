@@ -7,7 +7,7 @@ from benchmarks import peers
 from benchmarks.bench import CORES, Bench
 from benchmarks.cluster import DEFAULTS, Script, train
 from benchmarks.job import Job
-from benchmarks.results import FIRST_STEPS
+from benchmarks.results import FIRST_STEPS, LINKS
 from benchmarks.workloads import SHORT_REFERENCE, paced_for
 from testbed.lan import LARGE_BURST
 
@@ -29,6 +29,7 @@ def swinging(machines: int, slowdown: float, bench: Bench) -> None:
     """DDP is timed on the same steps, so it meets the same speeds."""
     steps, warmup = bench.size((FIRST_STEPS + 9, FIRST_STEPS), (5, 3))
     job = replace(paced_job(bench, machines, 1.0), steps=steps, warmup=warmup, slowdown=slowdown, swing=SWING)
+    job = replace(job, mbit=LINKS["1gbit"], workload=replace(job.workload, loss=lambda model, batch: model(*batch)))
     bench.measure(
         {
             "parallel": partial(train, job, DEFAULTS),

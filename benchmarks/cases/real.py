@@ -35,9 +35,9 @@ def _measure(bench: Bench, workload: Ordinary, mbit: int) -> Figures:
         before = _counts(running.status())
 
         lengths = dict.fromkeys(("one-process", "parallel", "ddp", "limit"), length)
-        if mbit != max(LINKS.values()):
-            del lengths["limit"]  # It sends nothing, so it is the same on every link.
-        if hopeless := 8 * workload.trained_bytes() / (mbit * 1e6) > HOPELESS * warm:
+        if workload.power_sgd:
+            running.take("ddp", 3)  # The hook sends its first two steps whole.
+        if hopeless := not workload.power_sgd and 8 * workload.trained_bytes() / (mbit * 1e6) > HOPELESS * warm:
             lengths["ddp"] = 1
         rounds: dict[str, list[float]] = {name: [] for name in lengths}
         deadline = time.monotonic() + bench.size(bench.seconds, 0)
@@ -58,7 +58,7 @@ def _measure(bench: Bench, workload: Ordinary, mbit: int) -> Figures:
         "ms": rounds["parallel"],
         "plain_ms": rounds["one-process"],
         "ddp_ms": rounds["ddp"],
-        "limit_ms": rounds.get("limit", []),
+        "limit_ms": rounds["limit"],
         "spread": spread / calls,
         "by_workers": samples / (calls * workload.call_size),
         "first_ms": [round(1000 * each) for each in first],
