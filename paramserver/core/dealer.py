@@ -5,6 +5,7 @@ backward beside a worker's forward.
 """
 
 from collections.abc import Mapping, Sequence
+from operator import methodcaller
 from typing import NamedTuple
 
 from paramserver.core.cost import Cost, Timing
@@ -13,7 +14,7 @@ from paramserver.core.planner import Demand, Plan, Planner, Route, wires
 from paramserver.core.work import SERVER, WorkerId
 
 WORTH = 1.05
-"""Times as quick that a call, or a step, must be with a worker."""
+"""Times as quick that a step must be with a worker."""
 
 HANDLING = 1.5e-9
 """Seconds of the server's processor for each byte of weights and gradients."""
@@ -27,21 +28,41 @@ class _Times(NamedTuple):
     push: float = 0.0
 
 
-def _deal(calls: int, own: _Times, sending: float, workers: Mapping[WorkerId, _Times]) -> tuple[list[WorkerId], float]:
-    """Who gets each call, and when all is done. A worker gets one if that beats leaving the rest to the server."""
-    now, backlog, whole = 0.0, own.busy, own.forward + own.backward
-    free = {worker: times.busy for worker, times in workers.items()}
-    dealt: list[WorkerId] = []
+class _Deal(NamedTuple):
+    """A step's first calls, dealt one way."""
+
+    machines: tuple[WorkerId, ...]
+    now: float
+    """When the script has the latest one's output."""
+    backlog: float
+    """Of the server's."""
+    free: Mapping[WorkerId, float]
+    pushed: float = 0.0
+    """When the workers that have had a call could have pushed."""
+
+    def end(self, rest: float = 0.0) -> float:
+        return max(self.now + self.backlog + rest, self.pushed)
+
+
+def _deal(calls: int, own: _Times, sending: float, workers: Mapping[WorkerId, _Times]) -> _Deal:
+    """What is best for one call can be worst for the next. So two deals are kept: one ends here, one on a worker."""
+
+    def to_server(deal: _Deal) -> _Deal:
+        now = deal.now + deal.backlog + own.forward
+        return deal._replace(machines=(*deal.machines, SERVER), now=now, backlog=own.backward)
+
+    def to_worker(deal: _Deal) -> _Deal:
+        sent = deal.now + sending
+        answered, worker = min((max(sent, deal.free[each]) + times.forward, each) for each, times in workers.items())
+        done, now = answered + workers[worker].backward, max(answered, sent + deal.backlog)
+        pushed = max(deal.pushed, done + workers[worker].push)
+        return _Deal((*deal.machines, worker), now, 0.0, {**deal.free, worker: done}, pushed)
+
+    deals = [_Deal((), 0.0, own.busy, {worker: times.busy for worker, times in workers.items()})]
     for left in reversed(range(calls)):
-        options = [(now + backlog + (left + 1 / WORTH) * whole, SERVER, now + backlog + own.forward, 0.0)]
-        for worker, times in workers.items():
-            answered = max(now + sending, free[worker]) + times.forward
-            resumed, done = max(answered, now + sending + backlog), answered + times.backward
-            options.append((max(resumed + left * whole, done + times.push), worker, resumed, done))
-        _, machine, now, free[machine] = min(options)
-        backlog = own.backward * (machine == SERVER)
-        dealt.append(machine)
-    return dealt, max([now + backlog, *(free[worker] + workers[worker].push for worker in {*dealt} - {SERVER})])
+        end = methodcaller("end", left * (own.forward + own.backward))
+        deals = [min(map(way, deals), key=end) for way in (to_server, to_worker)]
+    return min(deals, key=_Deal.end)
 
 
 class Dealer(Planner):
@@ -66,14 +87,15 @@ class Dealer(Planner):
         for worker, route in awake.items():
             self.records[worker].why = None if self.records[worker].costs[0] else self.records[worker].why
             workers[worker] = workers[worker]._replace(busy=route.backlog + route.pending * workers[worker].busy)
-        machine = _deal(demand.left, own._replace(busy=own.backward * demand.behind), self._sent(), workers)[0][0]
+        machine = _deal(demand.left, own._replace(busy=own.backward * demand.behind), self._sent(), workers).machines[0]
         waiting = [worker for worker, route in awake.items() if route.pending and worker != machine]
         return Plan(demand, {machine: demand.samples}, offered=True, in_turn=True, ahead=waiting)
 
     def _objection(self, demand: Demand, routes: Mapping[WorkerId, Route]) -> LeftOut | None:
         """To the slowest worker, if it would get no call of a step, or the step would gain nothing."""
         own, workers = self._times(demand, routes)
-        dealt, seconds = _deal(demand.calls, own, self._sent(), workers)
+        deal = _deal(demand.calls, own, self._sent(), workers)
+        dealt, seconds = deal.machines, deal.end()
         seconds += HANDLING * sum(routes[worker].weights + routes[worker].gradients for worker in {*dealt} - {SERVER})
         alone = demand.calls * min(own.forward + own.backward, self.alone_seconds(demand))
         self.speedup, worst = alone / seconds, max(workers, key=lambda worker: sum(workers[worker]))

@@ -91,6 +91,8 @@ class Target:
             output, by_workers = self._fall_back(args, kwargs, doubt, size, stopwatch)
             size = max(size, by_workers)
         cause = None if by_workers else doubt.cause if doubt else self._spreader.why_alone
+        if cause and stopwatch.planned and stopwatch.planned[1].in_turn:
+            cause = "it was the server's turn at calls that are not cut"
         if cause:
             self.report.stayed(cause)
         else:

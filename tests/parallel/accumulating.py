@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from tests.parallel.comparing import Table, batches, mlp, sgd
 
 case = Table()
-WHOLE = "fewer than two samples"
+WHOLE = "fewer than two samples|the server's turn"
 
 
 class WithLoss(nn.Module):
@@ -318,7 +318,7 @@ class Contrastive(WithLoss):
         return {"loss": F.cross_entropy(features @ features.T, torch.arange(len(x)))}
 
 
-@case(stays="mixes|across", spreads=True)
+@case(stays="mixes|across|the server's turn", spreads=True)
 def a_target_that_mixes_samples(parallel):
     return accumulate(parallel(Contrastive()))
 
