@@ -43,6 +43,8 @@ class CallTask(Task):
     earlier: float = 0.0
     """The seconds of the earlier backwards that the server would have to take over with it."""
     replayable: bool = True
+    further: bool = False
+    """It is of the spare samples."""
 
     def expected(self) -> float:
         assert self.planned
@@ -162,7 +164,10 @@ class Calls(Scheduler):
             elapsed = now - max(lease.granted_at, member.free_since) - task.held
             elapsed = max(elapsed, 0.0 if answer.complete else task.wire)
             timing = Timing(task.size * plan.demand.size, answer.busy, elapsed, task.wire, task.carried)
-            planner.timed(member.id, task.phase, timing, late=lease.overdue(now - task.held))
+            if task.further and not lease.overdue(now):
+                planner.timed_further(member.id, timing)
+            else:
+                planner.timed(member.id, task.phase, timing, late=lease.overdue(now - task.held))
 
     def allow_for_direct_transfers(self) -> None:
         """A chain has ended, so what it was to carry once now crosses the server's link for each worker."""

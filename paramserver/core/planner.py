@@ -8,12 +8,13 @@ Its rules:
 """
 
 import math
+from collections import deque
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from paramserver.core import splitting
-from paramserver.core.cost import Cost, Estimate, FixedPart, Links, Timing, exchange_seconds
+from paramserver.core import spare, splitting
+from paramserver.core.cost import REMEMBERED, Cost, Estimate, FixedPart, Links, Timing, exchange_seconds, typical
 from paramserver.core.events import LeftOut
 from paramserver.core.gain import Gain
 from paramserver.core.splitting import Shares
@@ -74,6 +75,8 @@ class Demand(NamedTuple):
     """Of those, with this one."""
     behind: bool = False
     """The server has put off a backward of its own."""
+    in_pieces: bool = False
+    """Shares need nothing of each other, so that a machine can be given more while the others compute."""
 
 
 class Route(NamedTuple):
@@ -94,7 +97,7 @@ class Route(NamedTuple):
 class Plan:
     demand: Demand
     shares: Shares
-    """The server's comes first, if it computes."""
+    """The server's comes first, if it computes. Samples that none of them has are spare."""
     trials: Collection[WorkerId] = ()
     probes: Collection[WorkerId] = ()
     """Workers whose link is to be measured again, beside the call."""
@@ -153,6 +156,7 @@ class Planner:
         self.speedup: float | None = None
         """Of the latest choice, against the server alone."""
         self._usual_size = 0.0
+        self._pieces: deque[float] = deque(maxlen=REMEMBERED)
         self._latest: Shares = {}
         self._choice: tuple[object, float, Plan] | None = None
 
@@ -187,6 +191,13 @@ class Planner:
             self._choice = None
         elif phase == 0 and not record.against:
             record.rests, record.loss = max(record.rests - 1 / MERIT, -MOST_MERIT), 0.0
+
+    def timed_further(self, machine: WorkerId, timing: Timing) -> None:
+        """Beside the machine's first piece of the same call, it shows what any piece costs."""
+        if cost := self.record(machine).costs[0]:
+            fixed = max(0.0, timing.busy - cost.timings[-1].busy * timing.size / cost.timings[-1].size)
+            # Backward's is taken to be twice forward's.
+            self._pieces.append(fixed * (2 * self.phases - 1) + max(0.0, timing.elapsed - timing.busy))
 
     def finished(self, plan: Plan, seconds: float, own: Sequence[float] = (), *, taken_over: bool = False) -> None:
         """A whole call took `seconds`. If it was spread, `own` has the server's for its share in each phase."""
@@ -270,7 +281,15 @@ class Planner:
         self._latest = plan.shares
         candidates = {worker: route for worker, route in awake.items() if worker not in proven}
         plan = self._with_trials(plan, {worker: proven[worker] for worker in plan.workers}, candidates, now)
-        return self._for_this_call(plan, awake) if self._own and plan.workers else plan
+        return self._holding_back(self._for_this_call(plan, awake)) if self._own and plan.workers else plan
+
+    def _holding_back(self, plan: Plan) -> Plan:
+        demand, costs = plan.demand, (self.record(machine).costs[0] for machine in plan.shares)
+        known = plan.expected and not plan.trials and all(len(cost.timings) >= REMEMBERED / 2 for cost in costs)
+        if not (demand.in_pieces and demand.calls == 1 and known and plan.workers):
+            return plan
+        piece = typical(self._pieces) if len(self._pieces) >= JUDGED_AFTER else 0.0
+        return replace(plan, shares=spare.first_pieces(plan.shares, demand.least, plan.estimates, piece))
 
     def _for_this_call(self, plan: Plan, routes: Mapping[WorkerId, Route]) -> Plan:
         """Workers are judged by the step. But only its first call waits for weights, and its last for a push."""

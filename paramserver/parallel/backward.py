@@ -1,5 +1,6 @@
 """The backward of one call: the workers', the server's own if it is apart from the script's graph, and replays."""
 
+import contextlib
 import operator
 import time
 import weakref
@@ -47,14 +48,17 @@ class Workers(NamedTuple):
 
 
 class Backward:
-    def __init__(self, replay: Replay, verdict: Verdict, parts: Sequence[Part], report: Report) -> None:
+    def __init__(
+        self,
+        replay: Replay,
+        verdict: Verdict,
+        parts: Sequence[Part],
+        shares: Mapping[WorkerId, Sequence[Part]],
+        report: Report,
+    ) -> None:
+        """`parts` are in the batch's order, and `shares` in each worker's. Both may grow until `connect`."""
         self._replay, self._held, self._conditions = replay, replay.held, replay.conditions
-        self._verdict, self._parts, self._report = verdict, parts, report
-        self._shares = {
-            worker: [part for part in parts if part.worker == worker]
-            for worker in dict.fromkeys(part.worker for part in parts)
-            if worker is not None
-        }
+        self._verdict, self._parts, self._shares, self._report = verdict, parts, shares, report
         self._workers: Workers | None = None
         self._remote: RemoteCall | None = None
         self._whole: Part | None = None
@@ -94,9 +98,9 @@ class Backward:
             self._early = None
 
     def connect(
-        self, shares: Sequence[Computed], alike: Sequence[int], whole: Callable[[], Part], order: int, *, in_graph: bool
+        self, shares: Sequence[Computed], alike: Sequence[int], whole: Callable[[], Part], order: int, *, in_graph: int
     ) -> bool:
-        """Put these shares' tensors into the graph. False if none of them needs a gradient."""
+        """Put these shares' tensors into the graph, but for the first few. False if none of them needs a gradient."""
         held, self._alike = self._held, alike
         self._outputs: list[tuple[Part, int]] = []
         reached: dict[int, Tensor] = {}
@@ -115,8 +119,8 @@ class Backward:
         connected = graph_nodes.connected(self, outputs, self._reached, held.device, order)
         for (part, index), tensor in zip(self._outputs, connected, strict=True):
             tensors[part][index] = tensor
-        if in_graph and max(map(Tensor.numel, self._reached), default=0) > graphs.HUGE:
-            graphs.sum_in_place(shares[0].tensors, self._replay.leaves(self._parts[0]))
+        for at in range(in_graph) if max(map(Tensor.numel, self._reached), default=0) > graphs.HUGE else ():
+            graphs.sum_in_place(shares[at].tensors, self._replay.leaves(self._parts[at]))
         return True
 
     def use(self, workers: Workers | None, remote: RemoteCall | None) -> None:
@@ -142,7 +146,8 @@ class Backward:
         return trees.mapped(output, lambda leaf: noted.get(id(leaf), leaf))
 
     def _let_go(self) -> None:
-        self._parts[0].computed = None
+        for part in self._parts:
+            part.computed = None
         if self._remote is not None:
             self._remote = None
             self._free()
@@ -188,11 +193,13 @@ class Backward:
             changed, self._pushes, self._waits = self._workers_need_weights(), True, True
             accumulates = not changed and self._accumulates(accumulators)
             self._ask_workers(changed, accumulates)
-            if first.computed and first in self._seeds:
+            for part in self._parts:
+                if not (part.computed and part in self._seeds) or self._together:
+                    continue
                 if accumulates and self._conditions.whole and not (self._pushes or self._waits or self._retain):
-                    self._postpone(first, first.computed, self._seeds.pop(first))
+                    self._postpone(part, part.computed, self._seeds.pop(part))
                 else:
-                    self._own_backward(first, first.computed, self._seeds.pop(first))
+                    self._own_backward(part, part.computed, self._seeds.pop(part))
         except BaseException:
             # A notebook keeps the traceback, and so this call. Workers must not wait at an exchange for as long.
             self._let_go()
@@ -258,12 +265,14 @@ class Backward:
 
     def _own_backward(self, part: Part, computed: Computed, seeds: Seeds) -> None:
         held, real, began = self._held, self._replay.leaves(part), time.perf_counter()
-        if computed.tracer.runs_in_backward:
+        if computed.tracer.runs_in_backward and not self._undo:
             self._undo = held.machine.moment(held.snapshot)._replace(snapshot=None)
         computed.tracer.expect(self._verdict.seen)
         try:
             take = lambda index, gradient: self._total.add(real[index], gradient)  # noqa: E731
-            with held.lock, graphs.gradients_to(take, part.leaves, rare=False):
+            # What backward changes in the target is to be changed once.
+            once = contextlib.nullcontext() if part is self._parts[0] else held.machine.as_it_left(computed)
+            with held.lock, once, graphs.gradients_to(take, part.leaves, rare=False):
                 # The script's graph may share a part of this one, such as a weight that a hook has computed.
                 held.machine.backward(computed, seeds, self._conditions, retain=True)
         except Exception as error:

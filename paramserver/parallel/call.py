@@ -9,13 +9,15 @@ import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import Tensor
 
+from paramserver.core.spare import Spare
 from paramserver.core.splitting import Shares
 from paramserver.core.work import SERVER, WorkerId
 from paramserver.parallel.backward import Backward, Workers
+from paramserver.parallel.further_pieces import FurtherPieces
 from paramserver.parallel.meeting import Interrupted
 from paramserver.parallel.reads import Reads, Withheld
 from paramserver.parallel.remote import RemoteCall, Unanswered
@@ -38,8 +40,8 @@ from paramserver.shares import (
 )
 from paramserver.shares.answers import Opaque
 from paramserver.shares.batch import Batch
-from paramserver.shares.compute import Computed, Conditions
-from paramserver.shares.doubt import Doubt, NotFinite
+from paramserver.shares.compute import Computed, Conditions, Piece
+from paramserver.shares.doubt import Doubt, New, NotFinite
 from paramserver.shares.following.exchange import Exchange, Live, Logged, Wanted, alone, in_turn
 from paramserver.shares.held import Held
 from paramserver.shares.tolerance import Tolerance
@@ -69,12 +71,15 @@ class Call:
         self._tolerance, self._report = Tolerance.of(verdict.dtypes, [held.device.type]), report
         self._reads, self._copies = reads, copies
         self._parts: list[Part] = []
-        start = 0
+        start, self._spare = 0, batch.size - sum(shares.values())
         for machine, total in shares.items():
             worker = None if machine == SERVER else machine
             for size in piece_sizes(total, most, verdict.least):
-                self._parts.append(Part(batch.piece(range(start, start + size), held.state.names), worker))
+                self._parts.append(Part(self._cut(range(start, start + size)), worker))
                 start += size
+            start += self._spare * (machine == SERVER)
+        self._sizes = [part.piece.size for part in self._parts]
+        self._further: FurtherPieces | None = None
         self._shares = {worker: [part for part in self._parts if part.worker == worker] for worker in list(shares)[1:]}
         self._workers: Workers | None = None
         self._remote: RemoteCall | None = None
@@ -100,42 +105,65 @@ class Call:
 
     def _start(self, workers: Workers) -> None:
         held, conditions = self._held, self._conditions
-        requests = {
-            worker: pickling.request([part.piece for part in parts], conditions, held.references, held.device)
-            for worker, parts in self._shares.items()
-        }
+        request = partial(pickling.request, conditions=conditions, references=held.references, device=held.device)
+        if self._spare:
+            # A worker that ran backward early would not be free for more.
+            request = partial(request, conditions=conditions._replace(guess=None))
+            assert workers.stopwatch.planned
+            plan = workers.stopwatch.planned[1]
+            forward = {machine: phases[0] for machine, phases in plan.estimates.items()}
+            spare = Spare(plan.shares, self._batch.size, self._verdict.least, forward)
+            self._further = FurtherPieces(spare, self._cut, request)
+        requests = {worker: request([part.piece for part in parts]) for worker, parts in self._shares.items()}
         self._workers, trains = workers, conditions.modes.gradients
-        self._remote = workers.workforce.start(workers.program, requests, workers.stopwatch, backward=trains)
-        self._live = Live(self._remote.gather)
+        more = self._further.for_worker if self._further else None
+        self._remote = workers.workforce.start(workers.program, requests, workers.stopwatch, more, backward=trains)
+        self._live = Live(partial(_no_exchange, self._verdict) if self._further else self._remote.gather)
 
     @cached_property
     def _replay(self) -> Replay:
-        sizes = [part.piece.size for part in self._parts]
-        return Replay(self._held, self._conditions, self._live.log, sizes, self._copies)
+        return Replay(self._held, self._conditions, self._live.log, self._sizes, self._copies)
+
+    def _cut(self, samples: range) -> Piece:
+        return self._batch.piece(samples, self._held.state.names)
 
     def _whole(self) -> Part:
-        return Part(self._batch.piece(range(self._batch.size), self._held.state.names), None)
+        return Part(self._cut(range(self._batch.size)), None)
 
     def _finish(self, finite: bool) -> Any:
         held, parts, verdict, trains = self._held, self._parts, self._verdict, self._conditions.modes.gradients
-        backward = self._backward = Backward(self._replay, verdict, parts, self._report) if trains else None
+        backward = self._backward = (
+            Backward(self._replay, verdict, parts, self._shares, self._report) if trains else None
+        )
         order, own_parts = internals.next_place_in_graph(), [part for part in parts if part.worker is None]
+        kept = int(len(own_parts) == 1)
         try:
             if single := len(own_parts) == 1:
                 results = {parts[0]: self._own_share(parts[0])}
+                while self._further and (part := self._further.for_server()):
+                    results[part] = self._own_share(part)
             else:
                 gather = self._remote.gather if self._remote else alone
                 computed = in_turn([partial(self._on_the_server, part) for part in own_parts], gather, self._live.log)
                 results = dict(zip(own_parts, computed, strict=True))
             if self._remote:
-                results |= self._collect(self._remote.outputs())
+                answered = self._remote.outputs()
+                if self._further and (part := self._further.rest()):
+                    results[part] = self._own_share(part)
+                kept = len(results) * single
+                results |= self._collect(answered)
         except Interrupted:
             self._find_the_cause()
             raise
+        parts[:] = sorted(results, key=lambda part: part.piece.place)
+        self._sizes[:], verdict.exchanged = (
+            [part.piece.size for part in parts],
+            verdict.exchanged or bool(self._live.log),
+        )
         own, *_ = shares = [results[part] for part in parts]
         verdict.refuse_what_is_new(shares, trains=trains)
         merging.refuse_disagreement(shares, verdict.excused, self._tolerance.values)
-        in_graph = single and not verdict.coupled
+        in_graph = 0 if verdict.coupled else kept
         for part, share in list(zip(parts, shares, strict=True))[in_graph:]:
             part.note(share)
         assert own.joins
@@ -184,7 +212,8 @@ class Call:
             if apart := self._verdict.coupled and self._conditions.modes.gradients:
                 piece, part.leaves = stack.enter_context(held.isolated(piece))
             snapshot = None if apart and any(map(operator.is_not, part.leaves, held.tensors)) else held.snapshot
-            computed = held.machine.forward(piece, self._conditions, self._live, snapshot, draws_for_good=True)
+            first = part is self._parts[0]
+            computed = held.machine.forward(piece, self._conditions, self._live, snapshot, draws_for_good=first)
         if not apart:
             return computed
         computed.answer.reached = graphs.reach(computed.tensors, part.leaves).indices
@@ -193,7 +222,7 @@ class Call:
 
     def _on_the_server(self, part: Part, exchange: Exchange) -> Computed:
         """Without keeping its activations."""
-        held, part.worker = self._held, None
+        held, part.worker, part.repeats = self._held, None, True
         with held.isolated(part.piece) as (piece, leaves):
             snapshot = None if any(map(operator.is_not, leaves, held.tensors)) else held.snapshot
             computed = held.machine.forward(piece, self._conditions, exchange, snapshot)
@@ -207,9 +236,21 @@ class Call:
         return replace(computed, tensors=left.tensors, excerpts=left.excerpts, output=output)
 
     def _collect(self, answered: Mapping[WorkerId, Bundle | Unanswered]) -> dict[Part, Computed]:
+        assert self._remote
+        leases = {worker: [(answered.get(worker, Unanswered()), list(parts))] for worker, parts in self._shares.items()}
+        further = zip(self._further.of_workers, self._remote.further_outputs(), strict=True) if self._further else ()
+        for part, bundle in further:
+            assert part.worker is not None
+            leases[part.worker].append((bundle, [part]))
+            self._shares[part.worker].append(part)
+        return {part: each for worker in leases for part, each in self._of_worker(worker, leases[worker]).items()}
+
+    def _of_worker(
+        self, worker: WorkerId, leases: Sequence[tuple[Bundle | Unanswered, Sequence[Part]]]
+    ) -> dict[Part, Computed]:
+        """If any of its answers is missing, the server computes its whole share."""
         results: dict[Part, Computed] = {}
-        for worker, parts in self._shares.items():
-            bundle = answered.get(worker, Unanswered())
+        for bundle, parts in leases:
             if isinstance(bundle, Bundle):
                 try:
                     reply, tensors = replies.forward(bundle, [part.piece for part in parts], self._held.machine)
@@ -217,11 +258,11 @@ class Call:
                     bundle = Unanswered(str(error))
             if isinstance(bundle, Unanswered):
                 try:
-                    results |= {part: self._on_the_server(part, Logged(self._live.log)) for part in parts}
+                    results = {part: self._on_the_server(part, Logged(self._live.log)) for part in self._shares[worker]}
                 except Wanted:
                     raise Doubt("its shares took different paths") from None
                 self._set_aside(worker, bundle.error)
-                continue
+                return results
             if reply.doubt:
                 raise Doubt(*reply.doubt)
             devices = [self._held.device.type, reply.device_type]
@@ -230,7 +271,7 @@ class Call:
                 results[part] = Computed.arrived(answer, of_part)
                 exact = not (self._conditions.modes.gradients and self._workers and self._workers.workforce.compresses)
                 part.repeats = exact and (not answer.drawn or set(devices) == {"cpu"})
-                self.by_workers += part.piece.size
+        self.by_workers += sum(part.piece.size for part in results)
         return results
 
     def _find_the_cause(self) -> None:
@@ -254,6 +295,11 @@ class Call:
         """Only after the server has computed the same share, since otherwise the fault is the script's."""
         if reason and self._workers:
             self._workers.workforce.set_aside(worker, self._workers.program, reason)
+
+
+def _no_exchange(verdict: Verdict, *_: Any) -> NoReturn:
+    verdict.exchanged = True
+    raise New("its shares began to wait for each other")
 
 
 def _without_value(leaf: Any) -> Any:

@@ -52,6 +52,7 @@ class Assignment(CallTask):
     brief: Callable[["Assignment", Peer], Brief] | None
     then: Callable[[Peer], None] | None = None
     """For one that is no share: what follows its answer."""
+    wants_more: Callable[[WorkerId], None] | None = None
     beside: Sequence[Peer] = ()
     """The workers that move as many bytes at the same time."""
     peer: Peer | None = None
@@ -293,6 +294,9 @@ class Dispatcher(Front):
             self._not_finite.pop(pending.peer, None)
         if isinstance(task := pending.lease.task, Assignment) and task.background is not None:
             self.report([task])
+        if isinstance(task, Assignment) and (wants_more := task.wants_more):
+            task.wants_more = None
+            wants_more(task.worker)
 
     def report(self, tasks: Iterable[Assignment]) -> None:
         """Tell the monitor of the shares that are done."""

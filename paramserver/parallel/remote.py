@@ -31,6 +31,10 @@ from paramserver.shares.program import Program
 FORWARD, BACKWARD = range(2)
 
 
+More = Callable[[WorkerId], tuple[int, Bundle | None] | None]
+"""Gives the size and the request of a further piece, if there is one for this worker."""
+
+
 class Unanswered(NamedTuple):
     """The server has to compute this share itself."""
 
@@ -72,13 +76,17 @@ class RemoteCall:
         """`keeps` says that backward may follow. A first answer has no `stopwatch`, and is never compressed."""
         self._dispatcher, self._driver, self._replicas = dispatcher, dispatcher.driver, dispatcher.replicas
         self._host, self._pool, self._program = dispatcher.host, pool, program
-        self._stopwatch, self._planned, self._keeps = stopwatch, stopwatch and stopwatch.planned, keeps
+        self._stopwatch, self._planned, self._keeps = stopwatch, stopwatch.planned if stopwatch else None, keeps
         self._requests: dict[WorkerId, Bucket] = {}
         self._asked: list[WorkerId] = []
         """It outlasts the requests, since after an exception in the script the outputs may be asked for again."""
         self._forward: dict[WorkerId, Assignment] = {}
         self._tasks: dict[WorkerId, Assignment] = {}
         """Of the latest phase."""
+        self._more: More | None = None
+        self._further: list[Assignment] = []
+        self._own: float | None = None
+        """The seconds of the server's share of forward, once it waits."""
         self._reduction: Reduction | None = None
         self._meeting = Meeting(dispatcher, 0)
         self._forward_rounds: list[Summaries] = []
@@ -87,9 +95,9 @@ class RemoteCall:
         self._stale = False
         """A tensor that was taken to be unchanged was not, so the workers have computed on its old values."""
 
-    def forward(self, requests: Mapping[WorkerId, Bundle]) -> None:
+    def forward(self, requests: Mapping[WorkerId, Bundle], more: More | None = None) -> None:
         """Send each its share, with the weights that it lacks."""
-        self._requests, self._asked = self._packed(requests), list(requests)
+        self._requests, self._asked, self._more = self._packed(requests), list(requests), more
         self._start(self._offer_forward, len(requests))
 
     def _packed(self, bundles: Mapping[WorkerId, Bundle]) -> dict[WorkerId, Bucket]:
@@ -132,6 +140,7 @@ class RemoteCall:
                 brief=brief,
                 beside=beside,
                 relay=(self._meeting.relay, seat) if self._planned else None,
+                wants_more=self._offer_more if self._more and not phase else None,
             )
             task.background = None if awaited else task.expected() if self._planned else 0.0
         self._meeting.tasks = list(self._tasks.values())
@@ -167,19 +176,36 @@ class RemoteCall:
         self._offer(FORWARD, dict.fromkeys(lacking, brief))
         self._forward = self._tasks
 
+    def _offer_more(self, worker: WorkerId) -> None:
+        if self._stale or not (self._more and (piece := self._more(worker))):
+            return
+        (size, request), forward = piece, messages.Forward(self._program.target, self._keeps)
+        task = Assignment((range(size),), worker=worker, planned=self._planned, program=self._program, brief=None)
+        task.after, task.further, task.wants_more = self._forward[worker], True, self._offer_more
+        self._further.append(task)
+        if request is None:
+            task.state = TaskState.WITHDRAWN
+            return
+        brief = Brief([forward], self._packed({worker: request})[worker])
+        task.brief = lambda *_: brief
+        self._dispatcher.offer([task])
+        if self._own is not None:
+            self._driver.tell(ev.Awaited([task], self._own, 0.0))
+
     def _confirm(self, presumed: dict[int, Tensor]) -> None:
         with self._host.trace.span("hash resting tensors", "engine"):
             self._stale |= not self._replicas.changes.confirm(presumed)
 
     @property
     def answered(self) -> bool:
-        return all(task.state in (TaskState.APPLIED, TaskState.WITHDRAWN) for task in self._tasks.values())
+        tasks = [*self._tasks.values(), *self._further]
+        return all(task.state in (TaskState.APPLIED, TaskState.WITHDRAWN) for task in tasks)
 
     def outputs(self) -> dict[WorkerId, Bundle | Unanswered]:
         """Call it straight after computing the server's share, since that is how the server's speed is measured."""
         own = self._own_share(FORWARD)
         self._wait(own)
-        while self._stale and not any(self._meeting.relay.offers):
+        while self._stale and not (self._more or any(self._meeting.relay.offers)):
             self._stale = False
             self._driver.ask(self._free)
             self._start(self._offer_forward, len(self._requests))
@@ -188,10 +214,14 @@ class RemoteCall:
             raise Unready("a frozen tensor had been changed")
         if self._meeting.relay.failed:
             raise Interrupted
-        self._requests, self._forward_rounds = {}, self._meeting.rounds
+        self._requests, self._forward_rounds, self._more = {}, self._meeting.rounds, None
         if not self._keeps:
             self._report()
-        return {worker: self._reply(worker) for worker in self._asked}
+        return {worker: self._reply(self._tasks.get(worker)) for worker in self._asked}
+
+    def further_outputs(self) -> list[Bundle | Unanswered]:
+        """After `outputs`, in the order in which they were asked for."""
+        return list(map(self._reply, self._further))
 
     def _own_share(self, phase: int) -> float:
         meeting, now = self._meeting, time.perf_counter()
@@ -206,6 +236,8 @@ class RemoteCall:
         meeting.relay.end(0)
 
         def awaited() -> None:
+            self._own = own
+            tasks.extend(task for task in self._further if not task.closed)
             self._driver.tell(ev.Awaited(tasks, own, meeting.waited))
             self._driver.mind_deadlines([lease for task in tasks for lease in task.leases])
 
@@ -218,7 +250,7 @@ class RemoteCall:
         tasks, relay = self._tasks, self._meeting.relay
         ended = [worker for worker, task in tasks.items() if task.relay and task.relay[1] in relay.ended]
         self._driver.until(lambda: all(tasks[worker].closed for worker in ended), 1.0)
-        replies = {worker: self._reply(worker) for worker, task in tasks.items() if task.closed}
+        replies = {worker: self._reply(task) for worker, task in tasks.items() if task.closed}
         # A doubt or an error of a worker that went on alone may come from just that.
         replies = {worker: reply for worker, reply in replies.items() if worker in ended or reply == Unanswered()}
         present = len(tasks) == len(relay.offers) - 1 and all(isinstance(each, Bundle) for each in replies.values())
@@ -233,8 +265,8 @@ class RemoteCall:
             self._stopwatch.taken_over = True
         self._driver.ask(self._free)
 
-    def _reply(self, worker: WorkerId) -> Bundle | Unanswered:
-        if not (task := self._tasks.get(worker)):
+    def _reply(self, task: Assignment | None) -> Bundle | Unanswered:
+        if not task:
             reply: Bundle | Unanswered = Unanswered()
         else:
             reply, task.reply = (
@@ -246,7 +278,8 @@ class RemoteCall:
         return reply
 
     def _report(self) -> None:
-        self._driver.post(partial(self._dispatcher.report, list(self._tasks.values())), urgent=False)
+        tasks = [*self._tasks.values(), *(() if self._keeps else self._further)]
+        self._driver.post(partial(self._dispatcher.report, tasks), urgent=False)
 
     def exchanged(self) -> list[Summaries]:
         """In forward, and in the latest backward."""
@@ -305,7 +338,8 @@ class RemoteCall:
 
         def brief(task: Assignment, peer: Peer) -> Brief:
             forward, held = self._forward.get(peer.id), sums.get(peer.id)
-            backward = messages.Backward([forward.lease] if forward else [])
+            further = (each.lease for each in self._further if each.worker == peer.id)
+            backward = messages.Backward([forward.lease, *further] if forward else [])
             if held:
                 backward.sum, backward.terms = held.number, len(held.tasks)
             if not pushes:
@@ -334,7 +368,7 @@ class RemoteCall:
         synchronize(self._program)
         sums = reduction.aggregator.take()
         sums |= {key: total.to(like[key].dtype) for key, total in sums.items() if total.dtype != like[key].dtype}
-        replies = {worker: self._reply(worker) for worker in self._tasks}
+        replies = {worker: self._reply(task) for worker, task in self._tasks.items()}
         unanswered = [worker for worker, reply in replies.items() if isinstance(reply, Unanswered)]
         counted = {worker: reduction.counted[self._tasks[worker].lease] for worker in unanswered}
         return Pushed(sums, replies, counted, not self._meeting.relay.failed)
@@ -349,13 +383,14 @@ class RemoteCall:
 
     def _free(self) -> None:
         tasks, forward, self._forward, self._reduction = self._tasks, self._forward, {}, None
-        self._driver.tell(ev.Withdrawn(list(tasks.values())))
+        further, self._further, self._more = self._further, [], None
+        self._driver.tell(ev.Withdrawn([*tasks.values(), *further]))
         self._meeting.relay.end(0)
         if any(self._meeting.relay.offers) and any(task.leases for task in tasks.values()):
             self._meeting.relay.fail()
         for task in tasks.values():
             if task.relay and task.relay[1] in task.relay[0].garbled and task.peer and not task.peer.gone:
                 self._dispatcher.set_aside(task.worker, self._program, "it sent summaries that cannot be read")
-        for task in forward.values() if self._keeps else ():
+        for task in (*forward.values(), *further) if self._keeps else ():
             if task.peer:
                 self._host.listener.send(task.peer, messages.Free([task.lease]))

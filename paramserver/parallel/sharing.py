@@ -56,11 +56,12 @@ class Sharing:
         return self._workforce.demand(self._target, demand) if self._planner().phases > 1 else demand
 
     def plan(
-        self, program: Program, batch: Batch, least: int, peers: list[Peer], stopwatch: Stopwatch
+        self, program: Program, batch: Batch, least: int, peers: list[Peer], stopwatch: Stopwatch, *, in_pieces: bool
     ) -> tuple[Shares, str]:
         """With what to say if no worker computes any of it."""
         planner, trains = self._planner(), torch.is_grad_enabled() and bool(program.differentiable)
-        plan = self._workforce.plan(planner, program, self._demand(batch, least), peers, trains=trains)
+        demand = self._demand(batch, least)._replace(in_pieces=in_pieces)
+        plan = self._workforce.plan(planner, program, demand, peers, trains=trains)
         stopwatch.plan(planner, plan)
         if plan.workers:
             return plan.shares, "the workers were late, and the server took their shares over"

@@ -224,7 +224,10 @@ class Spreader:
             self._report.warn(doubt)
             self.why_alone = doubt.cause
             return alone, None
-        shares, self.why_alone = sharing.plan(program, batch, verdict.least, peers, stopwatch)
+        # Small pieces would make poor statistics of their own, and a gradient's graph is cut on one thread only.
+        options, needs_gradients = self._options, batch.has_tensors_that_need_gradients
+        in_pieces = not (verdict.exchanged or options.max_share or options.own_statistics or needs_gradients)
+        shares, self.why_alone = sharing.plan(program, batch, verdict.least, peers, stopwatch, in_pieces=in_pieces)
         return shares, Workers(self._workforce, program, stopwatch)
 
     def _check(

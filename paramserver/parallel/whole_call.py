@@ -111,8 +111,10 @@ class WholeCall:
             raise
         part.note(computed)
         replay.computed(computed, self._tolerance)
-        backward = Backward(replay, self._verdict, [part], self._report)
-        if backward.connect([computed], (), lambda: part, order, in_graph=False):
+        backward = Backward(
+            replay, self._verdict, [part], dict.fromkeys(plan.workers if remote else (), (part,)), self._report
+        )
+        if backward.connect([computed], (), lambda: part, order, in_graph=0):
             backward.use(workers, remote)
             backward.timed = partial(timed, 1)
         elif remote:

@@ -16,7 +16,7 @@ from paramserver.parallel import remote
 from paramserver.parallel.accounting import Accounting
 from paramserver.parallel.accumulation import Accumulation
 from paramserver.parallel.dispatcher import Dispatcher
-from paramserver.parallel.remote import RemoteCall
+from paramserver.parallel.remote import More, RemoteCall
 from paramserver.parallel.stopwatch import Stopwatch
 from paramserver.protocol.tensors.bundle import Bundle
 from paramserver.protocol.transport.shared_memory import Pool
@@ -146,12 +146,18 @@ class Workforce:
         return None if self.closed else RemoteCall(self._dispatcher, self._pool, program, None, keeps=False)
 
     def start(
-        self, program: Program, requests: Mapping[WorkerId, Bundle], stopwatch: Stopwatch | None, *, backward: bool
+        self,
+        program: Program,
+        requests: Mapping[WorkerId, Bundle],
+        stopwatch: Stopwatch | None,
+        more: More | None = None,
+        *,
+        backward: bool,
     ) -> RemoteCall:
         call = RemoteCall(self._dispatcher, self._pool, program, stopwatch, keeps=backward)
         self._calls.add(call)
         try:
-            call.forward(requests)
+            call.forward(requests, more)
         except BaseException:
             call.free()
             raise

@@ -90,6 +90,10 @@ class Batch:
         """Some are in a list or an array, where what the target does with them cannot be followed."""
         return any(not isinstance(value, Tensor) for value, _ in _cut_values(self.roots, self._cut))
 
+    @property
+    def has_tensors_that_need_gradients(self) -> bool:
+        return any(isinstance(each, Tensor) and each.requires_grad for each in trees.leaves(self.roots, fields=True))
+
     def require_gradients(self, piece: Piece, inputs: Sequence[int]) -> None:
         """Do to the caller's tensors what the target did to a piece's, with `requires_grad_`."""
         wanted = {id(piece.inputs[index]) for index in inputs}

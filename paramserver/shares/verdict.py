@@ -41,6 +41,8 @@ class Verdict:
     coupled: bool = False
     """Backward has to be followed, or has exchanges."""
     exchanges_gradients: bool = False
+    exchanged: bool = False
+    """The shares of some call have waited for each other."""
     changed_before_backward: bool = False
     """The script has changed the weights between a forward and its backward."""
     normalization: str | None = None
