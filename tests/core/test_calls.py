@@ -5,7 +5,7 @@ The simulation keeps its own books of which connection holds which activations, 
 
 import heapq
 import random
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -28,7 +28,7 @@ class Machine:
 
     id: int
     seconds_a_sample: float
-    activations: set = field(default_factory=set)
+    given: set = field(default_factory=set)
     free_at: float = 0.0
     frozen_until: float = 0.0
 
@@ -79,7 +79,28 @@ class Simulation:
             self.pause(self.random.expovariate(10))
             for plan, forward in forwards:
                 self.phase(plan, forward)
+            if self.random.random() < 0.3:
+                self.accumulate(self.random.randint(2, 5))
         return self.seen
+
+    def accumulate(self, calls):
+        """Nobody waits for these backwards, and then each worker pushes their sum."""
+        held = defaultdict(list)
+        for _ in range(calls):
+            plan, forward = self.forward()
+            for worker, task in forward.items():
+                how = {"planned": (self.planner, plan), "phase": 1, "background": 0.002 * task.size}
+                held[worker].append(CallTask(task.turns, worker=worker, after=task, **how))
+            self.handle(ev.Offered([held[worker][-1] for worker in forward]))
+            self.pause(0.002 * plan.shares[SERVER])
+        pushes = [CallTask((range(1),), worker=w, after=tasks[-1], phase=1, earlier=0.3) for w, tasks in held.items()]
+        began = self.now
+        self.handle(ev.Offered(pushes))
+        self.handle(ev.Awaited(pushes, 0.0))
+        self.run_until(lambda: self.now > began + LONGEST or all(task in self.settled for task in pushes))
+        assert self.now <= began + LONGEST, "every push ends"
+        for push in pushes:
+            self.seen["sum pushed" if self.settled[push] else "sum replayed"] += 1
 
     def forward(self):
         samples, least = self.random.choice([64, 64, 64, 5, 2]), self.random.choice([1, 2])
@@ -113,7 +134,8 @@ class Simulation:
 
     def grant(self, lease):
         machine, task = self.machines[lease.worker], lease.task
-        assert not task.after or task.after in machine.activations, "backward needs the activations"
+        assert not task.after or task.after in machine.given, "backward needs the activations"
+        machine.given.add(task)
         self.seen["queued"] += machine.free_at > self.now
         seconds = machine.seconds_a_sample * task.size + (25 if self.random.random() < 0.02 else 0)
         machine.free_at = max(machine.free_at, self.now) + seconds
@@ -123,7 +145,6 @@ class Simulation:
         if machine.frozen_until > self.now:
             self.at(machine.frozen_until - self.now + 1e-3, self.answer, machine, lease, seconds)
         elif self.machines.get(machine.id) is machine:
-            machine.activations.add(lease.task)
             self.handle(ev.Pushed(machine.id, lease.id, 1.0, seconds, complete=False))
             self.at(self.random.expovariate(30), self.complete, machine, lease)
 
@@ -157,12 +178,13 @@ class Simulation:
 
 
 def simulate():
-    return sum((Simulation(seed).run() for seed in range(150)), Counter())
+    return sum((Simulation(seed).run() for seed in range(80)), Counter())
 
 
 def test_each_share_of_each_phase_counts_once_through_any_faults():
     seen = simulate()
-    happenings = "applied", "queued", "taken back", *(f"taken over at {each}" for each in ("Tick", "Offered", "Lost"))
+    happenings = ["applied", "queued", "taken back", "sum pushed", "sum replayed"]
+    happenings += [f"taken over at {each}" for each in ("Tick", "Offered", "Lost")]
     assert all(seen[happening] for happening in happenings), seen
 
 

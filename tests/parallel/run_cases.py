@@ -1,4 +1,7 @@
-"""A script that holds many parallel things: run_cases.py SHARES MODULE... It records what went wrong in each case."""
+"""A script that holds many parallel things: run_cases.py SHARES MODULE... It records what went wrong in each case.
+
+SHARES is "even", "auto", or "pieces".
+"""
 
 import importlib
 import json
@@ -7,8 +10,13 @@ import traceback
 from pathlib import Path
 
 import paramserver
+from paramserver.core.planner import Planner
+from paramserver.core.spare import Spare
 from tests.parallel.comparing import compare
+from tests.parallel.pieces import holding_back, in_smallest_pieces
 
+if sys.argv[1] == "pieces":
+    Planner.even, Spare.take = holding_back, in_smallest_pieces
 faults = {}
 for module in sys.argv[2:]:
     for name, case in importlib.import_module(f"tests.parallel.{module}").case.items():

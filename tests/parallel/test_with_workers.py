@@ -34,6 +34,14 @@ def test_the_same_with_default_shares(lab):
     assert passed(lab, server) > 150
 
 
+def test_the_same_with_samples_that_go_out_in_small_pieces(lab):
+    argv = ["run", "--workers", 1, "--shares", "even", SCRIPT, "pieces", *TABLES[:3]]
+    server = lab.start("paramserver", *argv, env=ENVIRONMENT)
+    output = server.finish(PATIENCE)
+    assert passed(lab, server) > 80
+    assert output.count("a piece for the server") > 200 and output.count("a piece for a worker") > 500
+
+
 def test_trainers_across_hosts(lab, lan):
     server, _ = lab.spread(SCRIPT, "even", "frameworks", workers=1, lan=lan(2), env=ENVIRONMENT, timeout=PATIENCE)
     assert passed(lab, server) >= 10

@@ -1,0 +1,53 @@
+"""Real workers that hold several calls' gradients."""
+
+import re
+import signal
+
+import pytest
+import torch
+
+from tests.harness import until
+from tests.parallel import holding
+from tests.parallel.test_with_workers import ENVIRONMENT
+
+
+@pytest.mark.parametrize("samples", [12, 1], ids=["shares", "whole calls"])
+def test_a_freeze_a_pulled_cable_and_a_kill_in_the_middle_of_a_step_lose_nothing(lab, lan, samples):
+    hosts, hold = lan(2, "1gbit").hosts, lab.folder / "hold"
+    server = lab.parallel_server(holding.SCRIPT, samples, options=["--shares", "even"], host=hosts[0], env=ENVIRONMENT)
+    worker = lab.bare_worker(server, host=hosts[1])
+
+    def count(what):
+        return int([0, *re.findall(rf"(\d+) {what}", server.output)][-1])
+
+    def wait_for(more, counted):
+        goal = counted() + more
+        until(lambda: counted() >= goal or not server.running, lambda: server.output[-3000:])
+        assert server.running, server.output[-3000:]
+
+    for strike, mend in [
+        (lambda: worker.signal(signal.SIGSTOP), lambda: worker.signal(signal.SIGCONT)),
+        (lambda: hosts[1].cable("out"), lambda: hosts[1].cable("in")),
+        (worker.kill, lambda: None),
+    ]:
+        wait_for(4 * holding.CALLS, lambda: count("spread,"))
+        held = server.output.count("holding")
+        hold.touch()
+        until(lambda held=held: server.output.count("holding") > held, "the script to hold")
+        replayed = count("replayed")
+        strike()
+        hold.unlink()
+        until(lambda replayed=replayed: count("replayed") >= replayed + 3, lambda: server.output[-3000:])
+        mend()
+    (lab.folder / "stop").touch()
+    assert "set aside" not in server.finish()
+    holding.assert_exact(lab, samples)
+
+
+def test_even_shares_and_a_seed_repeat_a_run_bit_for_bit(lab):
+    results = []
+    for _ in range(2):
+        argv = ["run", "--workers", 2, "--shares", "even", holding.SCRIPT, 12, 20]
+        assert "160 of 160 calls spread" in lab.start("paramserver", *argv, env=ENVIRONMENT).finish()
+        results.append(torch.load(lab.folder / "result.pt"))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
