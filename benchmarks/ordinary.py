@@ -40,6 +40,9 @@ class Ordinary:
     def trained_bytes(self) -> int:
         return sum(each.nbytes for each in self.original().parameters() if each.requires_grad) * self.trains
 
+    def whole_batch(self, step: int) -> Sequence[Tensor]:
+        return [torch.cat(parts) for parts in zip(*self.batch(step), strict=True)]
+
     def batch(self, step: int, machine: int = 0, machines: int = 1) -> list[Sequence[Tensor]]:
         """The calls of one machine's even part of a step."""
         size = self.calls * self.call_size

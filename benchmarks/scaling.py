@@ -9,6 +9,7 @@ from benchmarks.tables import Reader, duration, size, table, time
 # The shaper counts whole Ethernet frames, of which this much is TCP payload.
 PAYLOAD = 1448 / 1514
 PACED_MS, PACED_MBIT = 1000, 200
+GPU_MS, CALLS = 20, 16
 
 
 class Chain(NamedTuple):
@@ -19,14 +20,18 @@ class Chain(NamedTuple):
     chunk_bytes: float
     worker_cpu_ms: float
 
-    def step_ms(self, machines: int, mbit: int, *, direct_cpu_ms: float | None = None) -> float:
+    def step_ms(
+        self, machines: int, mbit: int, *, direct_cpu_ms: float | None = None, call_ms: float = PACED_MS, calls: int = 1
+    ) -> float:
         workers, bytes_a_ms = machines - 1, mbit * 125
         if direct_cpu_ms is None:
             hops = 2 * (workers - 1) * self.chunk_bytes / PAYLOAD
             link, processor = self.shared_bytes + hops, self.worker_cpu_ms
         else:
             link, processor = machines * self.shared_bytes / 2, self.worker_cpu_ms + direct_cpu_ms
-        return PACED_MS + max((link + workers * self.own_bytes) / bytes_a_ms, workers * processor)
+        return calls * call_ms + max(
+            (link + calls * workers * self.own_bytes) / bytes_a_ms, calls * workers * processor
+        )
 
 
 def _chain(read: Reader) -> Chain | None:
@@ -74,22 +79,29 @@ def server(read: Reader) -> str:
 def prediction(read: Reader) -> str:
     if not (chain := _chain(read)):
         return ""
-    counts, ways = (10, 100, 1000), {"in a chain": None}
+    counts, ways = (1, 10, 100, 1000), {"in a chain": None}
     if (direct := push_ms(read, "none")) is not None:
         ways["direct"] = direct
-    rows = [
-        [way, f"{gbit} Gbit", *(f"{chain.step_ms(n, 1000 * gbit, direct_cpu_ms=cpu) / 1000:.1f} s" for n in counts)]
-        for way, cpu in ways.items()
-        for gbit in (1, 10)
+    kinds = [(way, gbit, {"direct_cpu_ms": cpu}) for way, cpu in ways.items() for gbit in (1, 10)]
+    kinds += [
+        (f"in a chain, {CALLS} calls a step", 1, {"calls": CALLS}),
+        ("GPUs, in a chain (a model's figures)", 1, {"call_ms": GPU_MS}),
     ]
+    rows = []
+    for label, gbit, how in kinds:
+        alone = how.get("calls", 1) * how.get("call_ms", PACED_MS)
+        steps = {n: chain.step_ms(1 + n, 1000 * gbit, **how) for n in counts}
+        rows.append(
+            [label, f"{gbit} Gbit", *(f"{ms / 1000:.2f} s, {(1 + n) * alone / ms:.1f}x" for n, ms in steps.items())]
+        )
     about = (
-        "**No run checks these**, since none had more than 8 machines. They are steps of the paced workload, with 1 s "
-        f"of computing. Each further worker was measured to add {size(chain.own_bytes)} to the server's link, and "
-        f"{duration(chain.worker_cpu_ms)} to its processor."
+        "**These are the formula's figures, and no run checks them**: none had more than 8 machines, or a GPU. Each is "
+        "a step of the paced workload, then its speed as a multiple of one machine's. A call computes for 1 s, and on "
+        f"a GPU is taken to need {GPU_MS} ms. Each further worker was measured to add {size(chain.own_bytes)} to the "
+        f"server's link and {duration(chain.worker_cpu_ms)} to its processor, which are charged to every call."
     )
-    return section(
-        "### Predicted", about, table(["Workers", "Link", *(f"{n:,} machines" for n in counts)], rows), needs=rows
-    )
+    headings = ["Workers", "Link", *(f"{n:,} worker{'s' * (n > 1)}" for n in counts)]
+    return section("### Predicted", about, table(headings, rows), needs=rows)
 
 
 def memory(read: Reader) -> str:

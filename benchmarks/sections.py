@@ -54,7 +54,7 @@ def _speed(run: Figures | None, key: str) -> str:
 
 
 def _limit(read: Reader, workload: str) -> str:
-    return _speed(read("real", f"{workload}-{max(LINKS, key=LINKS.get)}"), "limit_ms")
+    return next(filter(None, (_speed(read("real", f"{workload}-{link}"), "limit_ms") for link in LINKS)), "")
 
 
 def _first(run: Figures) -> str:
@@ -66,7 +66,7 @@ def _ordinary_table(read: Reader, link: str) -> str:
         [
             label,
             duration(ms(run, "plain_ms")),
-            *(_speed(run, "ms"), _speed(run, "ddp_ms"), _limit(read, name)),
+            *(_speed(run, "ms"), _speed(run, "ddp_ms"), _speed(run, "limit_ms")),
             f"{over(run, 'ms', 'ddp_ms'):.2f}",
             f"{run['spread']:.0%} / {run['by_workers']:.0%}",
             _first(run),
@@ -126,14 +126,14 @@ def _swinging_table(read: Reader, *, losses: bool) -> str:
             first = f"{mean(ours['first_ms']) / ms(alone):.2f}" if alone and "first_ms" in ours else ""
             row = [label, ratio(alone, ours), ratio(alone, ddp), ratio(ours, ddp), first]
             rows.append(row + [_losses(ours, ddp, alone)] * losses)
-    return table(["Paced, on 200 Mbit", "paramserver", "DDP", "Of DDP's time", _FIRST, *["Loss"] * losses], rows)
+    return table(["Paced, on 1 Gbit", "paramserver", "DDP", "Of DDP's time", _FIRST, *["Loss"] * losses], rows)
 
 
 def swinging(read: Reader) -> str:
     body = _swinging_table(read, losses=True)
     about = (
-        "Sleeps stand in for computing, and they swing by 30% from step to step. Speeds are times as quick "
-        "as one machine, and the first steps a multiple of its time for them."
+        "Sleeps stand in for computing, and they swing by 30% from step to step. The model returns its loss. Speeds "
+        "are times as quick as one machine, and the first steps a multiple of its time for them."
     )
     return section("## More machines", about, body, needs=body)
 
@@ -264,6 +264,10 @@ def own_cost(read: Reader) -> str:
     ):
         if run := read(*place):
             rows.append([label, f"{added(run):+.1%} of the plain loop's time"])
+    for name, run in read.contenders("max-share").items():
+        losses = " and ".join(f"{each:.4f}" for each in run["losses"])
+        result = f"{over(run, 'ms', 'plain_ms'):.2f} of the time of accumulating by hand, with losses of {losses}"
+        rows.append([f"`max_share`, alone: {ORDINARY[name].removesuffix(', accumulating')}", result])
     for label, contender in (
         ("the server's own work for a call of DistilBERT", "parallel"),
         ("the same, with ten times the tensors", "ten-times"),
@@ -362,7 +366,7 @@ def headline(read: Reader) -> str:
     text = [table(["Two machines", *contenders, "Limit", _FIRST], rows), _swinging_table(read, losses=False)]
     if any(text):
         text.append(
-            "That is exact training with default options, as times as quick as one machine. The limit is two machines "
+            "Those are times as quick as one machine, with default options unless named. The limit is two machines "
             f"that exchange nothing. The first {FIRST_STEPS} steps, with their checks, are a multiple of one machine's "
             "time for them. All machines are simulated on one computer: two have a core each, and where there are "
             "more, sleeps that swing by 30% stand in for computing."

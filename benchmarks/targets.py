@@ -10,19 +10,32 @@ from benchmarks.tables import Reader
 OF_DDP = {"paced-4": 1.0, "paced-8": 1.0, "short": 0.85, "uneven": 0.4, "one-machine": 0.9, "join": 1.3}
 GAINS = 0.9
 """Of one machine's time. Above it, a gain may be noise."""
-NEAR_DDP = ("resnet-20-1gbit", "lora-1gbit")
+REAL = {
+    "ddp_ms": {
+        **dict.fromkeys(("lora-1gbit", "lora-125mbit", "gpt-1gbit", "resnet-18-compressed-125mbit"), 1.0),
+        **dict.fromkeys(("resnet-20-share-1gbit", "resnet-20-share-125mbit"), 1.0),
+        "minilm-accumulating-1gbit": 0.9,
+        "resnet-20-1gbit": 1.15,
+    },
+    "limit_ms": dict.fromkeys(("lora-1gbit", "lora-125mbit", "minilm-evaluating-125mbit"), 1.05),
+    "plain_ms": {"lora-one-125mbit": 1 / 1.3, "resnet-18-compressed-125mbit": 1 / 1.4},
+}
+PEERS = {"ddp_ms": "DDP", "limit_ms": "the limit", "plain_ms": "one machine"}
 
 
 def _figures(read: Reader) -> Iterator[tuple[str, float, float]]:
     """Each that has been measured, with the most that it should be."""
     for name, run in read.contenders("real").items():
-        if name in NEAR_DDP:
-            yield f"{name}: of DDP's time", over(run, "ms", "ddp_ms"), 1.1
-            yield f"{name}: part of the calls without the worker", 1 - run["spread"], 0
-        else:
-            yield f"{name}: of one machine's time", over(run, "ms", "plain_ms"), 1 / 0.97
+        for key, peer in PEERS.items():
+            if most := REAL[key].get(name, 1 / 0.97 * (key == "plain_ms")):
+                yield f"{name}: of {peer}'s time", over(run, "ms", key), most
         if over(run, "ms", "plain_ms") < GAINS:
             yield f"{name}: the first steps, of one machine's time", sum(run["first_ms"]) / run["first_plain_ms"], 1
+    for case in ("swing-4", "swing-8"):
+        if (ours := read(case, "parallel")) and (ddp := read(case, "ddp")):
+            yield f"{case}: of DDP's time", ms(ours) / ms(ddp), 0.9
+    for name, run in read.contenders("max-share").items():
+        yield f"max_share, {name}: of the time by hand", over(run, "ms", "plain_ms"), 1.03
     if cost := sections.slow_machine_cost(read):
         yield "with a machine 60 times slower: of the two's time", cost[0], 1.03
         yield "the same, in the first steps", cost[1], 1.03

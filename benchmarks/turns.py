@@ -34,7 +34,7 @@ class Step(NamedTuple):
     loss: float
 
 
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """As paramserver does by default. The variable makes it leave these settings alone, so that all have the same."""
     os.environ["MALLOC_TRIM_THRESHOLD_"] = str(kept := 256 << 20)
     libc = ctypes.CDLL(None)
@@ -148,7 +148,7 @@ class Turns(Parallel):
 @contextmanager
 def turns(workload: Ordinary, mbit: int, delay: float = 0) -> Iterator[Turns]:
     workload.original()
-    _keep_freed_memory()
+    keep_freed_memory()
     with launch(MACHINES, mbit, pinned=True) as started:
         running = Turns(workload, started, delay)
         running.start()

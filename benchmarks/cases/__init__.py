@@ -15,6 +15,7 @@ from benchmarks.cases import (
     modes,
     own_cost,
     own_work,
+    pieces,
     real,
     server,
     show,
@@ -29,9 +30,10 @@ class Case(NamedTuple):
 
 
 MAIN = {
-    "real": Case(real.real, 900),
+    "real": Case(real.real, 1500),
     "batch-norm": Case(following.batch_norm, 120),
     "following": Case(following.following, 90),
+    "max-share": Case(pieces.max_share, 70),
     "swing-4": Case(partial(exact.swinging, 4, 1), 80),
     "swing-8": Case(partial(exact.swinging, 8, 1), 100),
     "swing-4-uneven": Case(partial(exact.swinging, 4, 4), 120),

@@ -25,6 +25,7 @@ from paramserver.shares.following.exchange import Live
 from paramserver.shares.held import Held
 from paramserver.shares.torch_modes import Modes
 from paramserver.shares.verdict import Verdict
+from paramserver.shares.withholding import Reading
 
 STEPS = 1000
 LATER_CHECKS = 1.4
@@ -40,7 +41,7 @@ def _seconds(work: Callable[[], object]) -> float:
 def costs(model: nn.Module, batch: Batch, samples: int, rounds: int) -> Figures:
     """The first check, a later one, and what following and watching add to the forward of a share."""
     held, verdict = Held({"model": model}, batch.device, threading.RLock()), Verdict()
-    conditions = Conditions(Modes.now(held.device), batch.size, None, False, {}, {}, verdict.knowledge)
+    conditions = Conditions(Modes.now(held.device), batch.size, Reading(), False, {}, {}, verdict.knowledge)
     checked = partial(check.check, held, batch, [range(batch.size)], conditions, verdict, random.Random(0))
     first, verdict.thorough = _seconds(checked), True
     later = _seconds(checked)
@@ -75,7 +76,7 @@ def _following(bench: Bench, workload: Ordinary) -> Figures:
 
 
 def following(bench: Bench) -> None:
-    cut = [name for name in bench.workloads or WORKLOADS if WORKLOADS[name].call_size > 1]
+    cut = [name for name in bench.workloads or WORKLOADS if WORKLOADS[name].call_size > 1 and WORKLOADS[name].trains]
     bench.measure({name: partial(in_own_process, partial(_following, bench, WORKLOADS[name])) for name in cut})
 
 

@@ -51,9 +51,9 @@ def parallel(
     Args:
         target: A module, which is changed in place and returned, or a function. Without it, this returns a decorator.
         dim: The batch's dimension. Or a tree of dimensions shaped like the arguments, with None for what goes whole.
-        keep: The key or position of the output to bring back while gradients are on, or a list of them.
+        keep: A hint: the key or position of the output that the script will read, or a list of them.
         count: Has no effect, since every denominator is followed.
-        max_share: The most samples that a machine holds activations for at once. It costs a second forward.
+        max_share: The most samples that a machine holds activations for at once.
         strict: Raise where a call would fall back to the server.
         settings: As for `join`, where they apply.
     """

@@ -144,12 +144,12 @@ def test_every_calls_gradient_counts_once_whenever_workers_are_lost(seed):
 def test_a_worker_that_is_lost_at_any_of_its_pieces_changes_nothing(engine, monkeypatch, capsys, lease):
     monkeypatch.setattr(Planner, "even", holding_back)
     monkeypatch.setattr(Spare, "take", in_smallest_pieces)
-    worker, leases = engine.workers[1], []
+    worker, leases, lost = engine.workers[1], [], []
 
     def lost_at_a_forward(answer, first):
         leases.extend([answer] * (not first))
-        if len(leases) == lease:
-            leases.clear()
+        if len(leases) == lease and not first:
+            lost.append(leases.clear())
             raise Cut
         return answer
 
@@ -158,7 +158,7 @@ def test_a_worker_that_is_lost_at_any_of_its_pieces_changes_nothing(engine, monk
         found = seeded(lambda parallel: accumulate(parallel(WithLoss()), calls=[1] * 6, size=48), engine.parallel)
     same(found, seeded(lambda parallel: accumulate(WithLoss(), calls=[1] * 6, size=48), plain))
     assert capsys.readouterr().out.count("a piece for a worker") > 30 and not engine.aside
-    assert made[0].replayed or made[0].by_workers < 6 * 31
+    assert len(lost) + made[0].replayed.total() >= 3
 
 
 def test_what_is_kept_for_replays_is_bounded(engine, monkeypatch):
