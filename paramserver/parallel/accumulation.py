@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from paramserver.core.period import Period
 from paramserver.core.work import TaskState, WorkerId
 from paramserver.launch.interrupts import ctrl_c_postponed
-from paramserver.parallel import gradient_watch
+from paramserver.parallel import parameter_watch
 from paramserver.parallel.dispatcher import Assignment
 from paramserver.parallel.gradient_sum import GradientSum
 from paramserver.parallel.remote import HeldSum, RemoteCall, Unanswered
@@ -106,7 +106,7 @@ class Accumulation:
 
     def went_backward(self, target: int) -> None:
         if self.periods[target].went_backward():
-            gradient_watch.start(self.settle)
+            parameter_watch.gradients.start(self.settle)
 
     def end_periods(self, *, stepped: bool = False) -> None:
         for period in list(self.periods.values()):
@@ -136,7 +136,7 @@ class Accumulation:
                     self.forfeit(account)
                 found[worker] = self._open.setdefault(key, Account(next(self._numbers), peer, program))
                 found[worker].unfinished = True
-            gradient_watch.start(self.settle)
+            parameter_watch.gradients.start(self.settle)
             return found
 
     def is_open(self, account: Account) -> bool:
@@ -148,7 +148,7 @@ class Accumulation:
                 self._forfeited.append(account := Account(account.number, account.peer, account.program))
             account.shares += shares
             account.unfinished = False
-            gradient_watch.start(self.settle)
+            parameter_watch.gradients.start(self.settle)
 
     def paid(self, account: Account) -> None:
         del self._open[account.program.target, account.peer.id]
@@ -164,7 +164,7 @@ class Accumulation:
     def postpone(self, backward: Callable[[Add], None], otherwise: Owed) -> None:
         """The server's own, until it waits for a worker. If that raises, the share is replayed."""
         self._own.append((backward, otherwise))
-        gradient_watch.start(self.settle)
+        parameter_watch.gradients.start(self.settle)
 
     def catch_up(self) -> None:
         while self._own:
@@ -205,7 +205,7 @@ class Accumulation:
 
     # The script's side
 
-    def settle(self) -> None:
+    def settle(self, _: Tensor | None = None) -> None:
         """Raises what a backward raised that ran late, once all else is added."""
         with self._lock, ctrl_c_postponed():
             if self._settling:
@@ -218,7 +218,7 @@ class Accumulation:
             finally:
                 self._settling = False
                 if not (self._open or self._pushing or self._forfeited or self._own or self._failed):
-                    gradient_watch.stop(self.settle)
+                    parameter_watch.gradients.stop(self.settle)
 
     def _settle(self) -> None:
         self.push()

@@ -37,6 +37,7 @@ from paramserver.shares.verdict import Verdict
 from paramserver.shares.withholding import excerpt
 
 _LOST = "a worker was lost or late, or its gradient was not finite"
+EDITED = "the script changes it between a call and a backward that runs its Python code"
 _OVERWRITTEN = "the script changed in place what a backward that was put off needed"
 _needs_gradient = operator.attrgetter("requires_grad")
 
@@ -172,8 +173,10 @@ class Backward:
         self._replay.changed = self._replay.weights_have_changed()
         self._verdict.changed_before_backward |= self._replay.changed
         exchanging, first = self._verdict.exchanges_gradients, self._parts[0]
-        if torch.is_grad_enabled() or any(seed is not None and internals.is_batched(seed) for seed in seeds):
-            self._why_replayed = "create_graph and batched gradients need the server's own graph"
+        if stale := self._verdict.runs_in_backward and self._replay.note_changes(self._verdict.changes):
+            self._verdict.edited_before_backward = True
+        if stale or torch.is_grad_enabled() or any(seed is not None and internals.is_batched(seed) for seed in seeds):
+            self._why_replayed = EDITED if stale else "create_graph and batched gradients need the server's own graph"
             self._together, self._early, self._verdict.guess = exchanging, None, None
             self._workers.workforce.accumulation.settle() if self._workers else None
             return

@@ -47,6 +47,8 @@ class _Kind:
 class Dealing:
     def __init__(self, target: Forms, options: Options, workforce: Workforce, report: Report) -> None:
         self._forms, self._options, self._workforce, self._report = target, options, workforce, report
+        self.why_not = ""
+        """For the latest call, if it was a plain one although gradients accumulate."""
         self._dealers: dict[Hashable, Dealer] = {}
         self._kinds: dict[Hashable, _Kind] = {}
 
@@ -57,16 +59,19 @@ class Dealing:
         demand = workforce.demand(number, Demand(batch.size, 1, batch.sample_size()))
         plain = Plan(demand, {SERVER: batch.size})
         stopwatch.on_backward = partial(workforce.accumulation.went_backward, number)
-        if demand.calls > 1 and not workforce.why_nobody(number, dealer):
+        self.why_not = (workforce.why_nobody(number, dealer) or "") if demand.calls > 1 else ""
+        if demand.calls > 1 and not self.why_not:
             try:
                 forms.refuse_transforms()
                 one_thread.refuse_another()
                 held = self._forms.latest or self._forms.current(batch)
-                paused = self._kind(batch, held).pauses.paused()
-                if result := not paused and self._in_turn(self._forms.current(batch), batch, dealer, demand, stopwatch):
+                if paused := self._kind(batch, held).pauses.paused():
+                    raise Doubt(*paused.args)
+                if result := self._in_turn(self._forms.current(batch), batch, dealer, demand, stopwatch):
                     return result
-            except Doubt:
-                pass
+                self.why_not = workforce.why_nobody(number, dealer) or "no worker was ready for whole calls"
+            except Doubt as doubt:
+                self.why_not = doubt.cause
         stopwatch.plan(dealer, plain)
         return None
 
@@ -98,7 +103,7 @@ class Dealing:
         workforce, verdict = self._workforce, kind.verdict
         held.refuse_what_cannot_be_shared()
         piece = batch.piece(range(batch.size), held.state.names)
-        if verdict.changed_before_backward or piece.arguments.iterators:
+        if verdict.changed_before_backward or verdict.edited_before_backward or piece.arguments.iterators:
             raise Mismatch("nobody could take over from a lost worker")
         if any(each.requires_grad for each in piece.inputs):
             raise Mismatch("the script would have to wait for the gradient of an argument")

@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import threading
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -14,7 +15,7 @@ from paramserver.core.work import WorkerId
 from paramserver.parallel.weight_copies import Copy, WeightCopies
 from paramserver.protocol.errors import Error
 from paramserver.protocol.tensors import internals, numerics
-from paramserver.shares import graphs, intermediates, joined_outputs, replies
+from paramserver.shares import compute, graphs, intermediates, joined_outputs, replies
 from paramserver.shares.compute import Computed, Conditions, Moment, Piece
 from paramserver.shares.early import Seeds
 from paramserver.shares.following.exchange import Exchange, Live, Log, Logged, Summaries
@@ -62,17 +63,32 @@ class Replay:
         self.held, self.conditions, self._log, self._sizes, self._copies = held, conditions, log, sizes, copies
         self._moment, self._versions = held.machine.moment(held.snapshot), held.versions()
         self._excerpts, self._addresses = held.excerpts(), held.addresses
+        self._others = held.tensors[: len(held.tensors) - len(held.parameters)]
+        self._other_versions = compute.versions(self._others)
+        self._left: Snapshot | None = None
         self._weights: Sequence[Copy] | None = None
         self.tolerance = Tolerance.of((), ())
         self.written: Sequence[Tensor] = ()
         """The buffers that forward changed."""
         self.changed = False
         """The weights have between forward and backward, unseen by torch."""
+        self.for_backward: Moment | None = None
+        """The rest of the target, if backward runs its Python and the script has changed that since forward."""
 
     def computed(self, own: Computed, tolerance: Tolerance) -> None:
         self.tolerance, self.written = tolerance, [each.tensor for each in own.after.saved]
+        self._left = own.after.snapshot
         if self._moment.uncopied:
             self._moment = self._moment._replace(saved=[*self._moment.saved, *own.before.saved])
+
+    def note_changes(self, own: Collection[str]) -> bool:
+        """Whether the script has changed more than weights since forward, apart from the target's `own` changes."""
+        snapshot, written = self._left or self.held.snapshot, set(map(id, self.written))
+        others = zip(self._others, compute.versions(self._others), self._other_versions, strict=True)
+        tensors = [Saved.of(tensor) for tensor, now, then in others if now != then and id(tensor) not in written]
+        changed = tensors or (not snapshot.holds() and any(each.name not in own for each in snapshot.differences()))
+        self.for_backward = Moment(tensors, Snapshot(self.held.state)) if changed else None
+        return bool(changed)
 
     def leaves(self, part: Part) -> list[Tensor]:
         return [*self.held.tensors, *part.piece.inputs]
@@ -128,6 +144,9 @@ class Replay:
             with _synchronized(self.held.device):
                 return work()
 
+        # In an exit handler no thread can start.
+        if not threading.main_thread().is_alive():
+            return run()
         with self.held.lock, _synchronized(self.held.device), ThreadPoolExecutor(1, "paramserver-replay") as thread:
             return thread.submit(run).result()
 
@@ -177,6 +196,8 @@ class Replay:
         gate = Gate() if torch.is_grad_enabled() else None
         self._refuse_another_result(part, None, [], backward=True)
         with self.forward(part, exchange, gate, whole=whole) as (computed, leaves):
+            if self.for_backward:
+                self.for_backward.restore()
             if gate or any(map(internals.is_batched, seeds.values())):
                 wanted = [at for at, leaf in enumerate(leaves) if leaf.requires_grad]
                 with graphs.unhooked([leaves[at] for at in wanted if leaves[at].is_leaf]):

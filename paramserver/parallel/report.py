@@ -26,7 +26,7 @@ class Report:
         self.whole: collections.Counter[str] = collections.Counter()
         self.replayed: collections.Counter[str] = collections.Counter()
         """Workers' shares that the server computed again for backward, by the reason."""
-        self.called = self.nested = False
+        self.called = self.nested = self.takes_turns = False
         self._said: set[str] = set()
 
     def once(self, topic: str) -> bool:
@@ -92,9 +92,11 @@ class Report:
                 ' batch_norm="share" saves BatchNorm\'s, and gives each share its own statistics.' * bool(normalizes),
             )
 
-    def dealt(self) -> None:
-        if self.once("dealt"):
-            log.info("%s is not cut. While its gradients accumulate, the machines take whole calls in turn.", self.name)
+    def dealt(self, doubt: Doubt) -> None:
+        if not self.takes_turns:
+            self.takes_turns = True
+            what = "Workers help with %s after all. It is not cut, because %s. But while its gradients accumulate, "
+            log.info(what + "the machines take whole calls in turn.", self.name, doubt.cause)
 
     def close(self) -> None:
         calls = self.spread + self.whole.total()

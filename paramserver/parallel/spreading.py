@@ -11,7 +11,7 @@ from paramserver.core.splitting import Shares
 from paramserver.core.work import SERVER
 from paramserver.monitor.formatting import counted
 from paramserver.parallel import forms
-from paramserver.parallel.backward import Workers
+from paramserver.parallel.backward import EDITED, Workers
 from paramserver.parallel.call import Call, piece_sizes
 from paramserver.parallel.forms import Forms
 from paramserver.parallel.meeting import Interrupted
@@ -112,6 +112,8 @@ class Spreader:
                 "its weights change between a call and its backward, so that nobody could take over from a lost worker",
                 "Call backward first.",
             )
+        if verdict.edited_before_backward and not over:
+            raise Doubt(EDITED, "Make that change before the call, or after backward.")
         # Otherwise nothing is checked until a worker is ready, so that the first calls are plain ones.
         surely = over or bool(self._workforce and self._workforce.even)
         if checked := surely and checks.due(batch.size):

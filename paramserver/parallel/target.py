@@ -78,6 +78,8 @@ class Target:
         options, workforce = self._options, self._workforce
         with_workers = workforce is not None and workforce.has_workers()
         size, by_workers, doubt, stopwatch, began = 0, 0, None, Stopwatch(), time.perf_counter()
+        if self._dealing:
+            self._dealing.why_not = ""
         try:
             batch = Batch(args, kwargs, options.dim, self._signature_of)
             size = batch.size
@@ -89,10 +91,12 @@ class Target:
             doubt = found.bare() if with_workers or options.max_share else Unready(_NO_WORKER)
         if doubt:
             output, by_workers = self._fall_back(args, kwargs, doubt, size, stopwatch)
-            size = max(size, by_workers)
+            size = max(size, by_workers, 1)
         cause = None if by_workers else doubt.cause if doubt else self._spreader.why_alone
-        if cause and stopwatch.planned and stopwatch.planned[1].in_turn:
-            cause = "it was the server's turn at calls that are not cut"
+        if cause and stopwatch.planned and stopwatch.planned[1].in_turn and self.report.takes_turns:
+            cause = "its worker's answer could not be used" if stopwatch.planned[1].workers else None
+        elif cause and self._dealing and (why := self._dealing.why_not) and why != cause:
+            cause = f"{cause}, and {why}"
         if cause:
             self.report.stayed(cause)
         else:
@@ -131,7 +135,7 @@ class Target:
         if not isinstance(doubt, Unready):
             self.report.warn(doubt)
         if by_workers:
-            self.report.dealt()
+            self.report.dealt(doubt)
         return output, by_workers
 
     def _whole(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

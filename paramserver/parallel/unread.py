@@ -11,12 +11,13 @@ from paramserver.protocol.errors import UsageError
 from paramserver.protocol.tensors import internals
 from paramserver.shares import graphs, stand_in, trees
 from paramserver.shares.following.tags import Layout
+from paramserver.shares.following.torch_calls import classify
 
 _NO_READ = frozenset(
     {
-        *("shape", "size", "dim", "ndim", "numel", "__len__", "dtype", "device", "layout", "element_size", "detach"),
+        *("shape", "size", "dim", "ndim", "numel", "__len__", "dtype", "device", "layout", "element_size"),
         *("is_floating_point", "is_complex", "is_cpu", "is_cuda", "is_sparse", "is_nested", "is_quantized", "is_meta"),
-        *("requires_grad", "requires_grad_", "grad_fn", "output_nr", "is_leaf", "grad", "retain_grad", "retains_grad"),
+        *("requires_grad", "grad_fn", "output_nr", "is_leaf", "grad", "retain_grad", "retains_grad"),
         *("register_hook", "backward", *internals.HOOK_TABLES),
     }
 )
@@ -26,26 +27,43 @@ class Unread(Tensor):
     """It has its shape and its place in the graph."""
 
     fetch: Callable[[], Tensor]
-    connected: Tensor | None
+    place: torch.device
+    value: Tensor | None = None
+    changed = False
+    """The script has changed it in place, so that only its value knows its shape and its place."""
 
     @staticmethod
     def of(shape: Sequence[int], dtype: torch.dtype, device: torch.device, fetch: Callable[[], Tensor]) -> "Unread":
-        made: Unread = internals.wrapper_subclass(Unread, shape, dtype=dtype, device=device)
-        made.fetch, made.connected = fetch, None
+        made: Unread = internals.hollow(Unread, shape, dtype)
+        made.fetch, made.place = fetch, device
         return made
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func.__self__ if func.__name__ in ("__get__", "__set__") else func, "__name__", "")
-        if name in _NO_READ:
+        first, sets = args[0] if args and type(args[0]) is Unread else None, func.__name__ == "__set__"
+        if name in _NO_READ and not (sets and name == "requires_grad") and not (first is not None and first.changed):
             with internals.no_subclass_functions():
                 return func(*args, **kwargs or {})
         args, kwargs = trees.mapped((args, kwargs or {}), value_of)
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        if first is None:
+            return result
+        if name == "detach":
+            # `nn.Parameter` wants the same class, and `.data = ...` real memory.
+            detached: Unread = internals.subclass_on(Unread, result)
+            detached.fetch = result.detach
+            return detached
+        if sets or (classify(func).writes or name == "requires_grad_" or (kwargs or {}).get("inplace")):
+            first.changed = True
+            return first if result is args[0] else result
+        return result
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """For what goes around torch's functions, as TorchScript does."""
+        if func is internals.DEVICE_OF:
+            return args[0].place
         if func is torch.ops.aten.detach.default:
             return Unread.of(args[0].shape, args[0].dtype, args[0].device, args[0].fetch)
         args, kwargs = trees.mapped((args, kwargs or {}), lambda x: x.fetch().detach() if type(x) is Unread else x)
@@ -79,13 +97,11 @@ def value_of(thing: Any) -> Any:
     """What an unread output stands for. Anything else is returned as it is."""
     if type(thing) is not Unread:
         return stand_in.fetched(thing) if type(thing) is UnreadObject else thing
-    if not thing.requires_grad:
-        return thing.fetch()
-    if thing.connected is None:
+    if thing.value is None:
         value = thing.fetch()
         with torch.inference_mode(False), torch.enable_grad():
-            thing.connected = _Filled.apply(thing, [value])
-    return thing.connected
+            thing.value = _Filled.apply(thing, [value]) if thing.requires_grad else value.detach()
+    return thing.value
 
 
 def joined(layout: Layout | None, parts: Sequence[Tensor], device: torch.device, fetch: Callable[[], Tensor]) -> Tensor:

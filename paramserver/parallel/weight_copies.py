@@ -2,19 +2,21 @@
 
 import functools
 import sys
+import weakref
 from collections.abc import Mapping
 from typing import NamedTuple
 
 import psutil
 from torch import Tensor
 
-from paramserver.protocol.tensors import numerics
+from paramserver.parallel import parameter_watch
+from paramserver.protocol.tensors import internals, numerics
 from paramserver.shares import compute
 from paramserver.shares.held import Held
 from paramserver.shares.watch import Saved
 
 FROZEN = 64 << 20
-"""Bytes. Where there are more than these that need no gradient, such a tensor is copied only once it has changed."""
+"""Bytes. Where there are more than these that need no gradient, such a tensor is copied only if it may change."""
 
 PART_OF_MEMORY = 1 / 10
 
@@ -36,26 +38,55 @@ def _room() -> float:
     return float(PART_OF_MEMORY * psutil.virtual_memory().total)
 
 
+class Copies(list[Copy]):
+    """For one call. A large frozen tensor is added when the script is about to change it."""
+
+    lacking: dict[int, tuple[int, bytes | None]]
+    """The version and digest of each, by its id."""
+    touched: set[int]
+
+
+_incomplete: weakref.WeakValueDictionary[int, Copies] = weakref.WeakValueDictionary()
+
+
+def _before_a_change(tensor: Tensor) -> None:
+    if not _incomplete:
+        parameter_watch.values.stop(_before_a_change)
+    wanting = [(each, state) for each in list(_incomplete.values()) if (state := each.lacking.pop(id(tensor), None))]
+    if wanting and sum(copy.tensor.nbytes for copy in wanting[0][0]) + tensor.nbytes <= 2 * _room():
+        with internals.no_function_modes():
+            copy = Copy(Saved.of(tensor, "cpu"), numerics.digest(tensor))
+        for copies, (version, digest) in wanting:
+            copies.touched.add(id(tensor))
+            copies += [copy] * (version == compute.version(tensor) and digest in (None, copy.digest))
+
+
 class WeightCopies:
     def __init__(self) -> None:
         self._latest: dict[int, Copy] = {}
         self._first: dict[int, tuple[int, bytes | None]] = {}
         """The version and digest with which each frozen tensor was first seen."""
+        self._touched: set[int] = set()
 
     @staticmethod
     def affordable(held: Held) -> bool:
         return held.trained_bytes <= _room()
 
-    def take(self, held: Held, digests: Mapping[int, bytes]) -> tuple[list[Copy], int]:
+    def take(self, held: Held, digests: Mapping[int, bytes]) -> tuple[Copies, int]:
         """With the bytes that it adds to a copy which is still in use. `digests` has those that are known, by id."""
         buffers = set(map(id, held.machine.buffers().values()))
         tensors = [each for each in held.tensors if id(each) not in buffers]
         few = sum(each.nbytes for each in tensors) - held.trained_bytes <= FROZEN
         earlier, self._latest, first, self._first, size = self._latest, {}, self._first, {}, 0
+        copies = Copies()
+        copies.lacking, copies.touched = {}, self._touched
         for tensor in tensors if self.affordable(held) else ():
             key, digest = id(tensor), digests.get(id(tensor))
             version, was = self._first[key] = first.get(key, (compute.version(tensor), digest))
-            if tensor.requires_grad or few or version != compute.version(tensor) or (was and digest and was != digest):
+            moves = key in self._touched or version != compute.version(tensor) or (was and digest and was != digest)
+            if not (tensor.requires_grad or few or moves):
+                copies.lacking[key] = version, digest
+            else:
                 digest, copy = digest or numerics.digest(tensor), earlier.pop(key, None)
                 if not (
                     copy and copy.digest == digest and copy.tensor is tensor and tensor.is_set_to(copy.saved.memory)
@@ -65,4 +96,8 @@ class WeightCopies:
                     del copy
                     copy = Copy(Saved.of(tensor, "cpu"), digest)
                 self._latest[key] = copy
-        return list(self._latest.values()), size
+        copies += self._latest.values()
+        if copies.lacking:
+            _incomplete[id(copies)] = copies
+            parameter_watch.values.start(_before_a_change)
+        return copies, size

@@ -154,7 +154,7 @@ class _Comparison:
         others = graphs.reach(shares[0].tensors, self._leaves[id(shares[0])]).others
         if set(map(id, reach.others)) & set(map(id, others)):
             cause = "it uses a tensor that needs a gradient and that would not travel with it"
-            raise Mismatch(cause, "Make that tensor an attribute or an argument of the target.")
+            raise Mismatch(cause, "Make it a plain Parameter or Tensor, and an attribute or an argument of the target.")
         merging.refuse_unequal_changes([whole, *shares], min(tolerance.values, 1e-6))
         merging.refuse_disagreement(shares, (), tolerance.values)
         self._refuse_unfollowed_draws(whole, shares)

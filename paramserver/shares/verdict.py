@@ -45,6 +45,10 @@ class Verdict:
     """The shares of some call have waited for each other."""
     changed_before_backward: bool = False
     """The script has changed the weights between a forward and its backward."""
+    runs_in_backward: bool = False
+    """Some of the target's Python code does."""
+    edited_before_backward: bool = False
+    """The script has changed something that such code may read, between a forward and its backward."""
     normalization: str | None = None
     by_python: bool = False
     """Python handles the samples somewhere, so that only numbers can show whether it mixes them."""

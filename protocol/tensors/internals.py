@@ -52,6 +52,7 @@ def is_sole_user_of_memory(tensor: Tensor) -> bool:
 
 GRADIENT = "grad", "_grad"
 """The attributes that give a tensor's gradient."""
+ASKED_BEFORE_A_SWAP = "_use_count"
 gradient: Callable[[Tensor], Tensor | None] = torch._C.TensorBase.grad.__get__  # type: ignore[union-attr]
 set_gradient: Callable[[Tensor, Tensor | None], None] = torch._C.TensorBase.grad.__set__  # type: ignore[union-attr]
 """These two go around whatever a class puts in the place of those attributes."""
@@ -79,8 +80,14 @@ def _unshared() -> tuple[int, int]:
     return _gradients_holders(leaf)
 
 
-wrapper_subclass = Tensor._make_wrapper_subclass
-"""Makes a tensor with a shape and no memory."""
+def hollow(kind: Any, shape: Sequence[int], dtype: torch.dtype) -> Any:
+    """A tensor with no memory, whose class must answer DEVICE_OF. `x.data = it` raises, where x would later crash."""
+    return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=torch.device("meta"), dispatch_device=True)
+
+
+DEVICE_OF = torch.ops.prim.device.default
+subclass_on = Tensor._make_subclass
+"""Makes one of a subclass on a tensor's memory."""
 no_subclass_functions = torch._C.DisableTorchFunctionSubclass
 HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
 

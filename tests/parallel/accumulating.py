@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from tests.parallel.comparing import Table, batches, mlp, sgd
 
 case = Table()
-WHOLE = "fewer than two samples|the server's turn"
+WHOLE = "fewer than two samples"
 
 
 class WithLoss(nn.Module):
@@ -142,6 +142,15 @@ def a_call_with_no_backward(model, kept):
 def evaluating_between_calls(model, kept):
     with torch.no_grad():
         return model(*batches(1)[0])
+
+
+@habit()
+def loading_weights_by_swapping(model, kept):
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    try:
+        model.load_state_dict({name: 0.9 * each for name, each in model.state_dict().items()})
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(False)
 
 
 def both_sizes(run):
@@ -292,6 +301,43 @@ def a_backward_that_is_not_linear(parallel):
     return accumulate(parallel(model, max_share=3), loss=lambda out: out["loss"] * next(scales))
 
 
+class Reversing(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, model):
+        ctx.model = model
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient * ctx.model.factor, None
+
+
+class Reversed(WithLoss):
+    def forward(self, x, y):
+        return {"loss": F.cross_entropy(Reversing.apply(self.net(x), self), y)}
+
+
+def _annealing(size, first):
+    def run(parallel):
+        model, calls = Reversed(), iter(range(15))
+        model.factor = first()
+
+        def loss(out):
+            if next(calls) >= 10:
+                model.factor += 0.1
+            return out["loss"]
+
+        return accumulate(parallel(model), size=size, loss=loss)
+
+    return run
+
+
+for name, size, first in (("number", 12, float), ("tensor", 12, lambda: torch.ones(())), ("number_of_one", 1, float)):
+    annealing = _annealing(size, first)
+    annealing.__name__ = f"a_{name}_that_backward_reads_changes_after_forward"
+    case(annealing, stays=f"{WHOLE}|between a call and a backward", spreads=True, replays=True)
+
+
 @case
 def pieces_whose_loss_changes_its_scale(parallel):
     scales = iter([1, 1, 1, 2, 2, -3, 0, 1, 1e-9, 1e-9, 1, 7, 7, 7, 7])
@@ -318,7 +364,7 @@ class Contrastive(WithLoss):
         return {"loss": F.cross_entropy(features @ features.T, torch.arange(len(x)))}
 
 
-@case(stays="mixes|across|the server's turn", spreads=True)
+@case(stays="mixes|across", spreads=True)
 def a_target_that_mixes_samples(parallel):
     return accumulate(parallel(Contrastive()))
 
@@ -356,6 +402,10 @@ READINGS = {
     "a pickle": lambda logits: pickle.loads(pickle.dumps(logits)).detach(),
     "text": lambda logits: len(str(logits.detach())),
     "a Function": lambda logits: Double.apply(logits).detach(),
+    "a parameter": lambda logits: nn.Parameter(logits).sum().detach(),
+    "assigning data": lambda logits: setattr(other := torch.zeros(1), "data", logits.detach()) or other,
+    "a new shape": lambda logits: (logits.unsqueeze_(0).shape, logits.detach_().requires_grad, logits.sum()),
+    "new data": lambda logits: (setattr(logits, "data", torch.ones(3)), len(logits), logits.sum().detach()),
     "in place": lambda logits: logits.detach().mul_(2),
 }
 

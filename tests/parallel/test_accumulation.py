@@ -11,7 +11,7 @@ from torch import nn
 
 from paramserver.core.planner import Planner
 from paramserver.core.spare import Spare
-from paramserver.parallel import accumulation
+from paramserver.parallel import accumulation, weight_copies
 from paramserver.protocol import messages
 from tests.parallel.accumulating import WithLoss, WithWords, accumulate, gradients
 from tests.parallel.comparing import batches, float64, plain, reports, seeded, sgd
@@ -159,6 +159,25 @@ def test_a_worker_that_is_lost_at_any_of_its_pieces_changes_nothing(engine, monk
     same(found, seeded(lambda parallel: accumulate(WithLoss(), calls=[1] * 6, size=48), plain))
     assert capsys.readouterr().out.count("a piece for a worker") > 30 and not engine.aside
     assert len(lost) + made[0].replayed.total() >= 3
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.net[0].weight.data.add_(1),
+        lambda model: model.float(),
+        lambda model: model.load_state_dict({name: 2 * each for name, each in model.state_dict().items()}),
+    ],
+)
+def test_large_frozen_weights_are_copied_only_when_they_are_about_to_change(engine, monkeypatch, change):
+    monkeypatch.setattr(weight_copies, "FROZEN", 0)
+    model, batch = WithLoss(5000), batches(1)[0]
+    model.net[0].requires_grad_(False)
+    expected, output = model(*batch)["logits"], engine.parallel(model)(*batch)["logits"]
+    [copies] = [each for each in weight_copies._incomplete.values() if id(model.net[0].weight) in each.lacking]
+    assert len(copies) == 2
+    change(model)
+    same(output, expected)
 
 
 def test_what_is_kept_for_replays_is_bounded(engine, monkeypatch):

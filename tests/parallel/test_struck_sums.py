@@ -10,6 +10,23 @@ from tests.harness import until
 from tests.parallel import holding
 from tests.parallel.test_with_workers import ENVIRONMENT
 
+LEFT = """
+import atexit, copy, torch, paramserver
+
+class Net(torch.nn.Linear):
+    def forward(self, x):
+        return (logits := super().forward(x)).square().mean(), logits
+
+def compare():
+    torch.testing.assert_close((model.weight.grad, ours[1]), (plain.weight.grad, theirs[1]), rtol=0, atol=1e-9)
+    print("exact at exit")
+
+atexit.register(compare)
+model = paramserver.parallel(copy.deepcopy(plain := Net(4, 9000).double()))
+for x in torch.randn(3, 8, 4).double():
+    (ours := model(x))[0].backward(), (theirs := plain(x))[0].backward()
+"""
+
 
 @pytest.mark.parametrize("samples", [12, 1], ids=["shares", "whole calls"])
 def test_a_freeze_a_pulled_cable_and_a_kill_in_the_middle_of_a_step_lose_nothing(lab, lan, samples):
@@ -42,6 +59,11 @@ def test_a_freeze_a_pulled_cable_and_a_kill_in_the_middle_of_a_step_lose_nothing
     (lab.folder / "stop").touch()
     assert "set aside" not in server.finish()
     holding.assert_exact(lab, samples)
+
+
+def test_an_exit_handler_gets_the_gradients_and_outputs_of_a_step_that_was_left(lab):
+    (script := lab.folder / "left.py").write_text(LEFT)
+    assert "exact at exit" in lab.start("paramserver", "run", "--workers", 1, "--shares", "even", script).finish()
 
 
 def test_even_shares_and_a_seed_repeat_a_run_bit_for_bit(lab):

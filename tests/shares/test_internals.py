@@ -422,10 +422,26 @@ def test_a_plain_backward_is_told_from_the_others():
 
 def test_a_tensor_with_no_memory():
     class Hollow(torch.Tensor):
-        __torch_function__ = __torch_dispatch__ = classmethod(lambda *_, **__: "ours")
+        __torch_function__ = classmethod(lambda *_, **__: "ours")
+        __torch_dispatch__ = classmethod(
+            lambda _, func, *__, **___: func is internals.DEVICE_OF and torch.device("cpu")
+        )
 
-    hollow = internals.wrapper_subclass(Hollow, (1 << 40, 2), dtype=torch.float64, device="cpu")
+    hollow, plain = internals.hollow(Hollow, (1 << 40, 2), torch.float64), torch.zeros(1)
     assert hollow.dim() == "ours"
     with internals.no_subclass_functions():
-        assert hollow.shape == (1 << 40, 2)
+        assert hollow.shape == (1 << 40, 2) and hollow.is_cpu and not hollow.is_meta
         assert [getattr(hollow, name) for name in internals.HOOK_TABLES] == [None, None]
+    with pytest.raises(RuntimeError, match="incompatible tensor type"):
+        plain.data = hollow
+    plain.data = internals.subclass_on(Hollow, torch.ones(2))
+    assert plain.tolist() == [1, 1]
+
+
+def test_a_swap_shows_beforehand():
+    class Watched(nn.Parameter):
+        pass
+
+    setattr(Watched, internals.ASKED_BEFORE_A_SWAP, property(lambda _: 1 / 0))
+    with pytest.raises(ZeroDivisionError):
+        torch.utils.swap_tensors(Watched(), nn.Parameter())
