@@ -95,7 +95,7 @@ class Accounting:
                 self._update()
             self._since_update += samples
         if planner and (training or not self._training_calls):
-            self._planner = planner
+            self._planner = planner if planner.own_pace or not self._planner else self._planner
             if planner.speedup:
                 self._speedup = planner.speedup, planner.gain.comparisons > 0
         self.monitor.called()

@@ -28,7 +28,7 @@ class Script:
         self.monitor = Monitor(SimpleNamespace(totals=Totals()), MODES["sync"], Compression("none", local=False), 1)
         self.reporter = Reporter(self.monitor, folder, 0, Settings(page=False))
         self.trace = Trace()
-        self.accounting = accounting.Accounting(self)
+        self.accounting = accounting.Accounting(self, lambda optimizer: None)
         self.reporter.start()
 
     def call(self, samples=8, seconds=1, training=True, why="there was no worker"):

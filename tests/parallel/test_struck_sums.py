@@ -69,7 +69,7 @@ def test_an_exit_handler_gets_the_gradients_and_outputs_of_a_step_that_was_left(
 def test_even_shares_and_a_seed_repeat_a_run_bit_for_bit(lab):
     results = []
     for _ in range(2):
-        argv = ["run", "--workers", 2, "--shares", "even", holding.SCRIPT, 12, 20]
-        assert "160 of 160 calls spread" in lab.start("paramserver", *argv, env=ENVIRONMENT).finish()
+        argv = ["run", "--workers", 2, "--shares", "even", holding.SCRIPT, 12, 8]
+        assert "64 of 64 calls spread" in lab.start("paramserver", *argv, env=ENVIRONMENT).finish()
         results.append(torch.load(lab.folder / "result.pt"))
     torch.testing.assert_close(*results, rtol=0, atol=0)

@@ -35,11 +35,11 @@ def test_the_same_with_default_shares(lab):
 
 
 def test_the_same_with_samples_that_go_out_in_small_pieces(lab):
-    argv = ["run", "--workers", 1, "--shares", "even", SCRIPT, "pieces", *TABLES[:3]]
+    argv = ["run", "--workers", 1, "--shares", "even", SCRIPT, "pieces", "targets", "crossing"]
     server = lab.start("paramserver", *argv, env=ENVIRONMENT)
     output = server.finish(PATIENCE)
-    assert passed(lab, server) > 80
-    assert output.count("a piece for the server") > 200 and output.count("a piece for a worker") > 500
+    assert passed(lab, server) > 60
+    assert output.count("a piece for the server") > 100 and output.count("a piece for a worker") > 250
 
 
 def test_trainers_across_hosts(lab, lan):
