@@ -114,6 +114,10 @@ class Plan:
     """The call is not cut, and machines take turns at such calls."""
     alone: float = 0.0
     """Seconds on the server alone, if that is known."""
+    prepaid: float = 0.0
+    """Seconds that the script waited, after its step, for weights to leave for this call."""
+    beside_weights: bool = False
+    """Sending them takes a part of the server's processor."""
 
     @property
     def workers(self) -> Shares:
@@ -155,7 +159,7 @@ class Planner:
         """The server's seconds a sample, in the latest call."""
         self.speedup: float | None = None
         """Of the latest choice, against the server alone."""
-        self._usual_size = 0.0
+        self._usual_size = self._unseen = 0.0
         self._pieces: deque[float] = deque(maxlen=REMEMBERED)
         self._latest: Shares = {}
         self._choice: tuple[object, float, Plan] | None = None
@@ -203,11 +207,17 @@ class Planner:
         """A whole call took `seconds`. If it was spread, `own` has the server's for its share in each phase."""
         size = plan.demand.size * plan.shares[SERVER]
         self.own_pace = (sum(own) if plan.workers else seconds) / plan.shares[SERVER]
+        self._unseen += plan.prepaid
         if not plan.workers:
-            # Sending weights takes a part of the processor.
-            if not plan.ahead:
+            if not plan.beside_weights:
                 self.gain.timed(size, seconds, spread=False)
+            elif plan.ahead:
+                self._unseen += max(0.0, seconds - plan.alone)
+            self._unseen *= bool(plan.ahead)
             return
+        # What sending weights has cost outside the spread calls is their cost all the same.
+        unseen = self._unseen / plan.demand.left
+        seconds, self._unseen = seconds + unseen, self._unseen - unseen
         usual = (plan.expected or seconds) * self.gain.overrun
         # A loss that the plan foresaw, as from round trips that no share is too small for, is a loss all the same.
         alone = self.alone_seconds(plan.demand) if self.knows_alone else usual

@@ -31,6 +31,8 @@ class Ahead:
         """By target, the workers that were given its calls since the latest step."""
         self._sent: dict[tuple[int, WorkerId], _Sent] = {}
         self._pauses: dict[int, int] = {}
+        self.waited: dict[int, float] = {}
+        """By target, the script's seconds for sending them, until a call has been charged."""
 
     def uses(self, program: Program, workers: Iterable[WorkerId]) -> None:
         if workers := {*workers, *self._used.get(program.target, (None, ()))[1]}:
@@ -67,7 +69,7 @@ class Ahead:
         return self.seconds(target, worker) / sent.seconds if sent.seconds else 0.0
 
     def forget(self, target: int | None = None, worker: WorkerId | None = None) -> None:
-        tables: Sequence[dict[int, object]] = self._used, self._pauses  # type: ignore[assignment]
-        for table in tables if target is not None else ():
-            table.pop(target or 0, None)
+        if target is not None:
+            for table in (self._used, self._pauses, self.waited):
+                table.pop(target, None)
         self._sent = {key: sent for key, sent in self._sent.items() if key[0] != target and key[1] != worker}

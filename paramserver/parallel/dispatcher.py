@@ -166,6 +166,8 @@ class Dispatcher(Front):
             self.ahead.uses(program, [*plan.workers, *plan.ahead])
         if unsent := [worker for worker in plan.ahead if self.ahead.pending(program.target, worker) == 1]:
             self.send_ahead(program, unsent)
+        plan.prepaid = self.ahead.waited.pop(program.target, 0.0)
+        plan.beside_weights = bool(plan.ahead or plan.prepaid)
         if plan.probes:
             self.send_ahead(program, plan.probes, measuring=True)
         return plan

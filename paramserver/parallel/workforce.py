@@ -129,9 +129,11 @@ class Workforce:
         for program, workers in self._dispatcher.ahead.after_step(parameters):
             # A backward that is yet to come would find other weights there.
             if not self.holds_activations(program.target):
-                with self.trace.span("send weights"):
-                    remote.synchronize(program)
-                    self.driver.ask(partial(self._dispatcher.send_ahead, program, workers))
+                remote.synchronize(program)
+                began = time.perf_counter()
+                self.driver.ask(partial(self._dispatcher.send_ahead, program, workers))
+                self.trace.add("send weights", began, ended := time.perf_counter())
+                self._dispatcher.ahead.waited[program.target] = ended - began
 
     @property
     def compresses(self) -> bool:

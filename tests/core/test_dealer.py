@@ -2,6 +2,7 @@
 
 import heapq
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -9,7 +10,7 @@ from paramserver.core import spare
 from paramserver.core.cost import Estimate, Timing
 from paramserver.core.dealer import Dealer
 from paramserver.core.period import Period
-from paramserver.core.planner import Demand, Plan, Route
+from paramserver.core.planner import Demand, Plan, Planner, Route
 from paramserver.core.work import SERVER
 
 
@@ -99,3 +100,18 @@ def test_spare_samples_go_out_once_each_and_absorb_most_of_the_swings(workers, l
         ours, even = ours + 3 * now, even + max(slowness.values())
         best += len(machines) / sum(1 / each for each in slowness.values())
     assert ours - best < (even - best) / 2
+
+
+def test_sending_weights_ahead_is_charged_to_spreading_and_not_to_the_server_alone():
+    def timed(prepaid):
+        planner, demand = Planner(2, server=True), Demand(8, 1)
+        for seconds, beside_weights in ((1.0, False), (1.0, False), (3.0, True), (3.0, True)):
+            planner.finished(Plan(demand, {SERVER: 8}, beside_weights=beside_weights), seconds)
+        alone = planner.alone_seconds(demand)
+        for _ in range(6):
+            for phase in range(2):
+                planner.timed(0, phase, Timing(4, 0.25, 0.25))
+            planner.finished(replace(planner.even(demand, [0]), prepaid=prepaid), 0.5, [0.25, 0.25])
+        return alone, planner.gain.overrun
+
+    assert timed(0.5) == (1.0, pytest.approx(2 * timed(0.0)[1]))
