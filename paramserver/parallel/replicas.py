@@ -21,8 +21,8 @@ from paramserver.server.peer import Peer
 from paramserver.server.publisher import Publisher, WeightBucket
 from paramserver.shares.program import Program
 
-SMALLEST_BUCKET = 512 << 10
-MOST_BUCKETS = 64
+SMALLEST_BUCKET, USUAL_BUCKET = 64 << 10, 512 << 10
+FEWEST_BUCKETS, MOST_BUCKETS = 8, 64
 
 FIRST_COPY_STEP = 4 << 20
 """Bytes of a target's first copy that are under way at once, so that neither machine holds a second model for it."""
@@ -36,7 +36,7 @@ STILL_CHANGING = 32
 
 def bucket_bytes(total: int) -> int:
     """Small enough that little of a transfer is left when computing ends, and large enough to be worth a message."""
-    return max(SMALLEST_BUCKET, total // MOST_BUCKETS)
+    return max(SMALLEST_BUCKET, min(USUAL_BUCKET, total // FEWEST_BUCKETS), total // MOST_BUCKETS)
 
 
 class Pushing(NamedTuple):
@@ -112,7 +112,8 @@ class Replicas:
         return kept[2]
 
     def weights_for(self, peer: Peer, keys: list[int]) -> list[WeightBucket]:
-        least = bucket_bytes(sum(self._tensors[key].nbytes for key in keys)) if peer.remote else 0
+        lacking = self.holdings.lacking(peer.id, keys)
+        least = bucket_bytes(sum(self._tensors[key].nbytes for key in lacking)) if peer.remote else 0
         return self.publisher.buckets_for(peer.id, keys, shares_memory=not peer.remote, packs=peer.packs, least=least)
 
     def overlaps(self, program: Program, weights: Sequence[WeightBucket], seconds: float) -> bool:
