@@ -25,6 +25,7 @@ from paramserver.parallel import parameter_watch
 from paramserver.parallel.dispatcher import Assignment
 from paramserver.parallel.gradient_sum import GradientSum
 from paramserver.parallel.remote import HeldSum, RemoteCall, Unanswered
+from paramserver.parallel.replay import Add
 from paramserver.protocol.tensors import internals
 from paramserver.server.peer import Peer
 from paramserver.shares import graphs
@@ -32,8 +33,6 @@ from paramserver.shares.program import Program
 
 MOST_SHARES, MOST_BYTES = 256, 256 << 20
 """That the server keeps for replays, beside one copy of the weights. Beyond either, the workers push."""
-
-Add = Callable[[Tensor, Tensor], None]
 
 
 class Owed(NamedTuple):
@@ -168,14 +167,9 @@ class Accumulation:
 
     def catch_up(self) -> None:
         while self._own:
-            (backward, otherwise), total = self._own.popleft(), GradientSum()
-            try:
-                backward(partial(total.add, own=True))
-            except Exception:
+            backward, otherwise = self._own.popleft()
+            if _run([backward]):
                 self._failed.append(otherwise)
-            else:
-                for tensor, gradient in total.rest():
-                    _accumulate(tensor, gradient)
 
     def push(self, target: int | None = None, *, but: Collection[WorkerId] = ()) -> None:
         """Have workers begin, since they will get no more to add."""
@@ -227,10 +221,10 @@ class Accumulation:
             self._collect(*self._pushing.pop(0))
         errors: list[Exception] = []
         while self._failed:
-            errors += _replay([self._failed.popleft()], ())
+            errors += _run([self._failed.popleft().compute])
         while self._forfeited:
             account = self._forfeited.popleft()
-            errors += (raised := _replay(account.shares, account.counted))
+            errors += (raised := _run([share.compute for share in account.shares], account.counted))
             # Only if the server could compute the same, since otherwise the fault is the script's.
             fault = next(filter(None, [*(task.error for task in account.tasks), account.fault]), None)
             if fault and not (raised or account.unfinished) and self._remote(account.program):
@@ -260,12 +254,13 @@ def _same_tensors(one: Program, other: Program) -> bool:
     return first is second or (first.keys() == second.keys() and all(first[key] is second[key] for key in first))
 
 
-def _replay(shares: Iterable[Owed], counted: Collection[int]) -> list[Exception]:
+def _run(backwards: Iterable[Callable[[Add], None]], counted: Collection[int] = ()) -> list[Exception]:
+    """Each one's gradients reach `.grad` whole or not at all. Returns what they raised."""
     errors = []
-    for share in shares:
+    for backward in backwards:
         total = GradientSum()
         try:
-            share.compute(partial(total.add, own=True))
+            backward(partial(total.add, own=True))
         except Exception as error:
             errors.append(error)
             continue

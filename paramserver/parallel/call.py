@@ -136,7 +136,6 @@ class Call:
             Backward(self._replay, verdict, parts, self._shares, self._report) if trains else None
         )
         order, own_parts = internals.next_place_in_graph(), [part for part in parts if part.worker is None]
-        kept = int(len(own_parts) == 1)
         try:
             if single := len(own_parts) == 1:
                 results = {parts[0]: self._own_share(parts[0])}
@@ -146,20 +145,18 @@ class Call:
                 gather = self._remote.gather if self._remote else alone
                 computed = in_turn([partial(self._on_the_server, part) for part in own_parts], gather, self._live.log)
                 results = dict(zip(own_parts, computed, strict=True))
+            answered = self._remote.outputs() if self._remote else {}
+            if self._further and (part := self._further.rest()):
+                results[part] = self._own_share(part)
+            kept = len(results) if single else 0
             if self._remote:
-                answered = self._remote.outputs()
-                if self._further and (part := self._further.rest()):
-                    results[part] = self._own_share(part)
-                kept = len(results) * single
                 results |= self._collect(answered)
         except Interrupted:
             self._find_the_cause()
             raise
         parts[:] = sorted(results, key=lambda part: part.piece.place)
-        self._sizes[:], verdict.exchanged = (
-            [part.piece.size for part in parts],
-            verdict.exchanged or bool(self._live.log),
-        )
+        self._sizes[:] = [part.piece.size for part in parts]
+        verdict.exchanged |= bool(self._live.log)
         own, *_ = shares = [results[part] for part in parts]
         verdict.refuse_what_is_new(shares, trains=trains)
         merging.refuse_disagreement(shares, verdict.excused, self._tolerance.values)

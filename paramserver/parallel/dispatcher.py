@@ -146,8 +146,9 @@ class Dispatcher(Front):
         """A worker's next share can queue behind them, unless they are for `measuring` its link."""
         scheme, now = self.host.compression.scheme, time.perf_counter()
         peers = self._in_order((peer for peer in self.host.peers.values() if peer.id in workers), program, now)
-        if peers:
-            keys = self.replicas.publish(program, scheme.down if scheme else None, presumed={})
+        if not peers:
+            return
+        keys = self.replicas.publish(program, scheme.down if scheme else None, presumed={})
         for peer in peers:
             if not self.replicas.has_code(peer, program):
                 self.send_code(peer, program)

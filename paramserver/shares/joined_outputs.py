@@ -77,7 +77,7 @@ class _Joining(NamedTuple):
         how = shares[0].joins.outputs.get(keys)
         if how == "items" and all(node.kind == first.kind for node in nodes):
             like = next(iter(template), None)
-            items = [item(like, c, s.tensors) for node, s in zip(nodes, shares, strict=True) for c in node.children]
+            items = [_item(like, c, s.tensors) for node, s in zip(nodes, shares, strict=True) for c in node.children]
             return trees.rebuilt(template, items)
         if any(_form(each) != _form(first) for each in nodes):
             raise _unlike(keys)
@@ -141,7 +141,7 @@ def _as(node: Node, tensor: Tensor) -> Any:
     return tensor if node.kind == "tensor" else tensor.cpu().numpy()[()] if node.kind == "array" else tensor.item()
 
 
-def item(like: Any, node: Node, tensors: Sequence[Tensor]) -> Any:
+def _item(like: Any, node: Node, tensors: Sequence[Tensor]) -> Any:
     """One sample's item of a list, in the types of the server's own first item."""
     if node.kind == "value":
         return node.value
@@ -154,10 +154,10 @@ def item(like: Any, node: Node, tensors: Sequence[Tensor]) -> Any:
         return like
     parts = trees.children(like, fields=True) or {}
     if parts and not isinstance(like, list | np.ndarray) and list(parts) == list(keys_of(node)):
-        return trees.rebuilt(like, [item(p, c, tensors) for p, c in zip(parts.values(), node.children, strict=True)])
+        return trees.rebuilt(like, [_item(p, c, tensors) for p, c in zip(parts.values(), node.children, strict=True)])
     if node.kind == "mapping" and parts and not all(type(key) in (str, int) for key in parts):
         raise Doubt("its output has mappings whose keys cannot be joined", "Use strings or integers as keys.")
-    items = [item(next(iter(parts.values()), None), child, tensors) for child in node.children]
+    items = [_item(next(iter(parts.values()), None), child, tensors) for child in node.children]
     return (
         dict(zip(node.keys, items, strict=True))
         if node.kind == "mapping"
