@@ -3,6 +3,7 @@
 Meanwhile `nn.Parameter` has properties in their place. No parameter changes, so copies and pickles are plain.
 """
 
+import gc
 import sys
 import threading
 from collections.abc import Callable
@@ -43,6 +44,9 @@ class _Watch:
     def _property(self, own: Any) -> property:
         def get(parameter: Tensor) -> Any:
             self._tell(parameter)
+            if own.__name__ == internals.ASKED_BEFORE_A_SWAP:
+                # A swap refuses a parameter that a graph still holds, as one of ours can until it is collected.
+                gc.collect()
             return own.__get__(parameter)
 
         def assign(parameter: Tensor, value: Tensor | None = None) -> None:
