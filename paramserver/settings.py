@@ -155,14 +155,16 @@ class Settings:
     local_steps: int = _option(
         50, _whole(1, 10_000), "run server", "H", "in local, the fastest worker's steps between exchanges (50)"
     )
-    compress: str = _option("none", _codec, "run server", "CODEC", f"none, auto, {', '.join(schemes.NAMES)} (none)")
+    compress: str = _option(
+        "none", _codec, "estimate run server", "CODEC", f"none, auto, {', '.join(schemes.NAMES)} (none)"
+    )
     shares: str = _option(
         "auto", _choice("auto", "even"), "run server", "HOW", "auto: by speed; even: equal, and runs repeat (auto)"
     )
     batch_norm: str = _option(
         "whole",
         _choice("whole", "share"),
-        "run server",
+        "estimate run server",
         "WHOSE",
         "whole: the batch's statistics, as in one process; share: each share's own, as under DDP (whole)",
     )

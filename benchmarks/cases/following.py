@@ -70,7 +70,7 @@ def _following(bench: Bench, workload: Ordinary) -> Figures:
         optimizer.step()
 
     step = [1000 * _seconds(half_a_step) for _ in range(bench.size(4, 2))][1:]
-    figures = costs(model, Batch(*given, 0, model), 2, bench.size(60, 2))
+    figures = costs(model, Batch.readings(*given, 0, model)[0], 2, bench.size(60, 2))
     checks = (figures["first_check_ms"] + LATER_CHECKS * figures["check_ms"]) / STEPS
     return figures | {"ms": step, "steps": STEPS, "checks_ms": workload.calls * figures["following_ms"] + checks}
 

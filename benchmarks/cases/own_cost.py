@@ -138,7 +138,9 @@ def _time_in(names: tuple[str, ...]) -> Iterator[Figures]:
 def _following_ms(job: Job) -> float:
     model, _ = job.build()
     inputs, _ = next(iter(job.loader(job.batches())))
-    return costs(model, Batch([inputs], {}, 0, model), len(inputs) // 2, min(job.steps, 200))["following_ms"]
+    return costs(model, Batch.readings([inputs], {}, 0, model)[0], len(inputs) // 2, min(job.steps, 200))[
+        "following_ms"
+    ]
 
 
 def _checked(job: Job, script: Script) -> Figures:

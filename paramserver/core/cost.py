@@ -13,6 +13,9 @@ from typing import NamedTuple
 REMEMBERED = 12
 """Timings. Enough to average swings of a third out, and a multiple of the usual numbers of accumulated calls."""
 
+HANDLING = 1.5e-9
+"""Seconds of a processor for each byte that it sends or receives over a link."""
+
 _CHANGED, _IN_A_ROW = 1.4, 3
 """So many timings that are all this many times slower are a new speed. To be slow to see a gain in speed costs less."""
 

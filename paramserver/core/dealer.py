@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from operator import methodcaller
 from typing import NamedTuple
 
-from paramserver.core.cost import Cost, Timing
+from paramserver.core.cost import HANDLING, Cost, Timing
 from paramserver.core.events import LeftOut
 from paramserver.core.planner import Demand, Plan, Planner, Route, wires
 from paramserver.core.work import SERVER, WorkerId
@@ -16,11 +16,8 @@ from paramserver.core.work import SERVER, WorkerId
 WORTH = 1.05
 """Times as quick that a step must be with a worker."""
 
-HANDLING = 1.5e-9
-"""Seconds of the server's processor for each byte of weights and gradients."""
 
-
-class _Times(NamedTuple):
+class Times(NamedTuple):
     forward: float
     backward: float
     busy: float = 0.0
@@ -28,7 +25,7 @@ class _Times(NamedTuple):
     push: float = 0.0
 
 
-class _Deal(NamedTuple):
+class Deal(NamedTuple):
     """A step's first calls, dealt one way."""
 
     machines: tuple[WorkerId, ...]
@@ -44,25 +41,25 @@ class _Deal(NamedTuple):
         return max(self.now + self.backlog + rest, self.pushed)
 
 
-def _deal(calls: int, own: _Times, sending: float, workers: Mapping[WorkerId, _Times]) -> _Deal:
+def deal(calls: int, own: Times, sending: float, workers: Mapping[WorkerId, Times]) -> Deal:
     """What is best for one call can be worst for the next. So two deals are kept: one ends here, one on a worker."""
 
-    def to_server(deal: _Deal) -> _Deal:
+    def to_server(deal: Deal) -> Deal:
         now = deal.now + deal.backlog + own.forward
         return deal._replace(machines=(*deal.machines, SERVER), now=now, backlog=own.backward)
 
-    def to_worker(deal: _Deal) -> _Deal:
+    def to_worker(deal: Deal) -> Deal:
         sent = deal.now + sending
         answered, worker = min((max(sent, deal.free[each]) + times.forward, each) for each, times in workers.items())
         done, now = answered + workers[worker].backward, max(answered, sent + deal.backlog)
         pushed = max(deal.pushed, done + workers[worker].push)
-        return _Deal((*deal.machines, worker), now, 0.0, {**deal.free, worker: done}, pushed)
+        return Deal((*deal.machines, worker), now, 0.0, {**deal.free, worker: done}, pushed)
 
-    deals = [_Deal((), 0.0, own.busy, {worker: times.busy for worker, times in workers.items()})]
+    deals = [Deal((), 0.0, own.busy, {worker: times.busy for worker, times in workers.items()})]
     for left in reversed(range(calls)):
         end = methodcaller("end", left * (own.forward + own.backward))
         deals = [min(map(way, deals), key=end) for way in (to_server, to_worker)]
-    return min(deals, key=_Deal.end)
+    return min(deals, key=Deal.end)
 
 
 class Dealer(Planner):
@@ -87,15 +84,15 @@ class Dealer(Planner):
         for worker, route in awake.items():
             self.records[worker].why = None if self.records[worker].costs[0] else self.records[worker].why
             workers[worker] = workers[worker]._replace(busy=route.backlog + route.pending * workers[worker].busy)
-        machine = _deal(demand.left, own._replace(busy=own.backward * demand.behind), self._sent(), workers).machines[0]
+        machine = deal(demand.left, own._replace(busy=own.backward * demand.behind), self._sent(), workers).machines[0]
         waiting = [worker for worker, route in awake.items() if route.pending and worker != machine]
         return Plan(demand, {machine: demand.samples}, offered=True, in_turn=True, ahead=waiting)
 
     def _objection(self, demand: Demand, routes: Mapping[WorkerId, Route]) -> LeftOut | None:
         """To the slowest worker, if it would get no call of a step, or the step would gain nothing."""
         own, workers = self._times(demand, routes)
-        deal = _deal(demand.calls, own, self._sent(), workers)
-        dealt, seconds = deal.machines, deal.end()
+        step = deal(demand.calls, own, self._sent(), workers)
+        dealt, seconds = step.machines, step.end()
         seconds += HANDLING * sum(routes[worker].weights + routes[worker].gradients for worker in {*dealt} - {SERVER})
         alone = demand.calls * min(own.forward + own.backward, self.alone_seconds(demand))
         self.speedup, worst = alone / seconds, max(workers, key=lambda worker: sum(workers[worker]))
@@ -106,7 +103,7 @@ class Dealer(Planner):
         self.records[worst].loss += max(0.0, forward - own.forward)
         return LeftOut(worst, max(seconds, alone), alone, demand.samples, forward + backward, link, routes[worst].rate)
 
-    def _times(self, demand: Demand, routes: Mapping[WorkerId, Route]) -> tuple[_Times, dict[WorkerId, _Times]]:
+    def _times(self, demand: Demand, routes: Mapping[WorkerId, Route]) -> tuple[Times, dict[WorkerId, Times]]:
         """At the beginning of a step. What a worker has yet to show, it is taken to do as the server does."""
         size, alone, links = demand.samples * demand.size, self.alone_seconds(demand), wires(demand, routes)
 
@@ -115,7 +112,7 @@ class Dealer(Planner):
             return [cost.estimate.seconds(size) if cost else otherwise for cost, otherwise in costs]
 
         own = seconds(SERVER, (alone / 2, alone / 2))
-        return _Times(*own), {each: _Times(*seconds(each, own), *links.get(each, ())) for each in routes}
+        return Times(*own), {each: Times(*seconds(each, own), *links.get(each, ())) for each in routes}
 
     def _sent(self) -> float:
         return self._sending.estimate.seconds(1.0) if self._sending else 0.0

@@ -22,8 +22,10 @@ _SCRIPT_COMMANDS = {
     "run": "train with a server and several workers on this machine",
     "server": "hold the weights, for workers on any machine",
     "worker": "compute for a server: with --trust and no script under parallel, with --token and the script under join",
+    "estimate": "run a parallel script's first steps here, and say what more machines would gain",
     "ray": "train with a server here and its workers on a Ray cluster",
 }
+_OF_AN_ESTIMATE = {"compress", "batch_norm"}
 _SWITCH = {"action": "store_const", "const": True}
 
 
@@ -120,6 +122,8 @@ def _launch(command: str, flags: dict[str, Any], argv: list[str]) -> int:
     argv = argv[1:] if argv[:1] == ["--"] else argv
     if not argv:
         raise UsageError(f"Name the script to run: paramserver {command} train.py")
+    if command == "estimate":
+        return run_script(Launch(command, {name: flags[name] for name in flags.keys() & _OF_AN_ESTIMATE}, argv))
     flags["role"] = "worker" if command == "worker" else "server"
     if command == "run":
         flags["bind"] = Address("127.0.0.1", 0)

@@ -1,5 +1,6 @@
 """Runs the user's script in this process, as `python SCRIPT` would, and turns its end into an exit status."""
 
+import itertools
 import logging
 import os
 import runpy
@@ -14,6 +15,12 @@ from paramserver.monitor import console
 from paramserver.protocol.errors import Error, ServerStopped, UsageError, exit_status
 
 INTERRUPTED = 130
+
+_STEPS_WITHOUT_PARALLEL = 10
+_NOTHING_TO_ESTIMATE = (
+    "{} {} without calling paramserver.parallel(model), so there is nothing to estimate. Add that line where the model "
+    "is made."
+)
 
 
 def run_script(started: context.Launch) -> int:
@@ -30,6 +37,9 @@ def run_script(started: context.Launch) -> int:
     console.show_log(logging.WARNING if is_child else logging.INFO)
     if not is_child:
         _warn_of_misplaced_options(script, started.argv[1:])
+    if estimating := started.command == "estimate":
+        console.log.info("Running the first steps of %s on this machine alone, and then ending it.", script)
+        _refuse_training_without_parallel(started)
     context.current, sys.argv = started, list(started.argv)
     sys.path.insert(0, str(script.resolve().parent))
     ending: BaseException | None = None
@@ -46,16 +56,32 @@ def run_script(started: context.Launch) -> int:
                 closing.push(lambda kind, failure, trace: started.parallel.close(ending or failure))
             if started.run:
                 started.run._close(ending)
+    if estimating and status and not isinstance(ending, Error | KeyboardInterrupt):
+        console.log.error("There is no estimate, because %s failed. Make it run under plain python first.", script)
     if (
         not status
         and not (started.run or started.parallel or started.worked)
         and not (ending and _asked_for_help(started.argv))
     ):
+        if estimating:
+            raise UsageError(_NOTHING_TO_ESTIMATE.format(script, "ended"))
         raise UsageError(
             f"{script} ended without calling paramserver.join(model, optimizer) or paramserver.parallel(model), so "
             "nothing was shared. The README shows the lines to add."
         )
     return status
+
+
+def _refuse_training_without_parallel(started: context.Launch) -> None:
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    steps = itertools.count(1)
+
+    def stepped(*_: object) -> None:
+        if not started.parallel and next(steps) >= _STEPS_WITHOUT_PARALLEL:
+            raise UsageError(_NOTHING_TO_ESTIMATE.format(started.argv[0], f"took {_STEPS_WITHOUT_PARALLEL} steps"))
+
+    register_optimizer_step_post_hook(stepped)
 
 
 def _warn_of_misplaced_options(script: Path, arguments: list[str]) -> None:

@@ -51,6 +51,11 @@ def join(
     checkpointed, and restored in place. `settings` are the command line's options, which override them.
     """
     script = _script_settings(settings)
+    if context.current and context.current.command == "estimate" and not context.current.parallel:
+        raise UsageError(
+            "`paramserver estimate` is for scripts that call parallel(), and this one calls only join(). Try it with "
+            "`paramserver run` instead, whose log says what limits it."
+        )
     chosen = startup.current.settings if startup.current else ranks.choose_settings(script)
     earlier: Run | None = getattr(_latest, "run", None)
     # A notebook's cell that is run again must get back the port, the run directory and the optimizer.

@@ -66,5 +66,7 @@ def parallel(
     from paramserver.shares import options
 
     checked = options.Options.checked(target, **given, batch_norm=startup.batch_norm_for(settings))
+    if estimate := startup.estimate_for(settings):
+        return estimate.wrap(target, checked)
     workforce = startup.workforce_for(settings)
     return targets.wrap(target, checked, workforce, startup.at_end)

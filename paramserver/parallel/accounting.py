@@ -90,7 +90,7 @@ class Accounting:
         if training:
             self._training_calls += 1
             # Not at the first, which may only be giving a lazy module its shapes.
-            if self._training_calls == 2 and self._updated_at is None and not _any_optimizer():
+            if self._training_calls == 2 and self._updated_at is None and not any_optimizer():
                 self._by_hand = True
                 self._update()
             self._since_update += samples
@@ -171,6 +171,6 @@ class Accounting:
         }
 
 
-def _any_optimizer() -> bool:
+def any_optimizer() -> bool:
     """torch has a hook for an optimizer's step, and none for its making."""
     return any(issubclass(kind, Optimizer) for kind in set(map(type, gc.get_objects())))

@@ -18,17 +18,20 @@ from paramserver.parallel.reads import Reads
 from paramserver.parallel.report import Report
 from paramserver.parallel.stopwatch import Stopwatch
 from paramserver.parallel.whole_call import Example, WholeCall
-from paramserver.parallel.workforce import Workforce
+from paramserver.parallel.workforce import NOT_READY, Workforce
 from paramserver.protocol.errors import Error
-from paramserver.shares import randomness
+from paramserver.shares import intermediates, randomness
 from paramserver.shares.batch import Batch
 from paramserver.shares.check_schedule import CallKind
-from paramserver.shares.compute import Conditions, raised_by_the_target
+from paramserver.shares.compute import Conditions, Piece, raised_by_the_target
 from paramserver.shares.doubt import Doubt, Mismatch, Unready
 from paramserver.shares.held import Held
 from paramserver.shares.options import Options
 from paramserver.shares.torch_modes import Modes
 from paramserver.shares.verdict import Verdict
+
+_NOT_READY = "no worker was ready for whole calls"
+_NO_REPLAY = "nobody could take over from a lost worker"
 
 _COMPARED_FROM = 64
 """Calls. Then, and each time that they have doubled, every worker's answer is compared with the server's again."""
@@ -44,23 +47,28 @@ class _Kind:
     calls: int = 0
 
 
+def refuse_arguments(piece: Piece) -> None:
+    if piece.arguments.iterators:
+        raise Mismatch(_NO_REPLAY)
+    if any(each.requires_grad for each in piece.inputs):
+        raise Mismatch("the script would have to wait for the gradient of an argument")
+
+
 class Dealing:
     def __init__(self, target: Forms, options: Options, workforce: Workforce, report: Report) -> None:
         self._forms, self._options, self._workforce, self._report = target, options, workforce, report
-        self.why_not = ""
-        """For the latest call, if it was a plain one although gradients accumulate."""
         self._dealers: dict[Hashable, Dealer] = {}
         self._kinds: dict[Hashable, _Kind] = {}
 
-    def deal(self, batch: Batch, stopwatch: Stopwatch) -> tuple[Any, int] | None:
-        """The output, and the number of samples that a worker computed. None if the call is to be a plain one."""
+    def deal(self, batch: Batch, stopwatch: Stopwatch) -> tuple[Any, int] | str:
+        """The output, and the number of samples that a worker computed. Or else why not, if gradients accumulate."""
         workforce, number = self._workforce, self._forms.number
         dealer = self._dealers.get(key := batch.kind()) or self._dealers.setdefault(key, Dealer())
         demand = workforce.demand(number, Demand(batch.size, 1, batch.sample_size()))
         plain = Plan(demand, {SERVER: batch.size})
         stopwatch.on_backward = partial(workforce.accumulation.went_backward, number)
-        self.why_not = (workforce.why_nobody(number, dealer) or "") if demand.calls > 1 else ""
-        if demand.calls > 1 and not self.why_not:
+        why_not = (workforce.why_nobody(number, dealer) or "") if demand.calls > 1 else ""
+        if demand.calls > 1 and not why_not:
             try:
                 forms.refuse_transforms()
                 one_thread.refuse_another()
@@ -69,11 +77,15 @@ class Dealing:
                     raise Doubt(*paused.args)
                 if result := self._in_turn(self._forms.current(batch), batch, dealer, demand, stopwatch):
                     return result
-                self.why_not = workforce.why_nobody(number, dealer) or "no worker was ready for whole calls"
+                why_not = workforce.why_nobody(number, dealer) or _NOT_READY
             except Doubt as doubt:
-                self.why_not = doubt.cause
+                why_not = doubt.cause
         stopwatch.plan(dealer, plain)
-        return None
+        return why_not
+
+    @staticmethod
+    def is_waiting(why_not: str) -> bool:
+        return why_not in (NOT_READY, _NOT_READY)
 
     def _kind(self, batch: Batch, held: Held) -> _Kind:
         return self._kinds.get(key := forms.kind_of(batch, held)) or self._kinds.setdefault(key, _Kind())
@@ -103,10 +115,11 @@ class Dealing:
         workforce, verdict = self._workforce, kind.verdict
         held.refuse_what_cannot_be_shared()
         piece = batch.piece(range(batch.size), held.state.names)
-        if verdict.changed_before_backward or verdict.edited_before_backward or piece.arguments.iterators:
-            raise Mismatch("nobody could take over from a lost worker")
-        if any(each.requires_grad for each in piece.inputs):
-            raise Mismatch("the script would have to wait for the gradient of an argument")
+        if verdict.changed_before_backward or verdict.edited_before_backward:
+            raise Mismatch(_NO_REPLAY)
+        refuse_arguments(piece)
+        if self._options.keeps_graph:
+            intermediates.refuse(verdict.sources)
         program = self._forms.program(held)
         if not (peers := workforce.loaded(program)):
             return None

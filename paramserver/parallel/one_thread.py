@@ -2,7 +2,7 @@
 
 import threading
 
-from paramserver.shares.doubt import Doubt
+from paramserver.shares.doubt import Elsewhere, Feasible
 
 _spreading: threading.Thread | None = None
 
@@ -14,4 +14,5 @@ def refuse_another() -> None:
     if current is threading.main_thread() or _spreading is None or not _spreading.is_alive():
         _spreading = current
     if current is not _spreading:
-        raise Doubt("it is called from a second thread", "Only one thread's calls are spread, so make them all there.")
+        remedy = Feasible("Only one thread's calls are spread at a time, so make them all there.")
+        raise Elsewhere("it is called from a second thread", remedy)

@@ -9,7 +9,7 @@ from torch import nn
 
 from paramserver.monitor.console import log
 from paramserver.monitor.formatting import counted, size
-from paramserver.shares.doubt import Doubt, Raised
+from paramserver.shares.doubt import Doubt
 from paramserver.shares.held import Held
 from paramserver.shares.program import Program
 
@@ -20,13 +20,17 @@ _REASONS = 12
 
 
 class Report:
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, *, of_a_library: bool = False, whole: "Report | None" = None) -> None:
+        """A part's exchanges and replays count for the `whole`."""
+        self.name, self._of_a_library, self._whole = name, of_a_library, whole or self
         self.spread = self.samples = self.by_workers = self.exchanges = 0
         self.whole: collections.Counter[str] = collections.Counter()
-        self.replayed: collections.Counter[str] = collections.Counter()
+        self.replayed: collections.Counter[str] = whole.replayed if whole else collections.Counter()
         """Workers' shares that the server computed again for backward, by the reason."""
         self.called = self.nested = self.takes_turns = False
+        self.children: list[Report] = []
+        self.methods: list[Report] = []
+        """Those that the script calls itself."""
         self._said: set[str] = set()
 
     def once(self, topic: str) -> bool:
@@ -37,14 +41,36 @@ class Report:
     def _reason(self, cause: str) -> str:
         return cause if cause in self.whole or len(self.whole) < _REASONS else "of other reasons"
 
-    def stayed(self, cause: str) -> None:
-        self.whole[self._reason(cause)] += 1
+    def count(self, samples: int, by_workers: int, cause: str | None) -> None:
+        """A call, with the reason if it stayed on the server."""
+        if cause:
+            self.whole[self._reason(cause)] += 1
+        else:
+            self.spread, self.samples, self.by_workers = (
+                self.spread + 1,
+                self.samples + samples,
+                self.by_workers + by_workers,
+            )
+
+    def _topic(self, cause: str) -> str:
+        # The numbers in a quoted error differ from call to call.
+        return re.sub(r"\d+", "", cause) if " raised " in cause else self._reason(cause)
+
+    def has_warned_of(self, cause: str) -> bool:
+        return self._topic(cause) in self._said
 
     def warn(self, doubt: Doubt) -> None:
-        # The numbers in a quoted error differ from call to call.
-        topic = re.sub(r"\d+", "", doubt.cause) if isinstance(doubt, Raised) else self._reason(doubt.cause)
-        if self.once(topic):
-            log.warning("%s is computed on the server alone, because %s", self.name, doubt)
+        if self.once(self._topic(doubt.cause)):
+            why = doubt.told(of_a_library=self._of_a_library)
+            log.warning("%s is computed on the server alone, because %s", self.name, why)
+
+    def never_called(self, *, yet: bool) -> None:
+        if self.once("never called"):
+            log.warning(
+                "%s %s called, nor a child of it, so none of it %s spread. Call what parallel returned, as in "
+                "model(x). A model.compile() must come before parallel().",
+                *(self.name, "has not been" if yet else "was never", "is" if yet else "was"),
+            )
 
     def before_sending(self, held: Held, program: Program) -> None:
         if "data" in self._said:
@@ -84,7 +110,7 @@ class Report:
             )
 
     def exchanged(self, count: int, first: str, *, normalizes: str | None) -> None:
-        self.exchanges += count
+        self._whole.exchanges += count
         if self.once("exchanges"):
             log.info(
                 "The shares of %s exchange what they reduce over the batch, %s in forward, first at %s.%s",
@@ -98,17 +124,22 @@ class Report:
             what = "Workers help with %s after all. It is not cut, because %s. But while its gradients accumulate, "
             log.info(what + "the machines take whole calls in turn.", self.name, doubt.cause)
 
+    @property
+    def is_used(self) -> bool:
+        return self.nested or any(each.called for each in (self, *self.children, *self.methods))
+
     def close(self) -> None:
-        calls = self.spread + self.whole.total()
-        if not calls:
-            if self.nested:
-                log.info("%s ran only inside other parallel calls, or in backward.", self.name)
-            elif not self.called:
-                log.warning(
-                    "%s was never called, so none of it was spread. Call what parallel returned, as in model(x): "
-                    "model.forward(x) and other methods go around it, and model.compile() must come before it.",
-                    self.name,
-                )
+        if not self.is_used:
+            self.never_called(yet=False)
+        elif self.nested and not any(each.called for each in (self, *self.children, *self.methods)):
+            log.info("%s ran only inside other parallel calls, or in backward.", self.name)
+        # Many children are too small to be worth a word.
+        children = [each for each in self.children if each.spread] or self.children[: not self.called]
+        for each in (self, *children, *self.methods):
+            each._give_totals()
+
+    def _give_totals(self) -> None:
+        if not (calls := self.spread + self.whole.total()):
             return
         part = f", and workers computed {self.by_workers / self.samples:.0%} of their samples" if self.samples else ""
         reasons = "".join(f" {count:,} stayed on the server, because {why}." for why, count in self.whole.most_common())

@@ -23,11 +23,11 @@ from paramserver.parallel.workforce import Workforce
 from paramserver.protocol.errors import Error
 from paramserver.protocol.tensors import internals
 from paramserver.protocol.text import printable
-from paramserver.shares import check, randomness
+from paramserver.shares import check, intermediates, randomness
 from paramserver.shares.batch import Batch
 from paramserver.shares.check_schedule import CallKind, Checks
 from paramserver.shares.compute import Conditions, raised_by_the_target
-from paramserver.shares.doubt import Doubt, Mismatch, New, NotFinite, Raised, SetUp, TooSmall, Unready, raised
+from paramserver.shares.doubt import Doubt, Feasible, Mismatch, New, NotFinite, Raised, SetUp, TooSmall, Unready, raised
 from paramserver.shares.following.exchange import PIECES
 from paramserver.shares.held import Held
 from paramserver.shares.merging import WrongGuess
@@ -57,7 +57,7 @@ class Spreader:
         held = None if self._forms.latest else self._forms.current(batch)
         kind = self._kind(batch, latest := self._forms.latest or self._forms.current(batch))
         if doubt := kind.paused():
-            raise Doubt(*doubt.args)
+            raise doubt.bare()
         # Nor must a call that no worker could take.
         if stopwatch and (why := self._sharing(kind).begin(batch, stopwatch)) and not self._over(batch):
             raise Unready(why)
@@ -110,10 +110,10 @@ class Spreader:
         if verdict.changed_before_backward:
             raise Doubt(
                 "its weights change between a call and its backward, so that nobody could take over from a lost worker",
-                "Call backward first.",
+                Feasible("Call backward first."),
             )
         if verdict.edited_before_backward and not over:
-            raise Doubt(EDITED, "Make that change before the call, or after backward.")
+            raise Doubt(EDITED, Feasible("Make that change before the call, or after backward."))
         # Otherwise nothing is checked until a worker is ready, so that the first calls are plain ones.
         surely = over or bool(self._workforce and self._workforce.even)
         if checked := surely and checks.due(batch.size):
@@ -158,10 +158,11 @@ class Spreader:
         if over and verdict.normalization:
             raise Doubt(
                 f"{verdict.normalization} needs the whole batch's statistics, which pieces cannot exchange",
-                'Pass batch_norm="share", so that each piece uses its own. Or raise max_share.',
+                Feasible('Pass batch_norm="share", so that each piece uses its own. Or raise max_share.'),
             )
         if over and verdict.exchanges_gradients:
             raise Doubt("its backward needs a reduction over the batch, which pieces cannot exchange", PIECES)
+        self._refuse_losing_a_graph(verdict)
         conditions, kept = self._conditions(held, batch, verdict), (self._reading, self._forms.copies, self._report)
         if conditions.modes.gradients:
             conditions = conditions._replace(guess=verdict.next_guess())
@@ -175,12 +176,16 @@ class Spreader:
         call = Call(held, batch, conditions, verdict, {SERVER: batch.size}, most, *kept)
         return call.forward(None, finite=False), 0
 
+    def _refuse_losing_a_graph(self, verdict: Verdict) -> None:
+        if self._options.keeps_graph:
+            intermediates.refuse(verdict.sources)
+
     def _conditions(self, held: Held, batch: Batch, verdict: Verdict) -> Conditions:
         if verdict.made_differentiable:
             batch.require_gradients(batch.piece([0], held.state.names), verdict.made_differentiable)
         if verdict.reentrant and any(map(internals.gradient_hooks, held.tensors)):
             cause = "a parameter has a hook, and reentrant checkpointing would give it each share's gradient apart"
-            raise Doubt(cause, "Checkpoint with use_reentrant=False.")
+            raise Doubt(cause, Feasible("Checkpoint with use_reentrant=False."))
         modes, options = Modes.now(held.device), self._options
         return Conditions(
             modes,

@@ -3,6 +3,7 @@
 import atexit
 import logging
 import sys
+import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -19,6 +20,7 @@ from paramserver.launch.interrupts import Interrupts
 from paramserver.launch.trust import ServerKey
 from paramserver.monitor import console, figures, metrics
 from paramserver.parallel import applicable
+from paramserver.parallel.estimating import Estimate
 from paramserver.parallel.workforce import Workforce
 from paramserver.protocol import limits
 from paramserver.protocol.errors import MISUSE_STATUS, Error, UsageError, WorkersMisuse
@@ -36,10 +38,27 @@ left_for_join: dict[str, Any] = {}
 """What a script that runs alone gave `parallel`, and only a `join` after it can use."""
 
 _reports: list[Callable[[], None]] = []
+_starting = threading.RLock()
+"""Threads that call `parallel` at once share one server."""
+
+
+def estimate_for(keywords: dict[str, Any]) -> Estimate | None:
+    """Under `paramserver estimate`."""
+    if not ((started := context.current) and started.command == "estimate"):
+        return None
+    with _starting:
+        compress = (applicable.checked(keywords, started.flags) | started.flags).get("compress", "none")
+        started.parallel = started.parallel or Estimate(started.argv[0], compresses=compress != "none")
+        return started.parallel  # type: ignore[no-any-return]
 
 
 def workforce_for(keywords: dict[str, Any]) -> Workforce | None:
     """None if the script runs alone. On a launcher's other ranks it works until the run is over, and exits."""
+    with _starting:
+        return _workforce_for(keywords)
+
+
+def _workforce_for(keywords: dict[str, Any]) -> Workforce | None:
     global current
     console.plain_errors()
     started = context.current

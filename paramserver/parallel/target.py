@@ -1,185 +1,110 @@
-"""What a call of a parallel module or function goes through first: spread it, or compute it whole and say why."""
+"""What a call of a parallel module or function goes through first. It is spread if it can be, and accounted for."""
 
-import collections
-import functools
-import sys
-import threading
-import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
+from paramserver.core import outlook
 from paramserver.launch.interrupts import ctrl_c_postponed
-from paramserver.parallel import one_thread, reads
-from paramserver.parallel.dealing import Dealing
-from paramserver.parallel.forms import Forms
+from paramserver.monitor import estimate
+from paramserver.parallel import reads, submodules
+from paramserver.parallel.entries import Entries, Entry
+from paramserver.parallel.parts import Parts
 from paramserver.parallel.report import Report
-from paramserver.parallel.spreading import Spreader
-from paramserver.parallel.stopwatch import Stopwatch
-from paramserver.parallel.workforce import Workforce
-from paramserver.protocol.errors import UsageError
+from paramserver.parallel.spreadable import Outcome, Spreadable
+from paramserver.parallel.summary import Summary
+from paramserver.parallel.workforce import NO_GAIN, Workforce
 from paramserver.protocol.tensors import internals
-from paramserver.shares import reachable, withholding
-from paramserver.shares.batch import Batch
-from paramserver.shares.compute import running
-from paramserver.shares.doubt import Doubt, NotFinite, Raised, TooSmall, Unready
+from paramserver.shares import withholding
+from paramserver.shares.doubt import Unready
 from paramserver.shares.options import Options
 
-_NO_WORKER = "there was no worker"
-_names: collections.Counter[str] = collections.Counter()
 
+class Target(Entry):
+    def __init__(
+        self, target: Any, name: str, options: Options, root: Entry | None, workforce: Workforce | None
+    ) -> None:
+        super().__init__(target, name, options, root)
+        self._workforce = workforce
+        self.report = report = Report(name, of_a_library=submodules.is_a_librarys(target))
+        self._whole, self._parts = Spreadable(target, options, workforce, report, self.lock), None
+        if workforce and isinstance(target, nn.Module) and options.has_parts:
+            self._parts = Parts(target, self._whole, options, workforce, report, self.lock)
+        named = self._parts.named if self._parts else lambda: ([], 1.0)
+        family = root.report if isinstance(root, Target) else report
+        if root:
+            (family.methods if options.asked_for else family.children).append(report)
+        self._summary = Summary(report, family, named, self._advice)
+        self.is_plain = workforce is None and options.max_share is None and options.keep is None
 
-class Target:
-    def __init__(self, target: Any, inner: Callable[..., Any], options: Options, workforce: Workforce | None) -> None:
-        """`inner` computes a call as plain PyTorch would."""
-        self.inner, self._options, self._workforce = inner, options, workforce
-        self._signature_of = target.forward if isinstance(target, nn.Module) else target
-        self.report = Report(_name(target))
-        self._lock = threading.RLock()
-        """Keeps other threads out while the target is changed for a check, a share or a replay."""
-        forms = Forms(target, workforce, self.report, self._lock)
-        self._spreader = Spreader(forms, options, workforce, self.report)
-        self._dealing = workforce and Dealing(forms, options, workforce, self.report)
-        self._untraced: Callable[..., Any] | None = None
-        self._plain = workforce is None and options.max_share is None and options.keep is None
+    def nested(self) -> None:
+        self.report.nested = True
 
-    def __reduce__(self) -> Any:
-        """A copy of a parallel module is a plain one, also where its class copies every attribute."""
-        return type(None), ()
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self._plain:
-            return self.inner(*args, **kwargs)
-        if running.inside:
-            self.report.nested = True
-            return self.inner(*args, **kwargs)
-        if self._untraced is None:
-            if internals.COMPILER not in sys.modules:
-                return self._call(args, kwargs)
-            # `torch.compile` around a parallel call must not trace our own code.
-            self._untraced = torch.compiler.disable(self._call)
-        return self._untraced(args, kwargs)
-
-    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if internals.in_backward():
-            self.report.nested = True
-            return self._whole(args, kwargs)
-        if self._workforce is None and self._options.max_share is None:
-            return self._whole(args, kwargs)
+            self.nested()
+            return self._plain(args, kwargs)
+        if self._workforce is None and self.options.max_share is None:
+            return self._plain(args, kwargs)
         self.report.called = True
         args, kwargs = reads.with_values((args, kwargs))
         # The target and torch's modes are changed for a while, and an exception could break off putting them back.
-        with ctrl_c_postponed(), self._lock:
-            return self._spread_or_not(args, kwargs)
+        with ctrl_c_postponed(), self.lock:
+            with_workers = self._workforce is not None and self._workforce.has_workers()
+            readings, plain = self._whole.readings(args, kwargs), partial(self._plain, args, kwargs)
+            outcome = (self._parts or self._whole).call(args, kwargs, readings, plain, with_workers=with_workers)
+            self._account(outcome)
+        return outcome.output
 
-    def _spread_or_not(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        options, workforce = self._options, self._workforce
-        with_workers = workforce is not None and workforce.has_workers()
-        size, by_workers, doubt, stopwatch, began = 0, 0, None, Stopwatch(), time.perf_counter()
-        if self._dealing:
-            self._dealing.why_not = ""
-        try:
-            batch = Batch(args, kwargs, options.dim, self._signature_of)
-            size = batch.size
-            if not with_workers and size <= (options.max_share or size):
-                raise Unready(_NO_WORKER)
-            one_thread.refuse_another()
-            output, by_workers = self._spreader.spread(batch, stopwatch if with_workers else None)
-        except Doubt as found:
-            doubt = found.bare() if with_workers or options.max_share else Unready(_NO_WORKER)
-        if doubt:
-            output, by_workers = self._fall_back(args, kwargs, doubt, size, stopwatch)
-            size = max(size, by_workers, 1)
-        cause = None if by_workers else doubt.cause if doubt else self._spreader.why_alone
-        if cause and stopwatch.planned and stopwatch.planned[1].in_turn and self.report.takes_turns:
-            cause = "its worker's answer could not be used" if stopwatch.planned[1].workers else None
-        elif cause and self._dealing and (why := self._dealing.why_not) and why != cause:
-            cause = f"{cause}, and {why}"
-        if cause:
-            self.report.stayed(cause)
-        else:
-            self.report.spread += 1
-            self.report.samples += size
-            self.report.by_workers += by_workers
+    def _plain(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        output = self.plain(args, kwargs)
+        if self.options.keep is not None and torch.is_grad_enabled():
+            withholding.kept_keys(output, self.options.keep)
+        return output
+
+    def _account(self, outcome: Outcome) -> None:
+        report, workforce, training = self.report, self._workforce, torch.is_grad_enabled()
+        doubt = None if isinstance(outcome.doubt, Unready) else outcome.doubt
+        if doubt and not (report.has_warned_of(doubt.cause) or (self._parts and self._parts.has_others())):
+            report.warn(doubt)
+        report.count(outcome.size, outcome.by_workers, outcome.cause)
         if workforce and not workforce.closed:
-            planner, plan = stopwatch.planned or (None, None)
-            # A call that was to be spread and fell back times neither way.
-            if plan and (plan.in_turn or not (doubt and plan.workers)):
-                stopwatch.forward_done(output, (args, kwargs), workforce.note)
-            shares = list(plan.shares.values()) if plan and not doubt else [size]
-            workforce.trace.add(self.report.name, began, time.perf_counter(), shares=shares, alone_because=cause)
-            training = torch.is_grad_enabled()
-            workforce.accounting.called(
-                self.report.name, size, training=training, whole_because=cause, spread=by_workers, planner=planner
-            )
-        return output
+            how = {"whole_because": outcome.cause, "spread": outcome.by_workers, "planner": outcome.planner}
+            workforce.accounting.called(report.name, outcome.size, training=training, **how)  # type: ignore[arg-type]
+            if training or not workforce.accounting.steps:
+                self._summary.add(outcome, training=training)
 
-    def _fall_back(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], doubt: Doubt, size: int, stopwatch: Stopwatch
-    ) -> tuple[Any, int]:
-        name, most = self.report.name, self._options.max_share
-        if most is not None and size > most:
-            raise UsageError(f"{name} got {size} samples, over max_share={most}, and cannot be cut, because {doubt}")
-        if self._options.strict and not isinstance(doubt, Unready | NotFinite) and not isinstance(doubt, Raised):
-            raise UsageError(f"{name} is strict, and would be computed on the server alone, because {doubt}")
-        uncut = isinstance(doubt, TooSmall) or not (isinstance(doubt, Unready | NotFinite) or self._options.strict)
-        dealt = None
-        if uncut and self._dealing and torch.is_grad_enabled() and self._workforce and self._workforce.has_peers:
-            dealt = self._dealing.deal(Batch.whole(args, kwargs, size), stopwatch)
-        output, by_workers = dealt or (self._whole(args, kwargs), 0)
-        # Only now, since if the whole batch raises too, the script's own traceback is all that there is to say.
-        if self._options.strict and not isinstance(doubt, Unready | NotFinite):
-            raise UsageError(f"{name} is strict, and would be computed on the server alone, because {doubt}")
-        if not isinstance(doubt, Unready):
-            self.report.warn(doubt)
-        if by_workers:
-            self.report.dealt(doubt)
-        return output, by_workers
+    def _advice(self, cause: str | None) -> str:
+        way, workforce = self._parts and self._parts.latest, self._workforce
+        if not (way and workforce and (profile := way.selection.profile)):
+            return ""
+        if cause is None or not cause.endswith(NO_GAIN):
+            return f"As a whole it is not cut, because {way.doubt.cause}." if way.doubt and not cause else ""
+        timing, use = (
+            workforce.accounting.monitor.recent(),
+            outlook.Use(profile, way.selection.findings, way.selection.calls),
+        )
+        seconds, loading = (timing.seconds / timing.steps, timing.split()["loading"]) if timing else (0.0, 0.0)
+        step = outlook.Step([use], max(0.0, seconds - loading - use.seconds), loading)
+        return estimate.advice(outlook.best_change(step, workforce.network()), helps=False)
 
-    def _whole(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        running.inside = True
-        try:
-            output = self.inner(*args, **kwargs)
-        finally:
-            running.inside = False
-        if self._options.keep is not None and torch.is_grad_enabled():
-            withholding.kept_keys(output, self._options.keep)
-        return output
-
-
-def _name(target: Any) -> str:
-    while isinstance(target, functools.partial):
-        target = target.func
-    if reachable.is_compiled(target):
-        target = internals.uncompiled_module(target)
-    name = (
-        type(target).__name__ if isinstance(target, nn.Module) else getattr(target, "__name__", type(target).__name__)
-    )
-    name = name.strip("<>")
-    _names[name] += 1
-    return name if _names[name] == 1 else f"{name}#{_names[name]}"
+    def stepped(self, optimizer: Optimizer) -> None:
+        module = self.target if isinstance(self.target, nn.Module) else None
+        trained = {id(each) for group in optimizer.param_groups for each in group["params"]}
+        if module and not self.report.is_used and not trained.isdisjoint(map(id, module.parameters())):
+            self.report.never_called(yet=True)
 
 
 def wrap(
     target: Any, options: Options, workforce: Workforce | None, at_end: Callable[[Callable[[], None]], None]
 ) -> Any:
-    if isinstance(target, nn.Module):
-        # The hook that `Module.compile` uses. It changes neither the class nor `forward`, and copies leave it out.
-        inner = vars(target).get(internals.CALL) or internals.plain_call(target)
-        call = Target(target, inner.inner if isinstance(inner, Target) else inner, options, workforce)
-        vars(target)[internals.CALL] = call
-        wrapped = target
-    else:
-        function = target.__wrapped__ if target in reachable.WRAPPERS else target
-        call = Target(function, function, options, workforce)
-
-        @functools.wraps(function, updated=())
-        def wrapped(*args: Any, **kwargs: Any) -> Any:
-            return call(*args, **kwargs)
-
-        reachable.WRAPPERS.add(wrapped)
+    entries = Entries(target, options, partial(Target, workforce=workforce), beside_the_call=workforce is not None)
     if workforce:
-        at_end(call.report.close)
-    return wrapped
+        workforce.at_first_steps(entries.stepped)
+        assert isinstance(entries.root, Target)
+        at_end(entries.root.report.close)
+    return entries.wrapped

@@ -1,13 +1,18 @@
 """The workers, as a parallel script's thread reaches them. All that changes the engine runs on the driver's thread."""
 
 import os
+import statistics
+import threading
 import time
 import weakref
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
+from typing import Any
 
+import torch
 from torch.optim import Optimizer
 
+from paramserver.core.forecast import Network
 from paramserver.core.holdings import Standing
 from paramserver.core.planner import Demand, Plan, Planner
 from paramserver.core.work import WorkerId
@@ -28,6 +33,11 @@ LOADING = 600.0
 
 NO_GAIN = "no worker would shorten the step"
 NOT_READY = "no worker was ready"
+NO_WORKER = "there was no worker"
+
+FIRST_STEPS = 3
+_USUAL_RATE = 117e6
+"""Bytes a second on 1 Gbit, for a link that has yet to be measured."""
 
 
 class Workforce:
@@ -44,6 +54,8 @@ class Workforce:
         self._calls: weakref.WeakSet[RemoteCall] = weakref.WeakSet()
         self._process: int | None = os.getpid()
         """None once it is closed. A forked child, such as a loader's process, has no driver either."""
+        self._beginning = threading.RLock()
+        self._at_first_steps: list[tuple[int, weakref.WeakMethod[Any]]] = []
         host.server_computes = True
         self.driver.start()
 
@@ -64,13 +76,26 @@ class Workforce:
         """Quick. While it is false, nothing need be pickled or checked."""
         if self.closed:
             return False
-        if first := self._before_first_call:
-            self._before_first_call = None
-            first()
+        with self._beginning:
+            if first := self._before_first_call:
+                self._before_first_call = None
+                first()
         self.accounting.calling()
         if not self._host.peers:
             self._host.share_cores(with_workers=False)
         return bool(self._host.peers)
+
+    def network(self) -> Network:
+        """Quick. As if all workers were like the middling one."""
+        peers = list(self._host.peers.values())
+        rates = [peer.rate or _USUAL_RATE for peer in peers if peer.remote]
+        rate = statistics.median(rates) if 2 * len(rates) >= len(peers) > 0 else None
+        compresses = self.compresses or self._host.compression.automatic
+        return Network(max(1, len(peers)), rate, cores=torch.get_num_threads(), compresses=compresses)
+
+    def at_first_steps(self, method: Callable[..., None]) -> None:
+        """It is given the optimizer after each of the next few steps, and told which is the `last`."""
+        self._at_first_steps.append((self.accounting.steps + FIRST_STEPS, weakref.WeakMethod(method)))
 
     def why_nobody(self, target: int, planner: Planner) -> str | None:
         """Quick. The reason, if no worker could be loaded, tried or given a share now."""
@@ -125,6 +150,11 @@ class Workforce:
         if self.closed:
             return
         self.accumulation.end_periods(stepped=True)
+        for until, reference in list(self._at_first_steps):
+            if last := self.accounting.steps >= until:
+                self._at_first_steps = [each for each in self._at_first_steps if each[1] is not reference]
+            if method := reference():
+                method(optimizer, last=last)
         parameters = [each for group in optimizer.param_groups for each in group["params"]]
         for program, workers in self._dispatcher.ahead.after_step(parameters):
             # A backward that is yet to come would find other weights there.

@@ -11,7 +11,7 @@ from torch import Tensor
 from paramserver.protocol.messages import Shape
 from paramserver.protocol.tensors.buckets import NAMES
 from paramserver.shares import tolerance, trees
-from paramserver.shares.doubt import Doubt
+from paramserver.shares.doubt import Doubt, Feasible
 from paramserver.shares.watch import is_dense
 
 Index = Annotated[int, msgspec.Meta(ge=0)]
@@ -112,7 +112,7 @@ def describe(value: Any, tensors: list[Tensor], name: str = "its output") -> Nod
     if (parts := trees.children(value, fields=True)) is None:
         remedy = "Return only tensors and plain values, or do not read it."
         if "cache" in type(value).__name__.lower():
-            remedy = "Pass use_cache=False, or do not read it."
+            remedy = Feasible("Pass use_cache=False, or do not read it.")
         raise Doubt(f"{name} is a {type(value).__name__}, which cannot be joined from shares", remedy)
     inner = [describe(each, tensors, f"{name}[{key!r}]") for key, each in parts.items()]
     if isinstance(value, list | tuple):

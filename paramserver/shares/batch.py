@@ -3,45 +3,53 @@
 import inspect
 import math
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from paramserver.protocol.errors import UsageError
-from paramserver.shares import pickling, trees
+from paramserver.shares import pickling, trees, written
 from paramserver.shares.compute import Piece
-from paramserver.shares.doubt import Doubt
+from paramserver.shares.doubt import ACCUMULATE, Doubt, Feasible, NotFinite, Raised, TooSmall, Unready
 from paramserver.shares.following.tags import Layout, Own, Tag
 from paramserver.shares.reachable import State
 from paramserver.shares.watch import is_dense
 
+T = TypeVar("T")
 Cut = int | tuple["Cut", ...] | None
 """The dimension along which a value is cut, a Cut for each of its parts, or None if it goes whole."""
 
+_NO_BATCH = "no argument has a batch to cut along `dim`"
+_PASS_ONE = Feasible("Pass the batch as a tensor, an array or a list, alone or in tuples and dicts, or set `dim`.")
+_GRAPH = (
+    "an argument numbers the rows of the whole batch, as a graph's edges do, so that no share can do without the others"
+)
+
 
 class Batch:
-    def __init__(self, args: Sequence[Any], kwargs: dict[str, Any], dim: Any, function: Callable[..., Any]) -> None:
-        self.roots: dict[str, Any] = {"args": tuple(args), "kwargs": kwargs}
-        dims = (
-            {"args": dim, "kwargs": dim} if trees.children(dim) is None else _by_argument(dim, args, kwargs, function)
-        )
-        size = _first_size(self.roots, dims)
-        if size is None:
-            raise Doubt(
-                f"no argument has a batch to cut along dim={dim!r}",
-                "Pass the batch as a tensor, an array or a list, alone or in tuples, lists and dicts, or set `dim`.",
-            )
-        self.size = size
-        self._cut = self._find(self.roots, dims)
+    def __init__(self, roots: dict[str, Any], dims: Any, size: int, *, by_item: bool = False) -> None:
+        """`by_item` takes each item of a list or tuple for a sample, whatever tensors it has."""
+        self.roots, self.size, self.by_item = roots, size, by_item
+        self._cut = self._find(roots, dims)
+
+    @classmethod
+    def readings(cls, args: Sequence[Any], kwargs: dict[str, Any], dim: Any, function: Any) -> list["Batch"]:
+        """The likelier first. A list of tensors may be several inputs, or one image for each sample."""
+        roots = {"args": tuple(args), "kwargs": kwargs}
+        plain = trees.children(dim) is None
+        dims = {"args": dim, "kwargs": dim} if plain else _by_argument(dim, args, kwargs, function)
+        found = [] if (size := _first_size(roots, dims)) is None else [cls(roots, dims, size)]
+        if (items := _first_length(roots, dims, roots["args"])) is not None:
+            other = cls(roots, dims, items, by_item=True)
+            found += [other] * (not found or other._may_replace(found[0]))
+        return sorted(found, key=lambda each: len(each._uncut())) if len(found) > 1 else found
 
     @classmethod
     def whole(cls, args: Sequence[Any], kwargs: dict[str, Any], size: int) -> "Batch":
         """For a call that is not cut, however its samples are arranged."""
-        made = cls.__new__(cls)
-        made.roots, made.size, made._cut = {"args": tuple(args), "kwargs": kwargs}, max(1, size), None
-        return made
+        return cls({"args": tuple(args), "kwargs": kwargs}, None, max(1, size))
 
     def _find(self, value: Any, dim: Any) -> Cut:
         if dim is None:
@@ -56,10 +64,28 @@ class Batch:
             arrays = [each for each in trees.leaves(value) if isinstance(each, Tensor | np.ndarray)]
             nested = arrays and all(self._find(each, dim) is not None for each in arrays)
             texts = all(isinstance(each, str) for each in value)
-            if value is not self.roots["args"] and not nested and (isinstance(value, list) or texts):
+            of_samples = (self.by_item and arrays) or (not nested and (isinstance(value, list) or texts))
+            if of_samples and value is not self.roots["args"]:
                 return 0
         inner = tuple(self._find(*part) for part in parts)
         return inner if any(each is not None for each in inner) else None
+
+    def _uncut(self) -> list[Any]:
+        return [each for each in _whole(self.roots, self._cut) if isinstance(each, Tensor | np.ndarray) and each.ndim]
+
+    def _may_replace(self, other: "Batch") -> bool:
+        """It is another reading, which cuts the first tensor too, and no fewer."""
+        first, uncut = (
+            next((each for each in trees.leaves(self.roots) if isinstance(each, Tensor)), None),
+            self._uncut(),
+        )
+        differs = (self.size, self._cut) != (other.size, other._cut)
+        return differs and len(uncut) <= len(other._uncut()) and not any(each is first for each in uncut)
+
+    def numbers_its_rows(self) -> bool:
+        """Whether a tensor that goes whole looks like places in the batch, as a graph's edges are."""
+        indices = [t for t in self._uncut() if isinstance(t, Tensor) and is_dense(t) and t.dtype == torch.int64]
+        return any(each.numel() and each.min() >= 0 and self.size / 2 <= each.max() < self.size for each in indices)
 
     @property
     def device(self) -> torch.device:
@@ -79,7 +105,7 @@ class Batch:
         return [each for each in _whole(self.roots, self._cut) if isinstance(each, nn.Module)]
 
     def piece(self, samples: range | list[int], known: Container[int]) -> Piece:
-        roots = _take(self.roots, self._cut, samples, {})
+        roots = written.apart(_take(self.roots, self._cut, samples, {}), known)
         state = State(roots, known)
         place = samples.start if isinstance(samples, range) else 0
         inputs, tags = [tensor for tensor in state.tensors if pickling.travels(tensor)], dict(_tags(roots, self._cut))
@@ -100,6 +126,20 @@ class Batch:
         for given, taken in _pairs(self.roots, piece.arguments.roots, self._cut):
             if id(taken) in wanted:
                 given.requires_grad_()
+
+
+def first_that_serves(readings: Sequence[Batch], use: Callable[[Batch], T]) -> T:
+    """If none does, it raises the Doubt about the likeliest."""
+    doubts: list[Doubt] = []
+    for batch in readings:
+        try:
+            return use(batch)
+        except Doubt as doubt:
+            if isinstance(doubt, Unready | NotFinite) and not isinstance(doubt, TooSmall):
+                raise
+            of_a_graph = isinstance(doubt, Raised) and batch.numbers_its_rows()
+            doubts.append(Doubt(_GRAPH, ACCUMULATE) if of_a_graph else doubt.bare())
+    raise doubts[0] if doubts else Doubt(_NO_BATCH, _PASS_ONE)
 
 
 def _by_argument(dim: Any, args: Sequence[Any], kwargs: Mapping[str, Any], function: Callable[..., Any]) -> Any:
@@ -159,6 +199,19 @@ def _first_size(roots: Any, dims: Any) -> int | None:
                 found.setdefault(list, len(value))
             pending += reversed(parts)
     return next((found[kind] for kind in (Tensor, np.ndarray, list) if kind in found), None)
+
+
+def _first_length(value: Any, dim: Any, args: object) -> int | None:
+    """Of the first list or tuple whose items are alike in type, and hold tensors or arrays."""
+    if dim is None or isinstance(value, Tensor):
+        return None
+    if dim == 0 and isinstance(value, list | tuple) and value is not args and len(set(map(type, value))) == 1:
+        # A pair of lists is the images and their targets.
+        pair = len(value) == 2 and isinstance(value[0], list | tuple) and len(value[0]) == len(value[1])
+        if not pair and any(isinstance(each, Tensor | np.ndarray) for each in trees.leaves(value[0])):
+            return len(value)
+    lengths = (_first_length(part, inner, args) for part, inner in _parts(value, dim) or ())
+    return next((each for each in lengths if each is not None), None)
 
 
 def _values(container: Any) -> list[Any]:

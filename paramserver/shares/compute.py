@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from paramserver.protocol.errors import Error
 from paramserver.protocol.tensors import internals
-from paramserver.shares import answers, caches, environment, graphs, randomness, withholding
+from paramserver.shares import answers, caches, environment, graphs, randomness, withholding, written
 from paramserver.shares.answers import Outcome
 from paramserver.shares.doubt import Doubt, SetUp, Unready, side_effect
 from paramserver.shares.early import Guess
@@ -239,6 +239,7 @@ class Machine:
         old_versions = versions([*self.tensors, *piece.inputs])
         before, given = before or Snapshot(state), Snapshot(arguments)
         to_restore, changed = [before, given], dict[int, Saved]()
+        writes = written.Writes(arguments.roots, arguments.names)
         try:
             with (
                 self._drawing(arguments, {} if draws_for_good else conditions.generators, draws_for_good) as drawn,
@@ -246,7 +247,7 @@ class Machine:
                 _the_targets_turn(),
             ):
                 output = tracer.run(self._call(arguments))
-            output = withholding.hidden(output, conditions.reading)
+            output = withholding.hidden(writes.taken_from(output), conditions.reading)
             to_restore = [each for each in to_restore if not each.holds()]
             for difference in given.differences() if given in to_restore else ():
                 raise side_effect(_argument(difference.name))
@@ -265,8 +266,8 @@ class Machine:
                 joined = joins.outputs if joins else None
                 answer.withheld = withholding.choose(output, answer.output, tensors, conditions.reading, joined)
             # An output may be a view of a buffer, which is about to be put back.
-            written = {internals.storage_of(saved.tensor) for saved in changed.values()}
-            tensors = [each.clone() if internals.storage_of(each) in written else each for each in tensors]
+            storages = {internals.storage_of(saved.tensor) for saved in changed.values()}
+            tensors = [each.clone() if internals.storage_of(each) in storages else each for each in tensors]
             written_now = [Saved.of(saved.tensor) for saved in changed.values()]
             found = Moment(list(changed.values()), None)
             left = Moment(written_now, Snapshot(state) if differences else None)

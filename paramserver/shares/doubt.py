@@ -7,6 +7,13 @@ from torch import Tensor
 from paramserver.protocol import limits
 
 
+class Feasible(str):
+    """A remedy that takes no change to the target's code, so that it also serves where that is a library's."""
+
+
+ACCUMULATE = Feasible("Accumulate gradients over several batches, so that the machines can take whole calls in turn.")
+
+
 class Doubt(Exception):
     """Shares might not give what the whole batch gives. `cause` completes "on the server, because ..."."""
 
@@ -17,8 +24,16 @@ class Doubt(Exception):
 
     def bare(self) -> "Doubt":
         """Without its traceback, which holds the shares' activations."""
-        kind = next((kind for kind in (TooSmall, Unready, NotFinite, Raised) if isinstance(self, kind)), Doubt)
+        kind = next(
+            (kind for kind in (TooSmall, Unready, NotFinite, Raised, Elsewhere) if isinstance(self, kind)), Doubt
+        )
         return kind(self.cause, self.remedy)
+
+    def told(self, *, of_a_library: bool) -> str:
+        """With a remedy that the user can carry out."""
+        if not of_a_library or isinstance(self.remedy, Feasible):
+            return str(self)
+        return f"{self.cause}. That is the library's own code. {ACCUMULATE}"
 
     def __str__(self) -> str:
         return f"{self.cause}. {self.remedy}".rstrip()
@@ -46,6 +61,10 @@ class SetUp(Doubt):
 
 class NotFinite(Doubt):
     pass
+
+
+class Elsewhere(Doubt):
+    """It is about where the call comes from, and says nothing of the target."""
 
 
 class Raised(Doubt):

@@ -15,7 +15,7 @@ from torch.nn.parameter import is_lazy
 from paramserver.protocol.tensors import internals
 from paramserver.shares import compute, graphs, pickling
 from paramserver.shares.compute import Machine, Piece
-from paramserver.shares.doubt import Doubt, Unready
+from paramserver.shares.doubt import Doubt, Feasible, Unready
 from paramserver.shares.object_snapshot import Snapshot, substituted
 from paramserver.shares.program import Program
 from paramserver.shares.reachable import State
@@ -89,7 +89,9 @@ class Held:
                 f"{names[id(self._hooked)]} has a backward hook, which must see the whole batch", BACKWARD_HOOKS
             )
         if any(internals.GLOBAL_MODULE_HOOKS):
-            raise Doubt("a hook is registered for all modules", "Remove it, or register it on the target's modules.")
+            raise Doubt(
+                "a hook is registered for all modules", Feasible("Remove it, or register it on the target's modules.")
+            )
         for iterator in self.state.iterators:
             raise Doubt(f"it holds the iterator {names[id(iterator)]}", "Take from it outside the target.")
 

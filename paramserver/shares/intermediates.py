@@ -15,6 +15,7 @@ from torch import Tensor
 from paramserver.protocol.errors import UsageError
 from paramserver.protocol.tensors import internals
 from paramserver.shares import graphs, trees
+from paramserver.shares.doubt import Mismatch
 
 Sources = dict[int, list[int]]
 """For each differentiable output, the others that its graph leads to, which come before it here."""
@@ -35,6 +36,11 @@ def sources(output: Any) -> Sources:
         found.append([others[at] for at in reach.indices] if reach else [])
     order = TopologicalSorter(dict(enumerate(found))).static_order()
     return {at: found[at] for at in order} if any(found) else {}
+
+
+def refuse(learned: Sources) -> None:
+    if learned:
+        raise Mismatch("one of its outputs is computed from another")
 
 
 def guarded(output: Any, learned: Sources) -> Any:

@@ -16,6 +16,18 @@ class Options:
     strict: bool = False
     own_statistics: bool = False
     """batch_norm="share"."""
+    asked_for: bool = True
+    """The script named it, and not a module that it is part of."""
+    keeps_graph: bool = False
+    """It is not spread if one output is computed from another, since the caller may differentiate between them."""
+
+    @property
+    def has_parts(self) -> bool:
+        """`max_share` and `strict` are promises about the whole."""
+        return not (self.max_share or self.strict)
+
+    def of_a_part(self, dim: int = 0, *, keeps_graph: bool = True) -> "Options":
+        return Options(dim, own_statistics=self.own_statistics, asked_for=False, keeps_graph=keeps_graph)
 
     @classmethod
     def checked(

@@ -11,7 +11,7 @@ import re
 import sys
 import types
 import weakref
-from collections.abc import Container, Iterable, MutableMapping
+from collections.abc import Callable, Container, Iterable, MutableMapping
 from typing import Any
 
 import numpy as np
@@ -51,6 +51,17 @@ _UNCHANGING = (
     *(types.MethodDescriptorType, types.WrapperDescriptorType, type(os.environ), *internals.OPERATIONS),
 )
 _MODULE_DICTS = (internals.MODULES, internals.PARAMETERS, internals.BUFFERS)
+
+
+class Hook:
+    """Ours, among a module's attributes. It is no part of what the module holds."""
+
+    inner: Callable[..., Any]
+    """It computes a call as plain PyTorch would."""
+
+    def __reduce__(self) -> Any:
+        """A copy of a parallel module is a plain one, also where its class copies every attribute."""
+        return type(None), ()
 
 
 def unwrapped(function: Any) -> Any:
@@ -250,6 +261,8 @@ class State:
 
 def _parts(thing: Any) -> list[Any] | None:
     """What an unchangeable wrapper holds."""
+    if isinstance(thing, Hook):
+        return [thing.inner]
     if isinstance(thing, types.MethodType):
         return [thing.__self__, thing.__func__]
     if isinstance(thing, types.BuiltinMethodType | types.MethodWrapperType):

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from paramserver.protocol.tensors import internals
-from paramserver.shares.doubt import Doubt, side_effect
+from paramserver.shares.doubt import Doubt, Feasible, side_effect
 
 _STATISTICS = ("batch_norm", "instance_norm")
 SPECIAL = frozenset(
@@ -22,7 +22,7 @@ SPECIAL = frozenset(
         *(internals.NESTED_FAST_PATH, *_STATISTICS),
     }
 )
-BACKWARD_HOOKS = "Register it outside the target, on a parameter or an output."
+BACKWARD_HOOKS = Feasible("Register it outside the target, on a parameter or an output.")
 
 
 class Saved(NamedTuple):
@@ -115,7 +115,7 @@ class Watch:
             # That fast path gives padded places other values than the usual one, and any torch mode turns it off.
             if not torch.is_grad_enabled():
                 cause = "nn.TransformerEncoder evaluates padded batches with nested tensors"
-                raise Doubt(cause, "Make it with enable_nested_tensor=False.")
+                raise Doubt(cause, Feasible("Make it with enable_nested_tensor=False."))
         else:
             self._write(first if kwargs.get("out") is None else kwargs["out"])
 

@@ -9,6 +9,7 @@ from paramserver.protocol.errors import UsageError
 from paramserver.shares import answers, trees
 from paramserver.shares.answers import Node, Opaque
 from paramserver.shares.following.sites import Keys
+from paramserver.shares.written import Written
 
 _EXCERPT = 64
 """Elements of a large output that a replay is compared with."""
@@ -55,7 +56,7 @@ def choose(
     leaves = list(_tensors(node, ()))
     if len(leaves) < 2:
         return {}
-    kept = () if reading.keep is None else kept_keys(output, reading.keep)
+    kept = () if reading.keep is None or type(output) is Written else kept_keys(output, reading.keep)
     wanted = {id(tensors[index]) for keys, index in leaves if keys in reading.read or keys[0] in kept}
     return {
         index: tuple(tensors[index].shape)

@@ -161,11 +161,17 @@ MODULES, PARAMETERS, BUFFERS = "_modules", "_parameters", "_buffers"
 CALL = "_compiled_call_impl"
 """The attribute that a module calls in place of its plain call. Copies leave it out."""
 plain_call: Callable[[nn.Module], Callable[..., Any]] = attrgetter("_call_impl")
+MODULE_CALL = nn.Module._call_impl.__code__
+BATCH_NORM = nn.modules.batchnorm._BatchNorm
 MODULE_TO = nn.Module._apply.__code__
 """What `Module.to` and its like run."""
 GLOBAL_MODULE_HOOKS = [
     getattr(module, f"_global_{way}{when}_hooks") for way in ("forward", "backward") for when in ("", "_pre")
 ]
+
+
+def has_hooks(of: nn.Module) -> bool:
+    return bool(of._forward_hooks or of._forward_pre_hooks or has_backward_hooks(of) or any(GLOBAL_MODULE_HOOKS))
 
 
 def has_backward_hooks(of: nn.Module) -> bool:

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from paramserver.parallel import target
+from paramserver.shares.options import Options
 
 
 class Case(NamedTuple):
@@ -23,13 +24,17 @@ class Case(NamedTuple):
     tolerance: float
     exchanges: bool | None
     """Whether shares wait for each other within a call."""
+    most: bool
+    """All that is asked is that the target, or a part of it, is spread in four of five training calls."""
 
 
 class Table(dict):
-    def __call__(self, run=None, *, stays=None, spreads=None, replays=False, tolerance=1e-9, exchanges=False):
+    def __call__(
+        self, run=None, *, stays=None, spreads=None, replays=False, tolerance=1e-9, exchanges=False, most=False
+    ):
         def add(run):
             spread = stays is None if spreads is None else spreads
-            self[run.__name__] = Case(run, stays, spread, replays, tolerance, exchanges)
+            self[run.__name__] = Case(run, stays, spread, replays, tolerance, exchanges, most)
             return run
 
         return add(run) if run else add
@@ -49,8 +54,13 @@ def float64():
 def reports():
     """Of the targets that are made within it."""
     made, real = [], target.Report
-    with mock.patch.object(target, "Report", lambda name: made.append(real(name)) or made[-1]):
+    with mock.patch.object(target, "Report", lambda name, **how: made.append(real(name, **how)) or made[-1]):
         yield made
+
+
+def without_parts():
+    """So that a module which cannot be cut stays on the server, with its reason."""
+    return mock.patch.object(Options, "has_parts", False)
 
 
 def plain(target=None, **_):
@@ -62,14 +72,17 @@ def seeded(run, parallel):
     return run(parallel)
 
 
-def compare(case, parallel, *, even=True):
-    """Unless shares are `even`, the planner chooses who computes, so only the results are compared."""
+def compare(case, parallel, *, even=True, parts=False):
+    """Unless shares are `even`, or with `parts`, others may compute too, so only the results are compared."""
     with float64():
         expected = seeded(case.run, plain)
-        with reports() as made:
+        with reports() as made, contextlib.nullcontext() if parts or not (even and case.stays) else without_parts():
             found = seeded(case.run, parallel)
     torch.testing.assert_close(found, expected, rtol=0, atol=case.tolerance, equal_nan=True)
-    if not even:
+    if case.most:
+        counts = [(report.name, report.spread, dict(report.whole)) for report in made]
+        assert any(spread >= max(4, 4 * sum(whole.values())) for _, spread, whole in counts), counts
+    if case.most or parts or not even:
         return
     causes = [cause for report in made for cause in report.whole]
     assert bool(causes) == bool(case.stays) and all(re.search(case.stays, each) for each in causes), causes

@@ -166,8 +166,23 @@ def experts_with_a_balance_loss_under_strict(parallel):
 @case(exchanges=True)
 def generation_whose_rows_end_at_different_lengths(parallel):
     model = gpt(words=4).eval().apply(lambda each: nn.init.normal_(each.weight) if hasattr(each, "weight") else None)
-    generate = parallel(lambda ids: model.generate(ids, max_new_tokens=8, pad_token_id=0), strict=True)
-    return [generate(ids) for ids in torch.randint(1, 4, (4, 9, 3))]
+    parallel(model)
+    return [model.generate(ids, max_new_tokens=8, pad_token_id=0) for ids in torch.randint(1, 4, (4, 9, 3))]
+
+
+@case(tolerance=1e-6, most=True)
+def seq2seq_trainer_that_predicts_by_generating(parallel):
+    sizes = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2, "decoder_start_token_id": 0}
+    config = transformers.T5Config(vocab_size=50, dropout_rate=0.0, **sizes)
+    model = parallel(transformers.T5ForConditionalGeneration(config))
+    with tempfile.TemporaryDirectory() as folder:
+        quiet = {"use_cpu": True, "report_to": [], "disable_tqdm": True, "save_strategy": "no"}
+        generating = {"predict_with_generate": True, "generation_max_length": 6}
+        arguments = transformers.Seq2SeqTrainingArguments(folder, max_steps=8, optim="sgd", **quiet, **generating)
+        training = transformers.Seq2SeqTrainer(model, arguments, train_dataset=texts(64))
+        training.train()
+        predicted = training.predict(texts(32))
+    return model.state_dict(), predicted.predictions, predicted.metrics["test_loss"]
 
 
 @case
@@ -221,6 +236,28 @@ def lightning_trainer(parallel):
         first = fit(parallel(Classifier(5)), 2, folder)
         resumed = fit(parallel(Classifier(5)), 3, folder, first.checkpoint_callback.best_model_path)
     return resumed.lightning_module.state_dict(), resumed.callback_metrics
+
+
+class CallsItsChild(Classifier):
+    def training_step(self, batch):
+        return F.cross_entropy(self.net(batch[0]), batch[1])
+
+
+class CallsItsForward(Classifier):
+    def training_step(self, batch):
+        return F.cross_entropy(self.forward(batch[0]), batch[1])
+
+
+@case(most=True)
+def lightning_step_that_calls_a_child(parallel):
+    with tempfile.TemporaryDirectory() as folder:
+        return fit(parallel(CallsItsChild(5)), 3, folder).lightning_module.state_dict()
+
+
+@case(most=True)
+def lightning_step_that_calls_forward(parallel):
+    with tempfile.TemporaryDirectory() as folder:
+        return fit(parallel(CallsItsForward(5)), 3, folder).lightning_module.state_dict()
 
 
 class Scheduled(Classifier):

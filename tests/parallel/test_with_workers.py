@@ -9,7 +9,7 @@ from tests.harness import ROOT
 
 SCRIPT = ROOT / "tests/parallel/run_cases.py"
 ENVIRONMENT = {"PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))}
-PATIENCE, TABLES = 600, ("habits", "targets", "crossing", "accumulating")
+PATIENCE, TABLES = 600, ("habits", "targets", "crossing", "accumulating", "passing")
 pytestmark = pytest.mark.timeout(PATIENCE + 60)
 
 

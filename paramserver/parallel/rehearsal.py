@@ -1,0 +1,109 @@
+"""Checks and times the shares of one call on this machine alone. Like the check, it leaves no trace."""
+
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from paramserver.core.forecast import Work
+from paramserver.parallel import forms
+from paramserver.parallel.dealing import refuse_arguments
+from paramserver.parallel.forms import Forms
+from paramserver.parallel.profiling import Arguments
+from paramserver.parallel.report import Report
+from paramserver.parallel.spreading import Spreader
+from paramserver.parallel.stopwatch import Stopwatch
+from paramserver.shares import compute, graphs, intermediates
+from paramserver.shares.batch import Batch, first_that_serves
+from paramserver.shares.check_schedule import CallKind, Checks
+from paramserver.shares.compute import Conditions
+from paramserver.shares.doubt import Doubt, TooSmall
+from paramserver.shares.following.exchange import Live
+from paramserver.shares.held import Held
+from paramserver.shares.options import Options
+
+_REPEATS, _SECONDS = 7, 3.0
+"""The most times that each size is timed, and the seconds after which twice is enough."""
+
+
+def rehearse(target: Any, name: str, options: Options, arguments: Arguments, work: Work) -> dict[str, float]:
+    """The fields of its Work that shares show better than a profile does. Raises the Doubt if it cannot be cut."""
+    report = Report(name)
+    rehearser = _Rehearser(Forms(target, None, report, threading.RLock()), options, None, report)
+    readings = Batch.readings(*arguments, options.dim, getattr(target, "forward", target))
+    (halves, smallest, exchanges), _ = first_that_serves(readings, lambda batch: rehearser.spread(batch, None))
+    fitted = work._replace(samples=smallest[0]).fitted(halves, smallest[1:])
+    return {"samples": fitted.samples, "fixed": fitted.fixed, "growing": fitted.growing, "exchanges": exchanges}
+
+
+def could_be_dealt(target: Any, name: str, arguments: Arguments) -> bool:
+    target_forms, batch = Forms(target, None, Report(name), threading.RLock()), Batch.whole(*arguments, 1)
+    try:
+        forms.refuse_transforms()
+        held = target_forms.current(batch)
+        held.refuse_what_cannot_be_shared()
+        refuse_arguments(batch.piece(range(1), held.state.names))
+        held.program(target_forms.number, name, None)
+    except Doubt:
+        return False
+    return True
+
+
+class _Rehearser(Spreader):
+    def _attempt(
+        self, held: Held, batch: Batch, kind: CallKind, checks: Checks, stopwatch: Stopwatch | None
+    ) -> tuple[Any, int]:
+        held.refuse_what_cannot_be_shared()
+        checks.due(batch.size)
+        self._check(held, batch, checks, None)
+        held.program(self._forms.number, self._report.name, None)
+        if batch.size < 2 * (least := checks.verdict.least):
+            raise TooSmall("the batch was too small to cut")
+        self._refuse_losing_a_graph(checks.verdict)
+        conditions, small = self._conditions(held, batch, checks.verdict), max(least, batch.size // 8)
+        exchanges: list[int] = []
+
+        def share(size: int) -> None:
+            with held.isolated(batch.piece(range(size), held.state.names)) as (piece, leaves):
+                live = Live(lambda _, own: ([*own, *own], 0))
+                # As the first half of a batch whose second half is the same.
+                twice = conditions._replace(total=2 * size, knowledge=conditions.knowledge._replace(guesses={}))
+                computed = held.machine.forward(piece, twice, live)
+                exchanges.append(len(live.log))
+                _backward(held, computed, leaves, twice)
+
+        def whole() -> None:
+            with held.isolated(batch.piece(range(batch.size), held.state.names)) as (piece, leaves):
+                plain = conditions._replace(whole=True, purpose="read")
+                _backward(held, held.machine.forward(piece, plain, Live()), leaves, plain)
+
+        all_of_it, half, few = _quickest([whole, lambda: share(batch.size // 2), lambda: share(small)])
+        return (half / all_of_it, (batch.size, small / batch.size, few / all_of_it), exchanges[0]), 0
+
+
+def _backward(held: Held, computed: compute.Computed, leaves: list[torch.Tensor], conditions: Conditions) -> None:
+    differentiable = {id(each) for each in intermediates.differentiable(computed.tensors)}
+    seeds = {at: torch.ones_like(each) for at, each in enumerate(computed.tensors) if id(each) in differentiable}
+    if conditions.modes.gradients and seeds:
+        others = graphs.reach(computed.tensors, leaves).others
+        with (
+            graphs.unhooked(others),
+            graphs.gradients_to(lambda *_: None, leaves, rare=True),
+            held.machine.as_it_left(computed),
+        ):
+            held.machine.backward(computed, seeds, conditions, retain=computed.tracer.met_a_graph)
+
+
+def _quickest(jobs: list[Callable[[], None]]) -> list[float]:
+    """They take turns, so that a machine's changes of speed touch all alike."""
+    found, began = [float("inf")] * len(jobs), time.perf_counter()
+    for repeat in range(_REPEATS):
+        if repeat > 1 and time.perf_counter() - began > _SECONDS:
+            break
+        for at, job in enumerate(jobs):
+            start = time.perf_counter()
+            job()
+            found[at] = min(found[at], time.perf_counter() - start)
+    return found
