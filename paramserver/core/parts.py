@@ -106,11 +106,11 @@ class _Chooser(NamedTuple):
     saving: _Saving
     is_large: Callable[[Work, int], bool]
     margin: float
-    """By which parts must beat what they are part of."""
+    """What a part must save, and by which parts must beat what they are part of."""
 
     def _alone(self, part: Part, work: Work, calls: int) -> Choice:
         saving = self.saving(part, work, calls) if self.is_large(work, calls) and self.findings.allows(part) else 0.0
-        return Choice((part,), saving, calls * work.alone) if saving > 0 else Choice()
+        return Choice((part,), saving, calls * work.alone) if saving > self.margin else Choice()
 
     def best(self, node: Profile) -> Choice:
         if node.barred or not self.is_large(node.work, node.calls):

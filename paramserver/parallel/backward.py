@@ -173,7 +173,7 @@ class Backward:
         self._replay.changed = self._replay.weights_have_changed()
         self._verdict.changed_before_backward |= self._replay.changed
         exchanging, first = self._verdict.exchanges_gradients, self._parts[0]
-        if stale := self._verdict.runs_in_backward and self._replay.note_changes(self._verdict.changes):
+        if stale := self._verdict.runs_in_backward and self._replay.note_changes(self._verdict):
             self._verdict.edited_before_backward = True
         if stale or torch.is_grad_enabled() or any(seed is not None and internals.is_batched(seed) for seed in seeds):
             self._why_replayed = EDITED if stale else "create_graph and batched gradients need the server's own graph"

@@ -166,7 +166,7 @@ class Call:
         assert own.joins
         if trains:
             self._replay.computed(own, self._tolerance)
-            verdict.runs_in_backward |= own.tracer.runs_in_backward
+            verdict.ran(own.tracer)
         connected = backward and backward.connect(shares, own.joins.alike, self._whole, order, in_graph=in_graph)
         if connected:
             assert backward

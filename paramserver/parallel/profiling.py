@@ -105,13 +105,15 @@ class _Profiler:
         self._with_parts = with_parts and isinstance(target, nn.Module)
         self.root = _Node("", target, self._with_parts and submodules.is_a_row(target))
         self._stack, self._thread = [self.root], threading.get_ident()
-        self._samples, self._noting = samples, 0.0
+        self._samples, self._noting, self._trains = samples, 0.0, torch.is_grad_enabled()
         self._given: list[tuple[_Node, list[weakref.ref[Tensor]], list[int]]] = []
 
     def run(self, plain: Callable[[], Any], arguments: Arguments) -> Any:
         with contextlib.ExitStack() as stack:
-            for path, module in submodules.reachable(self.root.module) if self._with_parts else ():
-                call = partial(self._call, path, module, submodules.call_of(module))
+            for path, module in list(submodules.reachable(self.root.module)) if self._with_parts else ():
+                call = partial(
+                    self._call, partial(_Node, path, module, submodules.is_a_row(module)), submodules.call_of(module)
+                )
                 stack.enter_context(submodules.called_through(module, call))
             output = self._timed(self.root, lambda *_, **__: plain(), *arguments)
         # A replay for a lost worker needs a part's arguments as they were.
@@ -122,14 +124,14 @@ class _Profiler:
         self._given = []
         return output
 
-    def _call(self, path: str, module: nn.Module, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, new: Callable[[], _Node], inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or threading.get_ident() != self._thread:
             return inner(*args, **kwargs)
         parent = self._stack[-1]
-        key = parent.inner_calls % len(parent.module) if parent.in_a_row else id(module)
+        key = parent.inner_calls % len(parent.module) if parent.in_a_row else id(new)
         parent.inner_calls += 1
         if key not in parent.children:
-            parent.children[key] = _Node(path, module, submodules.is_a_row(module))
+            parent.children[key] = new()
         self._stack.append(node := parent.children[key])
         try:
             return self._timed(node, inner, args, kwargs)
@@ -155,7 +157,8 @@ class _Profiler:
             # Beside a loss, large outputs are seldom read.
             outputs = [each for each in outputs if not each.ndim and each.is_floating_point()] or outputs
             node.outputs += sum(each.nbytes for each in outputs)
-            node.output_gradients += max((each.nbytes for each in outputs if each.requires_grad), default=0)
+            differentiable = [each.nbytes for each in outputs if each.requires_grad and self._trains]
+            node.output_gradients += max(differentiable, default=0)
         return output
 
     @contextlib.contextmanager

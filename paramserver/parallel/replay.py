@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -15,13 +15,14 @@ from paramserver.core.work import WorkerId
 from paramserver.parallel.weight_copies import Copy, WeightCopies
 from paramserver.protocol.errors import Error
 from paramserver.protocol.tensors import internals, numerics
-from paramserver.shares import compute, graphs, intermediates, joined_outputs, replies
+from paramserver.shares import compute, edits, graphs, intermediates, joined_outputs, replies
 from paramserver.shares.compute import Computed, Conditions, Moment, Piece
 from paramserver.shares.early import Seeds
 from paramserver.shares.following.exchange import Exchange, Live, Log, Logged, Summaries
 from paramserver.shares.held import Gate, Held
 from paramserver.shares.object_snapshot import Snapshot
 from paramserver.shares.tolerance import Tolerance, close
+from paramserver.shares.verdict import Verdict
 from paramserver.shares.watch import Saved
 from paramserver.shares.withholding import excerpt
 
@@ -81,12 +82,17 @@ class Replay:
         if self._moment.uncopied:
             self._moment = self._moment._replace(saved=[*self._moment.saved, *own.before.saved])
 
-    def note_changes(self, own: Collection[str]) -> bool:
-        """Whether the script has changed more than weights since forward, apart from the target's `own` changes."""
+    def note_changes(self, verdict: Verdict) -> bool:
+        """Whether the script has changed more than weights since forward, apart from the target's own changes."""
         snapshot, written = self._left or self.held.snapshot, set(map(id, self.written))
         others = zip(self._others, compute.versions(self._others), self._other_versions, strict=True)
         tensors = [Saved.of(tensor) for tensor, now, then in others if now != then and id(tensor) not in written]
-        changed = tensors or (not snapshot.holds() and any(each.name not in own for each in snapshot.differences()))
+        others_changed = [
+            each for each in ([] if snapshot.holds() else snapshot.differences()) if each.name not in verdict.changes
+        ]
+        changed = tensors or any(
+            edits.could_show(each, self.held.state, verdict.only_in_forward) for each in others_changed
+        )
         self.for_backward = Moment(tensors, Snapshot(self.held.state)) if changed else None
         return bool(changed)
 

@@ -13,7 +13,7 @@ from paramserver.protocol.tensors import internals
 from paramserver.shares import trees
 
 _going_backward: list["Stopwatch"] = []
-"""The one whose backward began last. The next to begin ends it."""
+"""Those of the call whose backward began last. The next call's ends it."""
 
 
 class Stopwatch:
@@ -26,7 +26,7 @@ class Stopwatch:
         """The seconds that the server would take for all of it, if that is known."""
         self.on_backward: Callable[[], None] | None = None
         self._began: float | None = time.perf_counter()
-        self._seconds = 0.0
+        self._seconds, self._nodes = 0.0, set[int]()
         self._report: Callable[[Callable[[], None]], None] | None = None
 
     def plan(self, planner: Planner, plan: Plan) -> None:
@@ -54,6 +54,7 @@ class Stopwatch:
             return
         self._seconds, self._began, self._report = self._seconds + time.perf_counter() - self._began, None, report
         nodes = _nodes(output)
+        self._nodes = set(map(internals.place_in_graph, nodes))
         if self.planned[0].phases == 1:
             self._finish()
         for node in nodes:
@@ -66,9 +67,10 @@ class Stopwatch:
             self.on_backward = None
             on_backward()
         if self.planned and self._began is None:
-            for other in list(_going_backward):
+            beside = [other for other in _going_backward if other._nodes == self._nodes and other.planned]
+            for other in [other for other in _going_backward if other not in beside]:
                 other._backward_ends()
-            self._began, _going_backward[:] = time.perf_counter(), [self]
+            self._began, _going_backward[:] = time.perf_counter(), [*beside, self]
             internals.after_backward(self._backward_ends)
 
     def _backward_ends(self, _: Any = None) -> None:

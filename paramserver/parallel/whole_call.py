@@ -144,7 +144,7 @@ class WholeCall:
         example.is_known = not computed.variables and (bool(example.answer) or not reach.others)
         example.strangers, example.answer = list(map(weakref.ref, reach.others)), computed.answer
         example.output, computed.answer.reached = _emptied(computed.output), reach.indices
-        verdict.runs_in_backward |= computed.tracer.runs_in_backward
+        verdict.ran(computed.tracer)
         verdict.variables |= computed.variables
         verdict.dtypes |= {each.dtype for each in (*computed.tensors, *held.tensors)} | {
             conditions.modes.autocast or torch.float32

@@ -372,7 +372,7 @@ class Machine:
         for tensor, name in watched if changed else ():
             if id(tensor) in changed and (tensor.requires_grad or internals.storage_of(tensor) not in of_buffers):
                 raise side_effect(name)
-        for name, _, _, value in differences:
+        for name, *_, value in differences:
             if name in buffers and isinstance(value, Tensor) and is_dense(value) and not value.requires_grad:
                 replaced[name] = value
                 continue

@@ -28,6 +28,7 @@ class Difference(NamedTuple):
     holder: Any
     key: Any
     """ABSENT where the whole holder is meant."""
+    old: Any
     new: Any
 
 
@@ -121,17 +122,17 @@ class Snapshot:
             if isinstance(holder, caches.Entries):
                 continue
             if isinstance(old, list):
-                found.append(Difference(state.names[id(holder)], holder, ABSENT, list(holder)))
+                found.append(Difference(state.names[id(holder)], holder, ABSENT, old, list(holder)))
                 continue
             new = dict(holder.items())
             found += [
-                Difference(state.name_of(holder, key), holder, key, new.get(key, ABSENT))
+                Difference(state.name_of(holder, key), holder, key, old.get(key, ABSENT), new.get(key, ABSENT))
                 for key in old | new
                 if not _same(old.get(key, ABSENT), new.get(key, ABSENT)) and not _is_compilers(key)
             ]
         whole = [array for array, data, _ in self._arrays if _bytes(array) != data]
         whole += [thing for thing, data in self._opaque if _pickled(thing) != data]
-        return found + [Difference(state.names[id(thing)], thing, ABSENT, thing) for thing in whole]
+        return found + [Difference(state.names[id(thing)], thing, ABSENT, ABSENT, thing) for thing in whole]
 
     def restore(self) -> None:
         if self.holds():

@@ -13,6 +13,7 @@ from paramserver.shares.early import Guess
 from paramserver.shares.following import sites
 from paramserver.shares.following.sites import Keys, Knowledge, Site
 from paramserver.shares.following.survey import Reads
+from paramserver.shares.following.tracer import Tracer
 from paramserver.shares.joins import OUTPUTS, name_of
 
 _SIZES = 8
@@ -65,10 +66,22 @@ class Verdict:
     """Calls since the backward that the guess is from."""
     wrong_guesses: float = 0
     """Lately, where that cost a backward."""
+    _used: tuple[set[int], set[int]] = field(default_factory=lambda: (set(), set()))
     _marks: dict[int, tuple[int, float, bool]] = field(default_factory=dict)
     """What each site first added to a call's path."""
     _changing: set[tuple[int, int]] = field(default_factory=set)
     """The sites, and the parts of their marks, that a check has seen with another value than the first."""
+
+    def ran(self, tracer: Tracer) -> None:
+        """A share, on the server."""
+        self.runs_in_backward |= tracer.runs_in_backward
+        for known, used in zip(self._used, tracer.used, strict=True) if self.runs_in_backward else ():
+            known |= used & tracer.held.keys()
+
+    @property
+    def only_in_forward(self) -> set[int]:
+        """The ids of the target's tensors that its backward's code does not use, though forward does."""
+        return self._used[0] - self._used[1]
 
     def covers(self, size: int) -> bool:
         """`max(len(x), 10)` looks like a constant until a batch is larger."""

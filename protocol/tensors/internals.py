@@ -110,6 +110,10 @@ will_run = torch._C._will_engine_execute_node
 _saved_tensor_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
 
 
+def place_in_graph(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
 def set_place_in_graph(node: Any, place: int) -> None:
     node._set_sequence_nr(place)
 
@@ -161,7 +165,7 @@ MODULES, PARAMETERS, BUFFERS = "_modules", "_parameters", "_buffers"
 CALL = "_compiled_call_impl"
 """The attribute that a module calls in place of its plain call. Copies leave it out."""
 plain_call: Callable[[nn.Module], Callable[..., Any]] = attrgetter("_call_impl")
-MODULE_CALL = nn.Module._call_impl.__code__
+COND = torch.ops.higher_order.cond
 BATCH_NORM = nn.modules.batchnorm._BatchNorm
 MODULE_TO = nn.Module._apply.__code__
 """What `Module.to` and its like run."""
@@ -171,7 +175,11 @@ GLOBAL_MODULE_HOOKS = [
 
 
 def has_hooks(of: nn.Module) -> bool:
-    return bool(of._forward_hooks or of._forward_pre_hooks or has_backward_hooks(of) or any(GLOBAL_MODULE_HOOKS))
+    return bool(any(forward_hook_tables(of)) or has_backward_hooks(of) or any(GLOBAL_MODULE_HOOKS))
+
+
+def forward_hook_tables(of: nn.Module) -> tuple[Any, Any]:
+    return of._forward_pre_hooks, of._forward_hooks
 
 
 def has_backward_hooks(of: nn.Module) -> bool:

@@ -179,7 +179,7 @@ def test_the_order_of_backward():
     first, second = calling(lambda _: order.append("first")), calling(lambda _: order.append("second"))
     internals.set_place_in_graph(second.grad_fn, max(place - 1, 0))
     internals.set_place_in_graph(first.grad_fn, place + 1)
-    assert internals.next_place_in_graph() == place + 2
+    assert internals.next_place_in_graph() == place + 2 == internals.place_in_graph(first.grad_fn) + 1
     (first + second).sum().backward()
     assert order == ["first", "second"]
 
@@ -436,6 +436,27 @@ def test_a_tensor_with_no_memory():
         plain.data = hollow
     plain.data = internals.subclass_on(Hollow, torch.ones(2))
     assert plain.tolist() == [1, 1]
+
+
+def test_hooks_show_in_a_modules_tables():
+    module = nn.SyncBatchNorm(2)
+    assert isinstance(module, internals.BATCH_NORM) and not internals.has_hooks(module)
+    module.register_forward_pre_hook(print), module.register_forward_hook(repr)
+    assert [list(table.values()) for table in internals.forward_hook_tables(module)] == [[print], [repr]]
+    assert internals.has_hooks(module)
+
+
+def test_a_mode_sees_a_condition_with_its_branches():
+    seen = []
+
+    class Seeing(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.extend([args[1:3]] * (func is internals.COND))
+            return func(*args, **kwargs or {})
+
+    with torch.compiler.set_stance("force_eager"), Seeing():
+        torch.cond(torch.tensor(True), torch.sin, torch.cos, (torch.ones(2),))
+    assert seen == [(torch.sin, torch.cos)]
 
 
 def test_a_swap_shows_beforehand():

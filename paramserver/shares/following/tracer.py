@@ -42,6 +42,8 @@ class Tracer(TorchFunctionMode, ABC):
         """Some of the target's code will: an autograd Function, or a checkpointed part."""
         self.met_a_graph = False
         """It used a tensor from some cache, whose graph may be needed again."""
+        self.used: tuple[set[int], set[int]] = set(), set()
+        """The ids of the tensors that forward used: in what is run only once, and in what backward may run again."""
         self._in_function = True
 
     @abstractmethod
@@ -72,8 +74,12 @@ class Tracer(TorchFunctionMode, ABC):
                 return self._nested_derivatives(*args, **kwargs)
             if not (self._in_function or checkpointed):
                 return func(*args, **kwargs)
-        elif checkpointed or internals.in_autograd_function():
+        elif again := bool(checkpointed or internals.in_autograd_function()):
             self.runs_in_backward = True
+        if func is internals.COND:
+            # torch would trace both branches, whose operations could not be followed.
+            with self:
+                return (args[1] if args[0] else args[2])(*args[3])
         self.current = function.name
         try:
             if self.watch and (function.watched or kwargs.get("inplace") or kwargs.get("out") is not None):
@@ -81,7 +87,10 @@ class Tracer(TorchFunctionMode, ABC):
             # Either `Module.to` looks for one that workers lack, or it is a nested backward's, to be passed on.
             if function.name == "get grad":
                 return None if self.watch and id(args[0]) in self.held else func(*args)
-            return self.trace(TorchCall(func, args, kwargs), self.locator.here(function.number, function.name))
+            call = TorchCall(func, args, kwargs)
+            if not self.in_backward:
+                self.used[again].update(map(id, call.tensors))
+            return self.trace(call, self.locator.here(function.number, function.name))
         except Doubt as doubt:
             self.stop(doubt)
 
