@@ -10,7 +10,7 @@ from paramserver.core.planner import UNSEEN, Demand, Route, wires
 FOLLOWING = 1e-4
 """Seconds that a share spends on following and watching, for each module that it calls."""
 
-SHARING_OUT = 2e-3
+SHARING_OUT = 3e-3
 """Seconds for cutting, sending and joining one phase of a call, however small."""
 
 EXCHANGE = 1e-3
@@ -28,8 +28,11 @@ CODING = 1.5e-9
 IN_MEMORY = 1 / 3
 """Of HANDLING, for a worker that shares memory with the server."""
 
-LOCKSTEP = 0.5
-"""The part of a transfer that computing cannot hide, where the shares' exchanges queue behind it."""
+LOCKSTEP, MANY_EXCHANGES = 0.4, 10
+"""The part of a transfer that computing cannot hide, where so many exchanges queue behind it."""
+
+PACKED = 0.88
+"""What is left of exact weights and gradients, once they are packed for a link that limits."""
 
 
 class Network(NamedTuple):
@@ -112,7 +115,7 @@ def _transfers(work: Work, network: Network) -> list[tuple[float, float]]:
         # However quick the link, one thread encrypts.
         return max(wires(Demand(work.samples, 1), routes)[0][0], HANDLING * size)
 
-    ways = [(seconds(work.trained, chained=True), HANDLING * work.trained / network.cores)]
+    ways = [(seconds(PACKED * work.trained, chained=True), HANDLING * work.trained / network.cores)]
     if network.compresses:
         ways.append((seconds(work.compressed, chained=False), CODING * work.trained / math.sqrt(network.cores)))
     return ways
@@ -123,13 +126,15 @@ def _cut(work: Work, network: Network, wire: float, handling: float) -> float:
     workers, often = network.workers, min(1.0, 1 / work.calls)
     a_byte = (1 / network.rate + HANDLING if network.rate else IN_MEMORY * HANDLING) / work.samples
     waits = network.round_trip + work.exchanges * (network.round_trip + EXCHANGE)
-    unhidden = LOCKSTEP * wire * bool(work.exchanges)
+    unhidden = LOCKSTEP * wire * min(1.0, work.exchanges / MANY_EXCHANGES)
     own, theirs, swing = [], [], Estimate(0, 0).swing * math.sqrt(1 + math.log(workers))
     for phase, (fixed, growing) in enumerate(_phases(work)[: 1 + bool(work.backward)]):
-        pace, carried = growing / work.samples, a_byte * (work.gradients if phase else work.inputs + work.outputs)
+        size = work.gradients if phase else work.inputs + work.outputs
+        pace, carried = growing / work.samples, a_byte * size
         moving = often * handling * bool(work.backward)
         hashing = HASHING * work.held / network.cores * (not phase)
-        own.append(Estimate(fixed + moving + hashing, pace))
+        serving = HANDLING * size * workers / (1 + workers) / network.cores
+        own.append(Estimate(fixed + moving + hashing + serving, pace))
         fixed, pace = fixed / network.speed + moving, pace / network.speed / workers
         theirs.append(Estimate(fixed, pace, swing, 0.0, carried, (wire - unhidden) * bool(work.backward), often))
     estimates = {0: own, 1: theirs}

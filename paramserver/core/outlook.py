@@ -21,8 +21,6 @@ class Use(NamedTuple):
     findings: Findings
     calls: float
     """In a step."""
-    updated: bool = True
-    """Its weights change with each step."""
 
     @property
     def seconds(self) -> float:

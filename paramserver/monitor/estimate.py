@@ -7,7 +7,7 @@ from paramserver.core import outlook, parts
 from paramserver.core.forecast import Network
 from paramserver.core.outlook import HELPS, LARGER, Change, Step, Use
 from paramserver.core.parts import WHOLE, Part
-from paramserver.monitor.formatting import columns, counted, duration, listed, size
+from paramserver.monitor.formatting import columns, duration, listed, size
 
 _PAYLOAD = 0.94 / 8
 """Bytes that arrive, for each bit of a link's rate."""
@@ -82,7 +82,7 @@ def _cell(gain: float) -> str:
 
 def _what_is_spread(target: Described, networks: Sequence[Network]) -> str:
     use, name = target.use, target.name
-    whole = f"As a whole it cannot be cut, because {target.doubt}" if target.doubt else ""
+    whole = f"As a whole it cannot be cut, because {target.doubt.rstrip('.')}." if target.doubt else ""
     choice, network = next(((c, each) for each in networks if (c := use.choice(each)).parts), (None, None))
     works = list(parts.candidates(use.profile, choice.parts if choice else [WHOLE]))
     each_call = sum(times * (work.inputs + work.outputs + work.gradients) for _, work, times in works)
@@ -92,10 +92,10 @@ def _what_is_spread(target: Described, networks: Sequence[Network]) -> str:
     travels += f" Inputs and outputs come to {size(each_call)} for a whole batch."
     if not choice:
         return f"{name} would stay on the server. {whole or travels}"
-    how = f"its {counted(use.profile.work.samples, 'sample')} would be cut into shares"
+    how = f"would be spread whole, by cutting its batch of {use.profile.work.samples:,} into shares"
     if choice.parts != (WHOLE,):
         named = listed([target.names[each] for each in choice.parts])
-        how = f"{named} would be spread, with {choice.seconds / use.profile.seconds:.0%} of its time"
+        how = f"would be spread in part: {named}, with {choice.seconds / use.profile.seconds:.0%} of its time"
     elif target.doubt:
-        how = "machines would take whole calls in turn"
-    return f"{name}: {'' if network is networks[0] else 'on 10 Gbit, '}{how}. {travels} {whole}".rstrip()
+        how = "would be spread by giving the machines whole calls in turn"
+    return f"{name} {how}{'' if network is networks[0] else ', but only on 10 Gbit'}. {travels} {whole}".rstrip()

@@ -9,7 +9,7 @@ import statistics
 import sys
 import threading
 import time
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NoReturn
@@ -38,7 +38,10 @@ FEWEST_STEPS, MOST_STEPS, SECONDS = 3, 40, 5.0
 """The first step is not timed. Quick steps go on until so many seconds have passed."""
 
 EVALUATING = 30.0
-"""Seconds of calls without gradients, and with no optimizer made, after which no training is waited for."""
+"""Seconds of calls without gradients, after which no training is waited for."""
+
+_MOST_ACCUMULATED = 256
+"""Calls with gradients. If no step has come by then, the script's optimizer is taken to be for something else."""
 
 _PROFILES, _REHEARSALS = 64, 24
 
@@ -56,7 +59,7 @@ class _Kind:
     doubt: Doubt | None = None
     rehearsed: bool = False
     stepless: bool = False
-    """The script has no optimizer."""
+    """No optimizer's step is expected."""
 
     def profile(self) -> Profile:
         """The middling one, after the first."""
@@ -68,7 +71,7 @@ class _Kind:
 class Estimate:
     def __init__(self, script: str, *, compresses: bool) -> None:
         self._script, self._compresses = script, compresses
-        self._kinds: dict[Hashable, _Kind] = {}
+        self._kinds: dict[tuple[Entry, bool], _Kind] = {}
         self._entries: list[Entries] = []
         self._ends: list[float] = []
         """Of the steps. Like all times here, they leave out our own."""
@@ -113,17 +116,17 @@ class Estimate:
         readings = Batch.readings(args, kwargs, entry.options.dim, getattr(entry.target, "forward", entry.target))
         size = readings[0].size if readings else 1
         kind.profiles.hand_over(kind.taken.append)
-        with self._own_time():
-            is_third = len(kind.times) == FEWEST_STEPS
-            kind.stepless = not (self._ends or any_optimizer()) if is_third else kind.stepless and not self._ends
+        if self._ends or any(with_gradients for _, with_gradients in self._kinds) != trains:
+            kind.stepless = False
+        elif len(kind.times) == FEWEST_STEPS or len(kind.times) == _MOST_ACCUMULATED:
+            with self._own_time():
+                kind.stepless = not (trains and len(kind.times) == FEWEST_STEPS and any_optimizer())
         if (
             kind.stepless
             and kind.rehearsed
             and _are_enough(kind.times, *((SECONDS, MOST_STEPS) if trains else (EVALUATING, 0)))
         ):
-            with self._own_time():
-                kind.stepless = not any_optimizer()
-            self._finish() if kind.stepless else None
+            self._finish()
         if not kind.rehearsed and len(kind.times) >= FEWEST_STEPS and (kind.stepless or len(self._ends) > 1):
             return self._rehearse(kind, (args, kwargs), size)
         return plain() if len(kind.taken) >= _PROFILES else kind.profiles.take(plain, (args, kwargs), size)
@@ -182,8 +185,11 @@ class Estimate:
         rest = max(0.0, seconds - loading - sum(use.seconds for _, use in used))
         step = Step([use for _, use in used], rest, loading)
         large = [(kind, use) for kind, use in used if use.seconds >= parts.SMALLEST * step.seconds] or used[:1]
+        unit = (
+            "step" if self._ends else "call" if any(trains for _, trains in self._kinds) else "call without gradients"
+        )
         described = [_described(kind, use) for kind, use in large]
-        return estimate.text(step, described, self._network(), unit="step" if self._ends else "call")
+        return estimate.text(step, described, self._network(), unit=unit)
 
     def _show(self) -> None:
         sys.stderr.flush()
@@ -235,7 +241,8 @@ def _described(kind: _Kind, use: Use) -> estimate.Described:
             return submodules.name_of(part, kind.entry.name)
 
     doubt = kind.doubt.told(of_a_library=submodules.is_a_librarys(kind.entry.target)) if kind.doubt else None
-    return estimate.Described(kind.entry.name, use, Names(), doubt)
+    name = kind.entry.name + ("" if use.profile.work.backward else ", without gradients,")
+    return estimate.Described(name, use, Names(), doubt)
 
 
 class _Timed(Entry):

@@ -1,5 +1,6 @@
 """Times a module's submodules in one plain call, and notes what passes in and out of each."""
 
+import bisect
 import contextlib
 import threading
 import time
@@ -48,6 +49,8 @@ class _Node:
     input_gradients: int = 0
     output_gradients: int = 0
     barred: bool = False
+    places: list[tuple[int, int]] = field(default_factory=list)
+    """Where each call begins and ends among the graph's nodes."""
 
 
 def _tensors(value: Any) -> list[Tensor]:
@@ -106,6 +109,8 @@ class _Profiler:
         self.root = _Node("", target, self._with_parts and submodules.is_a_row(target))
         self._stack, self._thread = [self.root], threading.get_ident()
         self._samples, self._noting, self._trains = samples, 0.0, torch.is_grad_enabled()
+        self._stamps: dict[int, float] = {}
+        """When backward reached each submodule's output, by its place in the graph."""
         self._given: list[tuple[_Node, list[weakref.ref[Tensor]], list[int]]] = []
 
     def run(self, plain: Callable[[], Any], arguments: Arguments) -> Any:
@@ -149,13 +154,16 @@ class _Profiler:
             self._given.append((node, list(map(weakref.ref, inputs)), list(map(version, inputs))))
             if self.arguments is not None:
                 self.arguments.setdefault(node.path, trees.mapped((args, kwargs), lambda leaf: leaf))
-        began, noting = time.perf_counter(), self._noting
+        began, noting, place = time.perf_counter(), self._noting, internals.next_place_in_graph()
         output = inner(*args, **kwargs)
         node.seconds, node.calls = node.seconds + time.perf_counter() - began - (self._noting - noting), node.calls + 1
         with self._aside():
             outputs = [each for each in _tensors(output) if not any(each is given for given in inputs)] or inputs[:1]
             # Beside a loss, large outputs are seldom read.
             outputs = [each for each in outputs if not each.ndim and each.is_floating_point()] or outputs
+            node.places.append((place, internals.next_place_in_graph()))
+            for made in {each.grad_fn for each in outputs if each.grad_fn}:
+                made.register_prehook(partial(_stamp, self._stamps, internals.place_in_graph(made)))
             node.outputs += sum(each.nbytes for each in outputs)
             differentiable = [each.nbytes for each in outputs if each.requires_grad and self._trains]
             node.output_gradients += max(differentiable, default=0)
@@ -170,8 +178,24 @@ class _Profiler:
 
     def profile(self, backward: float | None) -> Profile:
         """Given the seconds of the whole call's backward, if they are known."""
-        guessed = _guessed_backward(self.root)
-        return _profile(self.root, backward / guessed if backward and guessed else 1.0, _Sizes())
+        if not (backward and self._stamps):
+            return _profile(self.root, _guessed_backward, _Sizes())
+        places = sorted(self._stamps)
+        end = min(self._stamps.values()) + backward
+
+        def below(place: int) -> float:
+            """Backward goes down through the places."""
+            at = bisect.bisect_left(places, place)
+            return min(end, self._stamps[places[at - 1]]) if at else end
+
+        def timed(node: _Node) -> float:
+            return backward if node is self.root else max(0.0, sum(below(a) - below(b) for a, b in node.places))
+
+        return _profile(self.root, timed, _Sizes())
+
+
+def _stamp(stamps: dict[int, float], place: int, _: Any) -> None:
+    stamps.setdefault(place, time.perf_counter())
 
 
 def _held(target: Any, *, recurse: bool = True) -> list[Tensor]:
@@ -198,7 +222,7 @@ class _Sizes(dict[tuple[Any, ...], int]):
         return self.setdefault(like, coding.wire_bytes(spec, *like))
 
 
-def _profile(node: _Node, backward: float, sizes: Mapping[tuple[Any, ...], int]) -> Profile:
+def _profile(node: _Node, backward: Callable[[_Node], float], sizes: Mapping[tuple[Any, ...], int]) -> Profile:
     children = [_profile(each, backward, sizes) for each in node.children.values() if each.calls]
     calls, module = node.calls, node.module
     held = _held(module)
@@ -206,7 +230,7 @@ def _profile(node: _Node, backward: float, sizes: Mapping[tuple[Any, ...], int])
     work = Work(
         samples=node.samples // calls,
         forward=node.seconds / calls,
-        backward=backward * _guessed_backward(node) / calls,
+        backward=backward(node) / calls,
         modules=1 + sum(each.calls * each.work.modules for each in children) // calls,
         exchanges=submodules.normalizes(module) + sum(each.calls * each.work.exchanges for each in children) // calls,
         held=sum(each.nbytes for each in held),

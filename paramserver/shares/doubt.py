@@ -31,7 +31,7 @@ class Doubt(Exception):
 
     def told(self, *, of_a_library: bool) -> str:
         """With a remedy that the user can carry out."""
-        if not of_a_library or isinstance(self.remedy, Feasible):
+        if not of_a_library or isinstance(self.remedy, Feasible) or isinstance(self, Unready):
             return str(self)
         return f"{self.cause}. That is the library's own code. {ACCUMULATE}"
 
