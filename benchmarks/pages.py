@@ -16,6 +16,7 @@ PAGES: dict[str, dict[str, list[Section]]] = {
     "docs/benchmarks.md": {
         "all": [
             sections.ordinary,
+            sections.estimates,
             sections.batch_norm,
             sections.swinging,
             sections.exact,

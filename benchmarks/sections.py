@@ -95,6 +95,27 @@ def ordinary(read: Reader) -> str:
     return section("## Ordinary models on two machines", about, *tables, needs=any(tables))
 
 
+def estimates(read: Reader) -> str:
+    rows = [
+        [
+            label,
+            *(cell for link in LINKS for cell in (_foretold(said[link]), _speed(read("real", f"{name}-{link}"), "ms"))),
+        ]
+        for name, label in ORDINARY.items()
+        if (said := read("estimate", name))
+    ]
+    about = (
+        "What `paramserver estimate` says of a second machine, beside the gain that was measured above. For the slower "
+        "link it is given Wi-Fi's rate and a cable's round trip, as that link has."
+    )
+    headings = [heading for link in LINKS for heading in (f"Estimate, {_link(link)}", "Measured")]
+    return section("## The estimate", about, table(["Workload", *headings], rows), needs=rows)
+
+
+def _foretold(gain: float) -> str:
+    return "no" if gain == 1 else f"{gain:.2f}"
+
+
 def batch_norm(read: Reader) -> str:
     rows = [
         [

@@ -18,7 +18,8 @@ REAL = {
         "resnet-20-1gbit": 1.15,
     },
     "limit_ms": dict.fromkeys(("lora-1gbit", "lora-125mbit", "minilm-evaluating-125mbit"), 1.05),
-    "plain_ms": {"lora-one-125mbit": 1 / 1.3, "resnet-18-compressed-125mbit": 1 / 1.4},
+    "plain_ms": {"resnet-18-1gbit": 1 / 1.25, "minilm-1gbit": 1 / 1.2, "mnist-1gbit": 1 / 1.15}
+    | {"lora-one-125mbit": 1 / 1.3, "resnet-18-compressed-125mbit": 1 / 1.4},
 }
 PEERS = {"ddp_ms": "DDP", "limit_ms": "the limit", "plain_ms": "one machine"}
 
@@ -31,6 +32,12 @@ def _figures(read: Reader) -> Iterator[tuple[str, float, float]]:
                 yield f"{name}: of {peer}'s time", over(run, "ms", key), most
         if over(run, "ms", "plain_ms") < GAINS:
             yield f"{name}: the first steps, of one machine's time", sum(run["first_ms"]) / run["first_plain_ms"], 1
+        workload, _, link = name.rpartition("-")
+        if said := read("estimate", workload):
+            measured = over(run, "plain_ms", "ms")
+            yield f"{name}: the estimate's error", abs(said[link] / measured - 1), 0.2
+            if said[link] > 1:
+                yield f"{name}: of one machine's time, where the estimate said yes", 1 / measured, 1
     for case in ("swing-4", "swing-8"):
         if (ours := read(case, "parallel")) and (ddp := read(case, "ddp")):
             yield f"{case}: of DDP's time", ms(ours) / ms(ddp), 0.9

@@ -46,7 +46,7 @@ def _nothing() -> None:
     pass
 
 
-def _steps(
+def training_steps(
     workload: Ordinary,
     model: nn.Module,
     optimizer: torch.optim.Optimizer,
@@ -84,10 +84,12 @@ def _peers(workload: Ordinary, started: Launch, rank: int, orders: Connection) -
     wrapped = with_power_sgd(model, workload.power_sgd, init_sync=False) if workload.power_sgd else None
     wrapped = wrapped or DistributedDataParallel(model, init_sync=False)
     loops = {
-        "ddp": _steps(workload, wrapped, optimizer, (rank, MACHINES), _nothing if workload.trains else dist.barrier),
-        "limit": _steps(workload, *workload.copy(), (rank, MACHINES), dist.barrier),
+        "ddp": training_steps(
+            workload, wrapped, optimizer, (rank, MACHINES), _nothing if workload.trains else dist.barrier
+        ),
+        "limit": training_steps(workload, *workload.copy(), (rank, MACHINES), dist.barrier),
     }
-    _obey(orders, loops | ({} if rank else {"one-process": _steps(workload, *workload.copy())}))
+    _obey(orders, loops | ({} if rank else {"one-process": training_steps(workload, *workload.copy())}))
 
 
 class Turns(Parallel):
@@ -119,10 +121,10 @@ class Turns(Parallel):
     def loop(self) -> dict[str, Any]:
         def steps(**settings: str) -> Iterator[Step]:
             model, optimizer = self.workload.copy()
-            yield from _steps(self.workload, self.parallel(model, **settings), optimizer)
+            yield from training_steps(self.workload, self.parallel(model, **settings), optimizer)
 
         model, optimizer = self.workload.copy()
-        ours = _steps(self.workload, self.parallel(model, batch_norm=self.workload.batch_norm), optimizer)
+        ours = training_steps(self.workload, self.parallel(model, batch_norm=self.workload.batch_norm), optimizer)
         _obey(self._obeying[0], {"parallel": ours, "share": steps(batch_norm="share")})
         return {}
 

@@ -8,6 +8,7 @@ from benchmarks.bench import Bench
 from benchmarks.cases import (
     awkward,
     core,
+    estimate,
     exact,
     faults,
     following,
@@ -31,6 +32,7 @@ class Case(NamedTuple):
 
 MAIN = {
     "real": Case(real.real, 1500),
+    "estimate": Case(estimate.estimate, 330),
     "batch-norm": Case(following.batch_norm, 120),
     "following": Case(following.following, 90),
     "max-share": Case(pieces.max_share, 70),

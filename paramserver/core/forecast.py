@@ -88,7 +88,7 @@ class Work(NamedTuple):
         half = (self.samples // 2) / self.samples
         growing = min(max((halves - seconds) / (half - size), 0.0), 1.1) if size < half else min(1.0, halves / half)
         # On a GPU, or with many cores, a share may take as long as the batch.
-        growing = min(growing, halves / half) if halves < 1 else 0.0
+        growing = max(0.01, min(growing, halves / half) * (halves < 1))
         phases = _phases(self._replace(fixed=1.0, growing=1.0))
         fixed = (halves - growing * half) * self.alone / sum(each[0] for each in phases)
         return self._replace(fixed=fixed, growing=growing * self.alone / sum(each[1] for each in phases))

@@ -187,4 +187,6 @@ def every(node: Profile) -> Iterator[Part]:
 def outermost(root: Profile, findings: Findings) -> Choice:
     """For even shares, under which a run must repeat exactly: all that is allowed, and has enough weights."""
     is_large = lambda work, _: work.held >= SMALLEST * root.work.held > 0  # noqa: E731
-    return _Chooser(findings, lambda part, work, times: work.held + work.modules, is_large, 0.0).best(root)
+    return _Chooser(findings, lambda _, work, __: (work.held + work.modules) * (work.samples > 1), is_large, 0.0).best(
+        root
+    )

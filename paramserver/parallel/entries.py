@@ -35,6 +35,8 @@ class Entry(Hook):
         self.lock: threading.RLock = root.lock if root else threading.RLock()
         self.inner = submodules.call_of(target) if isinstance(target, nn.Module) else target
         self.is_plain = False
+        self.entries: Entries | None = None
+        """Of the module, which last as long as it does."""
         self.calls = [0, 0]
         """Without gradients, and with."""
 
@@ -86,6 +88,7 @@ class Entries:
         self._has_children = False
         function = target.__wrapped__ if not isinstance(target, nn.Module) and target in reachable.WRAPPERS else target
         self.root = root = make(function, _name(function), options, None)
+        root.entries = self
         if not isinstance(target, nn.Module):
 
             @functools.wraps(function, updated=())

@@ -20,7 +20,7 @@ from paramserver.parallel.summary import Summary
 from paramserver.parallel.workforce import NO_GAIN, Workforce
 from paramserver.protocol.tensors import internals
 from paramserver.shares import withholding
-from paramserver.shares.doubt import Unready
+from paramserver.shares.doubt import ACCUMULATE, Elsewhere, TooSmall, Unready
 from paramserver.shares.options import Options
 
 
@@ -69,8 +69,10 @@ class Target(Entry):
     def _account(self, outcome: Outcome) -> None:
         report, workforce, training = self.report, self._workforce, torch.is_grad_enabled()
         doubt = None if isinstance(outcome.doubt, Unready) else outcome.doubt
-        if doubt and not (report.has_warned_of(doubt.cause) or (self._parts and self._parts.has_others())):
-            report.warn(doubt)
+        if doubt and not report.has_warned_of(doubt.cause):
+            parts_may_help = self._parts and not isinstance(doubt, Elsewhere) and self._parts.has_others()
+            if not parts_may_help:
+                report.warn(doubt)
         report.count(outcome.size, outcome.by_workers, outcome.cause)
         if workforce and not workforce.closed:
             how = {"whole_because": outcome.cause, "spread": outcome.by_workers, "planner": outcome.planner}
@@ -82,6 +84,8 @@ class Target(Entry):
         way, workforce = self._parts and self._parts.latest, self._workforce
         if not (way and workforce and (profile := way.selection.profile)):
             return ""
+        if cause and isinstance(way.doubt, TooSmall) and way.selection.calls < 2:
+            return f"{ACCUMULATE} Or use a larger batch."
         if cause is None or not cause.endswith(NO_GAIN):
             return f"As a whole it is not cut, because {way.doubt.cause}." if way.doubt and not cause else ""
         timing, use = (

@@ -25,7 +25,7 @@ class Case(NamedTuple):
     exchanges: bool | None
     """Whether shares wait for each other within a call."""
     most: bool
-    """All that is asked is that the target, or a part of it, is spread in four of five training calls."""
+    """All that is asked is that the target, or a part of it, is spread in four of five calls."""
 
 
 class Table(dict):
@@ -81,7 +81,8 @@ def compare(case, parallel, *, even=True, parts=False):
     torch.testing.assert_close(found, expected, rtol=0, atol=case.tolerance, equal_nan=True)
     if case.most:
         counts = [(report.name, report.spread, dict(report.whole)) for report in made]
-        assert any(spread >= max(4, 4 * sum(whole.values())) for _, spread, whole in counts), counts
+        _, spread, whole = max(counts, key=lambda each: each[1] + sum(each[2].values()))
+        assert spread >= max(4, 4 * sum(whole.values())), counts
     if case.most or parts or not even:
         return
     causes = [cause for report in made for cause in report.whole]

@@ -1,4 +1,4 @@
-"""The trainers of TRL and sentence-transformers, and diffusers' U-Net, each with one call of `parallel`.
+"""TRL, sentence-transformers, diffusers, a detector, Lightning and Seq2SeqTrainer, each with one call of `parallel`.
 
 With REAL_SIZE set, the models are large enough for a second machine to pay, so that the planner uses it by itself.
 """
@@ -9,15 +9,17 @@ import tempfile
 
 import datasets
 import diffusers
+import lightning
 import peft
 import sentence_transformers as st
 import tokenizers
 import torch
 import transformers
 import trl
+from torch import nn
 from torch.nn import functional as F
 
-from tests.parallel.comparing import Table, train
+from tests.parallel.comparing import Table, sgd, train
 
 case = Table()
 transformers.logging.set_verbosity_error()
@@ -25,7 +27,7 @@ transformers.logging.disable_progress_bar()
 datasets.disable_progress_bars()
 
 REAL_SIZE = bool(os.environ.get("REAL_SIZE"))
-WIDTH, LAYERS, LENGTH, STEPS = (384, 4, 48, 40) if REAL_SIZE else (16, 2, 6, 16)
+WIDTH, LAYERS, LENGTH, STEPS = (256, 4, 48, 48) if REAL_SIZE else (16, 2, 6, 16)
 WORDS = [f"w{number}" for number in range(60)]
 SIZES = {"vocab_size": len(WORDS) + 2, "hidden_size": WIDTH, "num_hidden_layers": LAYERS, "num_attention_heads": 2}
 TOLERANCE = 1e-5
@@ -108,3 +110,65 @@ def unet(parallel):
         return F.mse_loss(model(scheduler.add_noise(images, noise, times), times).sample, noise)
 
     return train(model, loss, [[each] for each in torch.randn(STEPS, 8, 3, side, side)])
+
+
+@case(tolerance=TOLERANCE, exchanges=None, most=True)
+def detector_whose_loss_matches_boxes(parallel):
+    sizes = SIZES | {"intermediate_size": 4 * WIDTH, "num_hidden_layers": 2, "num_detection_tokens": 5}
+    side = 96 if REAL_SIZE else 16
+    config = transformers.YolosConfig(image_size=[side, side], patch_size=8, num_labels=3, **sizes)
+    model = parallel(transformers.YolosForObjectDetection(config))
+
+    def scenes():
+        counts = random.choices(range(1, 5), k=8)
+        labels = [{"class_labels": torch.randint(3, (n,)), "boxes": 0.2 + torch.rand(n, 4) / 2} for n in counts]
+        return torch.randn(8, 3, side, side), labels
+
+    data = [scenes() for _ in range(2 * STEPS)]
+    return train(model, lambda images, labels: model(images, labels=labels).loss, data, sgd(model, 1e-3))
+
+
+class Lit(lightning.LightningModule):
+    def __init__(self, call):
+        super().__init__()
+        layers = [nn.Conv2d(3, WIDTH // 4, 3), nn.Tanh(), nn.Conv2d(WIDTH // 4, WIDTH // 4, 3), nn.AdaptiveAvgPool2d(1)]
+        self.net, self.call = nn.Sequential(*layers, nn.Flatten()), call
+
+    def forward(self, x):
+        return self.net(x)
+
+    def training_step(self, batch):
+        return F.cross_entropy(self.call(self, batch), batch[:, :, 0, 0].argmax(1))
+
+    def configure_optimizers(self):
+        return sgd(self)
+
+
+def add_lightning(name, call):
+    def run(parallel):
+        quiet = dict.fromkeys(["logger", "enable_progress_bar", "enable_model_summary", "enable_checkpointing"], False)
+        model, side = parallel(Lit(call)), LENGTH // 2 + 3
+        images = torch.utils.data.DataLoader(torch.randn(STEPS * 32, 3, side, side), 32)
+        lightning.Trainer(max_epochs=2, accelerator="cpu", precision="64-true", **quiet).fit(model, images)
+        return model.state_dict()
+
+    run.__name__ = f"lightning_step_that_calls_{name}"
+    case(run, exchanges=None, most=True)
+
+
+add_lightning("the_module", lambda self, x: self(x))
+add_lightning("its_forward", lambda self, x: self.forward(x))
+add_lightning("a_child", lambda self, x: self.net(x))
+
+
+@case(tolerance=TOLERANCE, exchanges=None, most=True)
+def seq2seq_trainer_that_predicts_by_generating(parallel):
+    sizes = {"d_model": WIDTH // 2, "d_kv": 8, "d_ff": 2 * WIDTH, "num_layers": 2, "num_heads": 2}
+    config = transformers.T5Config(vocab_size=len(WORDS) + 2, dropout_rate=0.0, decoder_start_token_id=0, **sizes)
+    model, words = parallel(transformers.T5ForConditionalGeneration(config)), tokenizer()
+    pairs = sentences("source", "target").map(lambda pair: words(pair["source"], text_target=pair["target"]))
+    with tempfile.TemporaryDirectory() as folder:
+        more = {"predict_with_generate": True, "generation_max_length": 8, "max_steps": 2 * STEPS}
+        options = transformers.Seq2SeqTrainingArguments(**arguments(folder, 32 if REAL_SIZE else 8, **more))
+        trainer = transformers.Seq2SeqTrainer(model, options, transformers.DataCollatorForSeq2Seq(words), pairs)
+        return trained(trainer), trainer.predict(pairs).predictions

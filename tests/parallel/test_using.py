@@ -177,7 +177,7 @@ def test_an_argument_that_does_not_fit_the_call_is_refused_then(engine, options,
 @pytest.mark.parametrize(
     ("target", "argument", "message"),
     [
-        (torch.ones, 3, "no argument has a batch to cut along dim=0. Pass the batch as a tensor"),
+        (torch.ones, 3, "no argument has a batch to cut along `dim`. Pass the batch as a tensor"),
         (Around(lambda self, x: x, lock=threading.Lock()), torch.ones(8), ".lock cannot be pickled"),
         (Around(lambda self, x: x, rest=iter([1])), torch.ones(8), "holds the iterator Around"),
     ],
@@ -201,7 +201,8 @@ def test_the_report_at_exit(engine, said):
     assert ": 2 of 3 calls spread, and workers computed " in said[0]
     assert "1 stayed on the server, because the batch had fewer than two samples." in said[0]
     assert "computed 2 shares again, because create_graph" in said[0]
-    assert all("was never called" in line and "model.compile()" in line for line in said[1:]) and len(said) == 3
+    assert ".net: 1 of 1 call spread" in said[1] and len(said) == 3
+    assert "was never called" in said[2] and "model.compile()" in said[2]
 
 
 def test_what_is_sent_is_said_once_and_much_data_is_named_first(engine, said):

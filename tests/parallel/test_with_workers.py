@@ -45,3 +45,25 @@ def test_the_same_with_samples_that_go_out_in_small_pieces(lab):
 def test_trainers_across_hosts(lab, lan):
     server, _ = lab.spread(SCRIPT, "even", "frameworks", workers=1, lan=lan(2), env=ENVIRONMENT, timeout=PATIENCE)
     assert passed(lab, server) >= 10
+
+
+def test_threads_that_call_parallel_at_once_share_one_server(lab):
+    script = lab.script("""
+        import copy, threading
+        from concurrent.futures import ThreadPoolExecutor
+        import torch, paramserver
+        from tests.parallel.comparing import batches, mlp, train
+
+        torch.set_default_dtype(torch.float64)
+        models, data, together = [mlp() for _ in range(6)], batches(6), threading.Barrier(3, timeout=60)
+        expected = [train(copy.deepcopy(model), data=data) for model in models]
+
+        def trial(model):
+            together.wait()
+            return train(paramserver.parallel(model), data=data)
+
+        with ThreadPoolExecutor(3) as threads:
+            torch.testing.assert_close(list(threads.map(trial, models)), expected, rtol=0, atol=1e-9)
+    """)
+    output = lab.start("paramserver", "run", "--workers", 1, "--shares", "even", script, env=ENVIRONMENT).finish()
+    assert output.count("Run directory") == 1 and "6 of 6 calls spread" in output
