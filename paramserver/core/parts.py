@@ -48,7 +48,7 @@ class Profile:
     in_a_row: bool = False
     """Each child is given just what the one before returned."""
     barred: bool = False
-    """It is called where nothing can be spread, as under checkpointing."""
+    """The way in which it is called rules it out, as checkpointing does."""
 
     @property
     def seconds(self) -> float:
@@ -113,9 +113,10 @@ class _Chooser(NamedTuple):
         return Choice((part,), saving, calls * work.alone) if saving > self.margin else Choice()
 
     def best(self, node: Profile) -> Choice:
-        if node.barred or not self.is_large(node.work, node.calls):
+        if not self.is_large(node.work, node.calls):
             return Choice()
-        whole, parts = self._alone(Part(node.path), node.work, node.calls), [self.best(each) for each in node.children]
+        whole = Choice() if node.barred else self._alone(Part(node.path), node.work, node.calls)
+        parts = [self.best(each) for each in node.children]
         inner = self._with_runs(node, parts) if node.in_a_row else sum(parts, Choice())
         return inner if inner.saving > whole.saving + self.margin * bool(whole.parts) else whole
 

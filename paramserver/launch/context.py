@@ -68,6 +68,9 @@ class Launch:
     trust_is_given: bool = False
     """The ranks have the KEY of rank 0's user, and need none from the launcher."""
 
+    before_ending: Callable[[], None] = lambda: None
+    """For a command that ends the process without its exit handlers."""
+
     def start_workers(self, info: ServerInfo) -> WorkerGroup:
         return (self.worker_group or Children)(self, info)
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from paramserver import settings
 from paramserver.launch import context
+from paramserver.launch.originals import Originals
 from paramserver.monitor import console
 from paramserver.protocol.errors import Error, ServerStopped, UsageError, exit_status
 
@@ -39,6 +40,7 @@ def run_script(started: context.Launch) -> int:
         _warn_of_misplaced_options(script, started.argv[1:])
     if estimating := started.command == "estimate":
         console.log.info("Running the first steps of %s on this machine alone, and then ending it.", script)
+        started.before_ending = Originals().restore
         _refuse_training_without_parallel(started)
     context.current, sys.argv = started, list(started.argv)
     sys.path.insert(0, str(script.resolve().parent))

@@ -89,7 +89,7 @@ def _what_is_spread(target: Described, networks: Sequence[Network]) -> str:
     trained, held = (sum(getattr(work, field) for _, work, _ in works) for field in ("trained", "held"))
     travels = f"A worker would get {size(held)} once"
     travels += f", then {size(trained)} of weights for each step, and send as much back." if trained else "."
-    travels += f" Inputs and outputs come to {size(each_call)} for a whole batch."
+    travels += f" A whole batch's inputs and outputs, with any gradients, come to {size(each_call)}."
     if not choice:
         return f"{name} would stay on the server. {whole or travels}"
     how = f"would be spread whole, by cutting its batch of {use.profile.work.samples:,} into shares"

@@ -9,7 +9,7 @@ import statistics
 import sys
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NoReturn
@@ -69,14 +69,16 @@ class _Kind:
 
 
 class Estimate:
-    def __init__(self, script: str, *, compresses: bool) -> None:
-        self._script, self._compresses = script, compresses
+    def __init__(self, script: str, before_ending: Callable[[], None], *, compresses: bool) -> None:
+        self._script, self._before_ending, self._compresses = script, before_ending, compresses
         self._kinds: dict[tuple[Entry, bool], _Kind] = {}
         self._entries: list[Entries] = []
         self._ends: list[float] = []
         """Of the steps. Like all times here, they leave out our own."""
         self._began: list[float] = []
         """Of all calls."""
+        self._thread: threading.Thread | None = None
+        """The first that calls, which alone is timed."""
         self._aside, self._idle_steps = 0.0, 0
         register_optimizer_step_post_hook(self._stepped)
 
@@ -88,6 +90,8 @@ class Estimate:
         return time.perf_counter() - self._aside - sum(kind.profiles.seconds for kind in self._kinds.values())
 
     def _stepped(self, optimizer: Optimizer, *_: Any) -> None:
+        if self._began and self._thread is not threading.current_thread():
+            return
         for each in self._entries:
             each.stepped(optimizer, last=False)
         if not self._began:
@@ -107,6 +111,9 @@ class Estimate:
 
     def call(self, entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         trains, plain = torch.is_grad_enabled(), partial(entry.plain, args, kwargs)
+        self._thread = self._thread or threading.current_thread()
+        if internals.in_backward() or self._thread is not threading.current_thread():
+            return plain()
         kind = self._kinds.get((entry, trains)) or _Kind(
             entry, Profiles(entry.target, with_parts=entry.options.has_parts)
         )
@@ -114,7 +121,7 @@ class Estimate:
         kind.times.append(self._now())
         self._began.append(kind.times[-1])
         readings = Batch.readings(args, kwargs, entry.options.dim, getattr(entry.target, "forward", entry.target))
-        size = readings[0].size if readings else 1
+        sizes = [each.size for each in readings] or [1]
         kind.profiles.hand_over(kind.taken.append)
         if self._ends or any(with_gradients for _, with_gradients in self._kinds) != trains:
             kind.stepless = False
@@ -128,8 +135,8 @@ class Estimate:
         ):
             self._finish()
         if not kind.rehearsed and len(kind.times) >= FEWEST_STEPS and (kind.stepless or len(self._ends) > 1):
-            return self._rehearse(kind, (args, kwargs), size)
-        return plain() if len(kind.taken) >= _PROFILES else kind.profiles.take(plain, (args, kwargs), size)
+            return self._rehearse(kind, (args, kwargs), sizes)
+        return plain() if len(kind.taken) >= _PROFILES else kind.profiles.take(plain, (args, kwargs), sizes)
 
     @contextlib.contextmanager
     def _own_time(self) -> Iterator[None]:
@@ -146,7 +153,7 @@ class Estimate:
         calls = sum(bounds[0] <= each < bounds[-1] for each in kind.times)
         return Use(kind.profile(), kind.findings, calls / max(1, len(bounds) - 1))
 
-    def _rehearse(self, kind: _Kind, arguments: Arguments, size: int) -> Any:
+    def _rehearse(self, kind: _Kind, arguments: Arguments, sizes: Sequence[int]) -> Any:
         """And then the call itself. Parts of a whole that can be cut are taken to be so too."""
         entry, findings, plain = kind.entry, kind.findings, partial(kind.entry.plain, *arguments)
         with self._own_time():
@@ -157,13 +164,13 @@ class Estimate:
                 )
             except Doubt as doubt:
                 kind.doubt, findings.dealt = doubt.bare(), could_be_dealt(entry.target, entry.name, arguments)
-                findings.refused |= {WHOLE} if size > 1 or not isinstance(doubt, TooSmall) else set()
+                findings.refused |= {WHOLE} if sizes[0] > 1 or not isinstance(doubt, TooSmall) else set()
         if not (kind.doubt and use.profile.children):
             return plain()
         output, of_parts = arguments_of_parts(entry.target, plain, arguments)
         with self._own_time():
             for part in itertools.islice(iter(partial(self._untried, use), None), _REHEARSALS):
-                _rehearse_part(kind, use, part, of_parts, size)
+                _rehearse_part(kind, use, part, of_parts, sizes)
         return output
 
     def _untried(self, use: Use) -> Part | None:
@@ -198,7 +205,8 @@ class Estimate:
             formatting.show(f"\n{self._report()}")
 
     def _finish(self) -> NoReturn:
-        """The script's own clean-up is skipped, since that might save a barely trained model over a good one."""
+        """The script's own clean-up is skipped, since that might save or upload a barely trained model."""
+        self._before_ending()
         self._show()
         for child in multiprocessing.active_children():
             child.terminate()
@@ -224,12 +232,12 @@ def _are_enough(times: Sequence[float], seconds: float, most: int) -> bool:
     return len(times) > FEWEST_STEPS and (times[-1] - times[0] > seconds or len(times) >= most > 0)
 
 
-def _rehearse_part(kind: _Kind, use: Use, part: Part, of_parts: Mapping[str, Arguments], size: int) -> None:
+def _rehearse_part(kind: _Kind, use: Use, part: Part, of_parts: Mapping[str, Arguments], sizes: Sequence[int]) -> None:
     holder, [(_, work, _), *_] = kind.entry.target.get_submodule(part.path), parts.candidates(use.profile, [part])
     module = submodules.row_of(holder, part.run) if part.run else holder
     first = ".".join(filter(None, [part.path, next(module.named_children())[0] if part.run else ""]))
     try:
-        options = kind.entry.options.of_a_part(dimension_of(of_parts[first], size))
+        options = kind.entry.options.of_a_part(dimension_of(of_parts[first], sizes))
         kind.findings.measured[part] = rehearse(module, part.path, options, of_parts[first], work)
     except (Doubt, KeyError):
         kind.findings.refused.add(part)
@@ -240,7 +248,9 @@ def _described(kind: _Kind, use: Use) -> estimate.Described:
         def __missing__(self, part: Part) -> str:
             return submodules.name_of(part, kind.entry.name)
 
-    doubt = kind.doubt.told(of_a_library=submodules.is_a_librarys(kind.entry.target)) if kind.doubt else None
+    doubt = (
+        kind.doubt.told(of_a_library=submodules.is_a_librarys(kind.entry.target), trains=False) if kind.doubt else None
+    )
     name = kind.entry.name + ("" if use.profile.work.backward else ", without gradients,")
     return estimate.Described(name, use, Names(), doubt)
 
@@ -251,5 +261,4 @@ class _Timed(Entry):
         self._estimate = estimate
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        elsewhere = internals.in_backward() or threading.current_thread() is not threading.main_thread()
-        return self.plain(args, kwargs) if elsewhere else self._estimate.call(self, args, kwargs)
+        return self._estimate.call(self, args, kwargs)

@@ -76,16 +76,16 @@ class Parts:
         with_workers: bool,
     ) -> Outcome:
         way = self.latest = self._way(readings)
-        selection, size = way.selection, readings[0].size if readings else 1
+        selection, sizes = way.selection, [each.size for each in readings] or [1]
         way.profiles.hand_over(selection.profiled)
         chosen = selection.next_call(self._workforce.network()) if with_workers else (WHOLE,)
         if set(chosen) - {WHOLE}:
-            return self._in_parts(way, chosen, size, plain)
+            return self._in_parts(way, chosen, sizes, plain)
         if selection.wants_profile:
-            plain = partial(way.profiles.take, plain, (args, kwargs), size)
+            plain = partial(way.profiles.take, plain, (args, kwargs), sizes)
         if not chosen:
             cause = "it was being timed" if selection.wants_profile else NO_GAIN
-            return Outcome(plain(), size, cause=cause if with_workers else NO_WORKER)
+            return Outcome(plain(), sizes[0], cause=cause if with_workers else NO_WORKER)
         outcome = self._whole.call(args, kwargs, readings, plain, with_workers=with_workers)
         if _note(selection, WHOLE, outcome):
             way.doubt = outcome.doubt
@@ -127,15 +127,18 @@ class Parts:
     def _trained(self) -> list[int]:
         return [id(each) for each in self._module.parameters() if each.requires_grad]
 
-    def _in_parts(self, way: Way, chosen: Sequence[Part], size: int, plain: Callable[[], Any]) -> Outcome:
-        routes, outcomes = _Routes(), list[Outcome]()
+    def _in_parts(self, way: Way, chosen: Sequence[Part], sizes: Sequence[int], plain: Callable[[], Any]) -> Outcome:
+        routes, outcomes, size = _Routes(), list[Outcome](), sizes[0]
 
         def through(part: Part, holder: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             with routes.lifted():
-                known = self._part(part, holder, dimension_of((args, kwargs), size))
+                known = self._part(part, holder, dimension_of((args, kwargs), sizes))
                 readings, plain = known.spreadable.readings(args, kwargs), partial(known.inner, *args, **kwargs)
                 outcome = known.spreadable.call(args, kwargs, readings, plain, with_workers=True)
-            _note(way.selection, part, outcome)
+            if _note(way.selection, part, outcome) and outcome.cause:
+                outcome = outcome._replace(
+                    cause=f"its part {submodules.name_of(part, self._report.name)} could not be cut"
+                )
             outcomes.append(outcome._replace(output=None))
             return outcome.output
 

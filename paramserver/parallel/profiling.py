@@ -5,7 +5,7 @@ import contextlib
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -58,10 +58,10 @@ def _tensors(value: Any) -> list[Tensor]:
     return list(found.values())
 
 
-def dimension_of(arguments: Any, samples: int) -> int:
-    """Of the batch in a part's arguments, given the module's. It is not the first in a model that is sequence first."""
+def dimension_of(arguments: Any, sizes: Container[int]) -> int:
+    """Of the batch in a part's arguments, given what the module's may be. A sequence may come first."""
     first = next((each for each in _tensors(arguments) if each.ndim), None)
-    return int(first is not None and first.ndim > 2 and first.shape[0] != samples == first.shape[1])
+    return int(first is not None and first.ndim == 3 and first.shape[0] not in sizes and first.shape[1] in sizes)
 
 
 class Profiles:
@@ -73,8 +73,8 @@ class Profiles:
         self._target, self._with_parts = target, with_parts
         self._pending: list[tuple[_Profiler, Planner]] = []
 
-    def take(self, plain: Callable[[], Any], arguments: Arguments, samples: int) -> Any:
-        began, profiler = time.perf_counter(), _Profiler(self._target, samples, with_parts=self._with_parts)
+    def take(self, plain: Callable[[], Any], arguments: Arguments, sizes: Sequence[int]) -> Any:
+        began, profiler = time.perf_counter(), _Profiler(self._target, sizes, with_parts=self._with_parts)
         output, planner, stopwatch = profiler.run(plain, arguments), Planner(2, server=True), Stopwatch()
         stopwatch.plan(planner, Plan(Demand(1, 1), {SERVER: 1}))
         stopwatch.forward_done(output, arguments, lambda note: note())
@@ -97,20 +97,21 @@ def arguments_of_parts(
     module: nn.Module, plain: Callable[[], Any], arguments: Arguments
 ) -> tuple[Any, dict[str, Arguments]]:
     """The output of a plain call, and the arguments of each submodule's first call in it, by its path."""
-    profiler = _Profiler(module, 1, with_parts=True)
+    profiler = _Profiler(module, [1], with_parts=True)
     profiler.arguments = {}
     return profiler.run(plain, arguments), profiler.arguments
 
 
 class _Profiler:
-    def __init__(self, target: Any, samples: int, *, with_parts: bool) -> None:
+    def __init__(self, target: Any, sizes: Sequence[int], *, with_parts: bool) -> None:
         self.arguments: dict[str, Arguments] | None = None
         self._with_parts = with_parts and isinstance(target, nn.Module)
         self.root = _Node("", target, self._with_parts and submodules.is_a_row(target))
         self._stack, self._thread = [self.root], threading.get_ident()
-        self._samples, self._noting, self._trains = samples, 0.0, torch.is_grad_enabled()
+        self._sizes, self._noting, self._trains = sizes, 0.0, torch.is_grad_enabled()
         self._stamps: dict[int, float] = {}
         """When backward reached each submodule's output, by its place in the graph."""
+        self._several: list[tuple[_Node, list[weakref.ref[Tensor]]]] = []
         self._given: list[tuple[_Node, list[weakref.ref[Tensor]], list[int]]] = []
 
     def run(self, plain: Callable[[], Any], arguments: Arguments) -> Any:
@@ -126,7 +127,12 @@ class _Profiler:
             node.barred |= any(
                 (each := ref()) is not None and version(each) != was for ref, was in zip(tensors, old, strict=True)
             )
-        self._given = []
+        # Where one output comes from another, the model must not ask for the gradient between them.
+        for node, tensors in self._several:
+            alive = (each for ref in tensors if (each := ref()) is not None)
+            node.barred |= bool(self._stamps) or any(t.retains_grad or internals.backward_hooks(t) for t in alive)
+        self._given, self._several, self.root.barred = [], [], False
+        self._stamps.clear()
         return output
 
     def _call(self, new: Callable[[], _Node], inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -146,8 +152,8 @@ class _Profiler:
     def _timed(self, node: _Node, inner: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with self._aside():
             inputs = _tensors((args, kwargs))
-            dim, first = dimension_of(inputs, self._samples), next((each for each in inputs if each.ndim), None)
-            node.samples += self._samples if node is self.root else 0 if first is None else first.shape[dim]
+            dim, first = dimension_of(inputs, self._sizes), next((each for each in inputs if each.ndim), None)
+            node.samples += self._sizes[0] if node is self.root else 0 if first is None else first.shape[dim]
             node.inputs += sum(each.nbytes for each in inputs)
             node.input_gradients += sum(each.nbytes for each in inputs if each.requires_grad)
             node.barred |= bool(internals.under_saved_tensor_hooks()) or internals.in_autograd_function()
@@ -159,14 +165,15 @@ class _Profiler:
         node.seconds, node.calls = node.seconds + time.perf_counter() - began - (self._noting - noting), node.calls + 1
         with self._aside():
             outputs = [each for each in _tensors(output) if not any(each is given for given in inputs)] or inputs[:1]
+            if len(differentiable := [weakref.ref(each) for each in outputs if each.requires_grad]) > 1:
+                self._several.append((node, differentiable))
             # Beside a loss, large outputs are seldom read.
             outputs = [each for each in outputs if not each.ndim and each.is_floating_point()] or outputs
             node.places.append((place, internals.next_place_in_graph()))
             for made in {each.grad_fn for each in outputs if each.grad_fn}:
                 made.register_prehook(partial(_stamp, self._stamps, internals.place_in_graph(made)))
             node.outputs += sum(each.nbytes for each in outputs)
-            differentiable = [each.nbytes for each in outputs if each.requires_grad and self._trains]
-            node.output_gradients += max(differentiable, default=0)
+            node.output_gradients += sum(each.nbytes for each in outputs if each.requires_grad and self._trains)
         return output
 
     @contextlib.contextmanager

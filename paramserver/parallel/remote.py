@@ -211,7 +211,7 @@ class RemoteCall:
             self._start(self._offer_forward, len(self._requests))
             self._wait(own)
         if self._stale:
-            raise Unready("a frozen tensor had been changed")
+            raise Unready("a weight or buffer changed that had stood still")
         if self._meeting.relay.failed:
             raise Interrupted
         self._requests, self._forward_rounds, self._more = {}, self._meeting.rounds, None

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sized
 
 import numpy as np
+import torch
 from torch import nn
 
 from paramserver.monitor.console import log
@@ -61,7 +62,7 @@ class Report:
 
     def warn(self, doubt: Doubt) -> None:
         if self.once(self._topic(doubt.cause)):
-            why = doubt.told(of_a_library=self._of_a_library)
+            why = doubt.told(of_a_library=self._of_a_library, trains=torch.is_grad_enabled())
             log.warning("%s is computed on the server alone, because %s", self.name, why)
 
     def never_called(self, *, yet: bool) -> None:

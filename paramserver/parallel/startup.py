@@ -48,7 +48,9 @@ def estimate_for(keywords: dict[str, Any]) -> Estimate | None:
         return None
     with _starting:
         compress = (applicable.checked(keywords, started.flags) | started.flags).get("compress", "none")
-        started.parallel = started.parallel or Estimate(started.argv[0], compresses=compress != "none")
+        started.parallel = started.parallel or Estimate(
+            started.argv[0], started.before_ending, compresses=compress != "none"
+        )
         return started.parallel  # type: ignore[no-any-return]
 
 

@@ -56,7 +56,7 @@ class Summary:
         self._said.add(state)
         calls = f"{len(spread)} of its last {counted(len(self._calls), 'call')}"
         if cause:
-            line = f"{report.name} stays on the server so far, because {cause}: {calls} were spread."
+            line = f"{report.name} {'mostly ' * bool(spread)}stays on the server so far, because {cause}."
         else:
             what = f" in {'its part' if len(names) == 1 else 'its parts'} {listed(names)} ({fraction:.0%} of its time)"
             samples = sum(each[2] for each in spread) / sum(each[1] for each in spread)

@@ -97,10 +97,10 @@ class Target(Entry):
         return estimate.advice(outlook.best_change(step, workforce.network()), helps=False)
 
     def stepped(self, optimizer: Optimizer) -> None:
-        module = self.target if isinstance(self.target, nn.Module) else None
-        trained = {id(each) for group in optimizer.param_groups for each in group["params"]}
-        if module and not self.report.is_used and not trained.isdisjoint(map(id, module.parameters())):
-            self.report.never_called(yet=True)
+        if isinstance(self.target, nn.Module) and not self.report.is_used:
+            trained = {id(each) for group in optimizer.param_groups for each in group["params"]}
+            if not trained.isdisjoint(map(id, self.target.parameters())):
+                self.report.never_called(yet=True)
 
 
 def wrap(

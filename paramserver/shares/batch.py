@@ -44,7 +44,7 @@ class Batch:
         if (items := _first_length(roots, dims, roots["args"])) is not None:
             other = cls(roots, dims, items, by_item=True)
             found += [other] * (not found or other._may_replace(found[0]))
-        return sorted(found, key=lambda each: len(each._uncut())) if len(found) > 1 else found
+        return sorted(found, key=lambda each: (not each._has_images(), len(each._uncut()))) if len(found) > 1 else found
 
     @classmethod
     def whole(cls, args: Sequence[Any], kwargs: dict[str, Any], size: int) -> "Batch":
@@ -72,6 +72,11 @@ class Batch:
 
     def _uncut(self) -> list[Any]:
         return [each for each in _whole(self.roots, self._cut) if isinstance(each, Tensor | np.ndarray) and each.ndim]
+
+    def _has_images(self) -> bool:
+        """One in each item of a list. Their channels would pass for a batch."""
+        first = next((each for each in trees.leaves(self.roots) if isinstance(each, Tensor)), None)
+        return self.by_item and first is not None and first.ndim == 3 and len(first) in (1, 3) and self.size > 1
 
     def _may_replace(self, other: "Batch") -> bool:
         """It is another reading, which cuts the first tensor too, and no fewer."""

@@ -29,11 +29,16 @@ class Doubt(Exception):
         )
         return kind(self.cause, self.remedy)
 
-    def told(self, *, of_a_library: bool) -> str:
+    def told(self, *, of_a_library: bool, trains: bool) -> str:
         """With a remedy that the user can carry out."""
-        if not of_a_library or isinstance(self.remedy, Feasible) or isinstance(self, Unready):
-            return str(self)
-        return f"{self.cause}. That is the library's own code. {ACCUMULATE}"
+        theirs = of_a_library and not isinstance(self.remedy, Feasible) and not isinstance(self, Unready)
+        remedy = ACCUMULATE if theirs else self.remedy
+        sentences = (
+            f"{self.cause}.",
+            "That is the library's own code." * theirs,
+            remedy * (trains or remedy != ACCUMULATE),
+        )
+        return " ".join(filter(None, sentences))
 
     def __str__(self) -> str:
         return f"{self.cause}. {self.remedy}".rstrip()

@@ -26,7 +26,8 @@ class Options:
         """`max_share` and `strict` are promises about the whole."""
         return not (self.max_share or self.strict)
 
-    def of_a_part(self, dim: int = 0, *, keeps_graph: bool = True) -> "Options":
+    def of_a_part(self, dim: int = 0, *, keeps_graph: bool = False) -> "Options":
+        keeps_graph |= self.keeps_graph
         return Options(dim, own_statistics=self.own_statistics, asked_for=False, keeps_graph=keeps_graph)
 
     @classmethod

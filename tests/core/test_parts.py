@@ -46,9 +46,9 @@ def test_a_row_is_cut_where_little_passes_and_before_its_wide_head():
 
 def test_what_was_refused_or_is_barred_is_not_chosen_but_its_inside_may_be():
     profile = with_a_table()
-    assert chosen(profile, refused={Part("body")}) == (Part("body.a"), Part("body.b"))
-    profile.children[1].barred = True
-    assert chosen(profile) == ()
+    assert chosen(profile, refused={WHOLE, Part("body")}) == (Part("body.a"), Part("body.b"))
+    profile.children[1].barred = profile.children[1].children[0].barred = True
+    assert chosen(profile, refused={WHOLE}) == (Part("body.b"),)
 
 
 def test_a_batch_of_one_gains_only_by_turns_under_accumulation():

@@ -101,7 +101,7 @@ def test_a_step_inside_a_step_or_around_a_closure_counts_once(script):
 
 def test_with_no_optimizer_each_call_with_gradients_is_an_update(script, monkeypatch):
     held = optimizer()
-    assert accounting._any_optimizer(), held
+    assert accounting.any_optimizer(), held
     monkeypatch.setattr(accounting.gc, "get_objects", list)
     for samples in (1, 2, 3, 4):
         script.call(samples)

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from tests.parallel.comparing import Table, batches, mlp, train
+from tests.parallel.comparing import Table, batches, mlp, plain, train
 
 case = Table()
 
@@ -151,9 +151,11 @@ def graphs_that_are_joined_into_one(parallel):
 
 @case
 def a_condition_by_torch_cond(parallel):
-    net = mlp()
+    net, alone = mlp(), parallel is plain
 
     def forward(x, flag):
+        if alone:
+            return net(x).sin() if flag else net(x).cos()
         return torch.cond(flag, lambda h: h.sin(), lambda h: h.cos(), (net(x),))
 
     spread = parallel(forward)

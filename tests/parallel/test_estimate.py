@@ -4,6 +4,8 @@ import re
 
 import pytest
 
+from tests.parallel.test_with_workers import ENVIRONMENT
+
 SCRIPT = """
     import socket, sys, time
     import torch, zmq
@@ -53,6 +55,35 @@ def test_a_yes_that_needs_no_socket_and_leaves_no_file(lab):
     assert list(found := gains(output)) == ["Wi-Fi", "1 Gbit", "10 Gbit"]
     assert all(1.1 < one < 2 and one < three < 4 and three < seven < 8 for one, three, seven in found.values())
     assert {each.name for each in lab.folder.iterdir()} == {"train.py", "process-0.log"}
+
+
+def test_what_the_script_overwrites_or_deletes_is_put_back(lab):
+    earlier = ["model.pt", "log.txt", "old/checkpoint/weights", "moved.json", "model.safetensors", "gone"]
+    for name in earlier:
+        (lab.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (lab.folder / name).write_text(name)
+    damage = """
+    import os, shutil, safetensors.torch
+    log = open("log.txt", "w")
+    shutil.rmtree("old"), os.replace("moved.json", "new.json"), os.remove("gone")
+    safetensors.torch.save_file({"x": torch.ones(1)}, "model.safetensors"), torch.save(1, "model.pt")
+    class Sleeping"""
+    for steps in (3, 10**6):
+        text = SCRIPT.format(pace=0.002, rows=1, output="self.body(x)", steps=steps, loading=0)
+        script = lab.script(text.replace("\n    class Sleeping", damage))
+        assert "That is undone" in lab.start("paramserver", "estimate", script).finish()
+        assert [(lab.folder / name).read_text() for name in earlier] == earlier
+    assert not list(lab.folder.glob("before-estimate*"))
+
+
+def test_a_script_that_trains_in_another_thread(lab):
+    script = lab.script("""
+        import threading, torch, paramserver
+        from tests.parallel.comparing import batches, mlp, train
+        threading.Thread(target=lambda: train(paramserver.parallel(mlp()), data=batches(50))).start()
+        threading.Event().wait(60)
+    """)
+    assert "No: " in lab.start("paramserver", "estimate", script, env=ENVIRONMENT).finish()
 
 
 def test_the_part_is_named_where_the_whole_cannot_be_cut(lab):

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import re
 from functools import partial
 from statistics import fmean
 
@@ -187,6 +188,38 @@ def test_forward_still_shows_the_gradient_of_what_a_child_returns(engine, called
         return found
 
     exact(run, engine)
+
+
+class Pyramid(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.low, self.high = nn.Conv2d(3, 4, 3), nn.Conv2d(4, 4, 3)
+
+    def forward(self, images):
+        low = self.low(images).tanh()
+        return low, self.high(low)
+
+
+@pytest.mark.parametrize(("looks", "part"), [(None, "backbone"), ("grad", "backbone.low"), ("hook", "backbone.low")])
+def test_a_backbone_with_several_levels_is_one_part_unless_the_model_looks_between_them(engine, said, looks, part):
+    class Detector(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.backbone = Pyramid()
+
+        def forward(self, images):
+            low, high = self.backbone(torch.stack([each[:, :6, :6] for each in images]))
+            if looks == "hook":
+                low.register_hook(lambda gradient: 2 * gradient)
+            slope = torch.autograd.grad(high.sum(), low, retain_graph=True)[0] if looks == "grad" else 1
+            return (low * slope * low.roll(1, 0)).mean() + high.square().mean()
+
+    def run(parallel):
+        model = parallel(Detector())
+        return train(model, model, [[[torch.randn(3, 6 + n, 6) for n in range(6)]] for _ in range(10)])
+
+    assert exact(run, engine)[""].spread >= 6
+    assert any(re.search(rf"is spread in its parts? Detector\S*\.{part} ", line) for line in said), said
 
 
 def test_a_module_that_is_never_called_is_named_after_the_first_steps(engine, said):

@@ -3,6 +3,7 @@
 For a longer search: RANDOM_TARGETS=2000 pytest tests/parallel/test_random_targets.py. RANDOM_TARGETS=70:71 is one seed.
 """
 
+import contextlib
 import os
 import random
 
@@ -15,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from paramserver.parallel.workforce import Workforce
 from paramserver.protocol.errors import UsageError
-from tests.parallel.comparing import float64, plain, reports, seeded
+from tests.parallel.comparing import float64, plain, reports, seeded, without_parts
 from tests.parallel.in_memory import Cluster
 
 SEEDS = range(*map(int, os.environ.get("RANDOM_TARGETS", "8").split(":")))
@@ -345,7 +346,7 @@ def outcome(kind, seed):
                 # A move does not suit this data.
                 assert kind == "moves", about
                 return None
-            with reports() as made:
+            with reports() as made, contextlib.nullcontext() if kind != "mixing" else without_parts():
                 found = seeded(run, cluster.parallel)
     except UsageError:
         assert options, about
