@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from paramserver.core import outlook
 from paramserver.launch.interrupts import ctrl_c_postponed
 from paramserver.monitor import estimate
-from paramserver.parallel import reads, submodules
+from paramserver.parallel import reads, repeated_draws, submodules
 from paramserver.parallel.entries import Entries, Entry
 from paramserver.parallel.parts import Parts
 from paramserver.parallel.report import Report
@@ -29,7 +29,7 @@ class Target(Entry):
         self, target: Any, name: str, options: Options, root: Entry | None, workforce: Workforce | None
     ) -> None:
         super().__init__(target, name, options, root)
-        self._workforce = workforce
+        self._workforce, self._draws = workforce, repeated_draws.RepeatedDraws()
         self.report = report = Report(name, of_a_library=submodules.is_a_librarys(target))
         self._whole, self._parts = Spreadable(target, options, workforce, report, self.lock), None
         if workforce and isinstance(target, nn.Module) and options.has_parts:
@@ -56,9 +56,21 @@ class Target(Entry):
         with ctrl_c_postponed(), self.lock:
             with_workers = self._workforce is not None and self._workforce.has_workers()
             readings, plain = self._whole.readings(args, kwargs), partial(self._plain, args, kwargs)
-            outcome = (self._parts or self._whole).call(args, kwargs, readings, plain, with_workers=with_workers)
+            steps = self._workforce.accounting.steps if self._workforce else 0
+            with self._draws.around(readings[0].device if readings else torch.device("cpu"), steps):
+                if self._draws.seen and getattr(self.target, "training", True) and self._shares_vary:
+                    doubt = repeated_draws.DOUBT
+                    outcome = Outcome(plain(), readings[0].size if readings else 1, cause=doubt.cause, doubt=doubt)
+                else:
+                    outcome = (self._parts or self._whole).call(
+                        args, kwargs, readings, plain, with_workers=with_workers
+                    )
             self._account(outcome)
         return outcome.output
+
+    @property
+    def _shares_vary(self) -> bool:
+        return bool(self._workforce and not self._workforce.even) and not self.options.max_share
 
     def _plain(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         output = self.plain(args, kwargs)

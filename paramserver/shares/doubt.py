@@ -69,7 +69,7 @@ class NotFinite(Doubt):
 
 
 class Elsewhere(Doubt):
-    """It is about where the call comes from, and says nothing of the target."""
+    """It is about how the script makes the call, and says nothing of the target or its parts."""
 
 
 class Raised(Doubt):

@@ -27,7 +27,7 @@ transformers.logging.disable_progress_bar()
 datasets.disable_progress_bars()
 
 REAL_SIZE = bool(os.environ.get("REAL_SIZE"))
-WIDTH, LAYERS, LENGTH, STEPS = (256, 4, 48, 48) if REAL_SIZE else (16, 2, 6, 16)
+WIDTH, LAYERS, LENGTH, STEPS = (256, 4, 256, 40) if REAL_SIZE else (16, 2, 6, 16)
 WORDS = [f"w{number}" for number in range(60)]
 SIZES = {"vocab_size": len(WORDS) + 2, "hidden_size": WIDTH, "num_hidden_layers": LAYERS, "num_attention_heads": 2}
 TOLERANCE = 1e-5
@@ -92,7 +92,7 @@ def sentence_transformer_with_a_contrastive_loss(parallel):
         transformers.BertModel(config).save_pretrained(folder)
         tokenizer().save_pretrained(folder)
         model = parallel(st.SentenceTransformer(folder, device="cpu"))
-        options = st.SentenceTransformerTrainingArguments(**arguments(folder, 32 if REAL_SIZE else 8))
+        options = st.SentenceTransformerTrainingArguments(**arguments(folder, 8))
         loss = st.sentence_transformer.losses.MultipleNegativesRankingLoss(model)
         result = trained(st.SentenceTransformerTrainer(model, options, sentences("anchor", "positive"), loss=loss))
     return result, model.encode(sentences("text")["text"][:12], convert_to_tensor=True)
@@ -147,7 +147,7 @@ class Lit(lightning.LightningModule):
 def add_lightning(name, call):
     def run(parallel):
         quiet = dict.fromkeys(["logger", "enable_progress_bar", "enable_model_summary", "enable_checkpointing"], False)
-        model, side = parallel(Lit(call)), LENGTH // 2 + 3
+        model, side = parallel(Lit(call)), (20 if REAL_SIZE else 6)
         images = torch.utils.data.DataLoader(torch.randn(STEPS * 32, 3, side, side), 32)
         lightning.Trainer(max_epochs=2, accelerator="cpu", precision="64-true", **quiet).fit(model, images)
         return model.state_dict()
@@ -169,6 +169,6 @@ def seq2seq_trainer_that_predicts_by_generating(parallel):
     pairs = sentences("source", "target").map(lambda pair: words(pair["source"], text_target=pair["target"]))
     with tempfile.TemporaryDirectory() as folder:
         more = {"predict_with_generate": True, "generation_max_length": 8, "max_steps": 2 * STEPS}
-        options = transformers.Seq2SeqTrainingArguments(**arguments(folder, 32 if REAL_SIZE else 8, **more))
+        options = transformers.Seq2SeqTrainingArguments(**arguments(folder, 8, **more))
         trainer = transformers.Seq2SeqTrainer(model, options, transformers.DataCollatorForSeq2Seq(words), pairs)
         return trained(trainer), trainer.predict(pairs).predictions

@@ -1,10 +1,12 @@
 """A script that holds many parallel things: run_cases.py SHARES MODULE... It records what went wrong in each case.
 
-SHARES is "even", "auto", or "pieces".
+SHARES is "even", "auto", or "pieces". With CASES set, only the cases whose names match that pattern are run.
 """
 
 import importlib
 import json
+import os
+import re
 import sys
 import traceback
 from pathlib import Path
@@ -20,6 +22,8 @@ if sys.argv[1] == "pieces":
 faults = {}
 for module in sys.argv[2:]:
     for name, case in importlib.import_module(f"tests.parallel.{module}").case.items():
+        if not re.search(os.environ.get("CASES", ""), name):
+            continue
         try:
             compare(case, paramserver.parallel, even=sys.argv[1] == "even")
             faults[name] = None

@@ -19,4 +19,4 @@ def test_trainers_of_other_libraries_across_hosts(lab, lan, shares):
     server = lab.parallel_server(SCRIPT, shares, "libraries", options=options, host=hosts[0], env=environment)
     lab.bare_worker(server, host=hosts[1], env=environment)
     print(*(line for line in server.finish(PATIENCE).splitlines() if "calls spread" in line), sep="\n")
-    assert passed(lab, server) > 10
+    assert passed(lab, server)

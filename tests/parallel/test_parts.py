@@ -269,3 +269,18 @@ def test_an_edit_before_backward_counts_only_if_backward_could_notice(engine, ho
 
     with without_parts():
         assert exact(run, engine)[""].spread == spread
+
+
+@pytest.mark.parametrize("rate", [0.5, 0])
+def test_gradient_caching_sees_the_same_masks_twice(engine, said, rate):
+    """With default shares, the first step is the server's own."""
+    engine.workforce.even, workers, engine.workers = False, engine.workers, {}
+    model = engine.parallel(nn.Sequential(nn.Dropout(rate), mlp()))
+    for x, _ in batches(12):
+        state = torch.get_rng_state()
+        with torch.no_grad():
+            first = model(x)
+        torch.set_rng_state(state)
+        same(model(x), first)
+        engine.workers = workers
+    assert any("repeats a call's random draws" in line for line in said) == bool(rate)
