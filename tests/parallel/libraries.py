@@ -27,7 +27,7 @@ transformers.logging.disable_progress_bar()
 datasets.disable_progress_bars()
 
 REAL_SIZE = bool(os.environ.get("REAL_SIZE"))
-WIDTH, LAYERS, LENGTH, STEPS = (256, 4, 256, 40) if REAL_SIZE else (16, 2, 6, 16)
+WIDTH, LAYERS, LENGTH, STEPS, BATCH = (256, 4, 128, 40, 32) if REAL_SIZE else (16, 2, 6, 16, 8)
 WORDS = [f"w{number}" for number in range(60)]
 SIZES = {"vocab_size": len(WORDS) + 2, "hidden_size": WIDTH, "num_hidden_layers": LAYERS, "num_attention_heads": 2}
 TOLERANCE = 1e-5
@@ -92,7 +92,7 @@ def sentence_transformer_with_a_contrastive_loss(parallel):
         transformers.BertModel(config).save_pretrained(folder)
         tokenizer().save_pretrained(folder)
         model = parallel(st.SentenceTransformer(folder, device="cpu"))
-        options = st.SentenceTransformerTrainingArguments(**arguments(folder, 8))
+        options = st.SentenceTransformerTrainingArguments(**arguments(folder, BATCH))
         loss = st.sentence_transformer.losses.MultipleNegativesRankingLoss(model)
         result = trained(st.SentenceTransformerTrainer(model, options, sentences("anchor", "positive"), loss=loss))
     return result, model.encode(sentences("text")["text"][:12], convert_to_tensor=True)
@@ -109,7 +109,7 @@ def unet(parallel):
         noise, times = torch.randn_like(images), torch.randint(1000, (len(images),))
         return F.mse_loss(model(scheduler.add_noise(images, noise, times), times).sample, noise)
 
-    return train(model, loss, [[each] for each in torch.randn(STEPS, 8, 3, side, side)])
+    return train(model, loss, [[each] for each in torch.randn(2 * STEPS, 8, 3, side, side)], sgd(model, 1e-3))
 
 
 @case(tolerance=TOLERANCE, exchanges=None, most=True)
@@ -120,9 +120,9 @@ def detector_whose_loss_matches_boxes(parallel):
     model = parallel(transformers.YolosForObjectDetection(config))
 
     def scenes():
-        counts = random.choices(range(1, 5), k=8)
+        counts = random.choices(range(1, 5), k=BATCH)
         labels = [{"class_labels": torch.randint(3, (n,)), "boxes": 0.2 + torch.rand(n, 4) / 2} for n in counts]
-        return torch.randn(8, 3, side, side), labels
+        return torch.randn(BATCH, 3, side, side), labels
 
     data = [scenes() for _ in range(2 * STEPS)]
     return train(model, lambda images, labels: model(images, labels=labels).loss, data, sgd(model, 1e-3))
@@ -169,6 +169,6 @@ def seq2seq_trainer_that_predicts_by_generating(parallel):
     pairs = sentences("source", "target").map(lambda pair: words(pair["source"], text_target=pair["target"]))
     with tempfile.TemporaryDirectory() as folder:
         more = {"predict_with_generate": True, "generation_max_length": 8, "max_steps": 2 * STEPS}
-        options = transformers.Seq2SeqTrainingArguments(**arguments(folder, 8, **more))
+        options = transformers.Seq2SeqTrainingArguments(**arguments(folder, BATCH, **more))
         trainer = transformers.Seq2SeqTrainer(model, options, transformers.DataCollatorForSeq2Seq(words), pairs)
         return trained(trainer), trainer.predict(pairs).predictions

@@ -17,6 +17,7 @@ def test_trainers_of_other_libraries_across_hosts(lab, lan, shares):
     hosts, environment = lan(2, "1gbit").hosts, ENVIRONMENT | {"REAL_SIZE": "1" * (shares == "auto")}
     options = ["--min-workers", 1, "--shares", shares]
     server = lab.parallel_server(SCRIPT, shares, "libraries", options=options, host=hosts[0], env=environment)
+    server.wait_for("--trust", PATIENCE)
     lab.bare_worker(server, host=hosts[1], env=environment)
     print(*(line for line in server.finish(PATIENCE).splitlines() if "calls spread" in line), sep="\n")
     assert passed(lab, server)
