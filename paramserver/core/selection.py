@@ -27,6 +27,7 @@ class Selection:
         self.findings = Findings(dealt=True)
         self.calls = 1.0
         """Between two updates."""
+        self._knows_calls = False
         self._even, self._otherwise = even, self.parts
         self._profiles = self._since = 0
         self._doubts: dict[Part, tuple[int, str]] = {}
@@ -42,6 +43,10 @@ class Selection:
         if not self.profile or (profile.seconds < self.profile.seconds and not self._even):
             self.profile = profile
         self._chosen_for = None if self._profiles in (FEWEST_PROFILES, MOST_PROFILES) else self._chosen_for
+
+    def stepped(self, calls: int) -> None:
+        """After so many."""
+        self.calls, self._knows_calls = max(1, calls), True
 
     def was_cut(self, part: Part) -> None:
         self._doubts.pop(part, None)
@@ -66,7 +71,10 @@ class Selection:
 
     def next_call(self, network: Network) -> tuple[Part, ...]:
         self._since += 1
-        ready = self._profiles >= (1 if self._even or self.findings.refused else FEWEST_PROFILES)
+        # Until the first step, there is no telling how often the weights would travel.
+        waits = self.profile and self.profile.work.trained and not self._knows_calls and self._since < STANDS_FOR
+        ready = self._profiles >= FEWEST_PROFILES and not waits
+        ready = bool(self._profiles) if self._even or self.findings.refused else ready
         rate = network.rate and round(2 * math.log2(network.rate))
         accumulates, about = self.calls > 1, (network.workers, rate, network.compresses, round(math.log2(self.calls)))
         asked = accumulates if self._even else (accumulates, about)

@@ -119,7 +119,7 @@ class Parts:
         if len(self._ways) > _KINDS:
             del self._ways[next(iter(self._ways))]
         if way.steps != (steps := self._workforce.accounting.steps):
-            way.selection.calls = max(1, way.calls - way.calls_by_then)
+            way.selection.stepped(way.calls - way.calls_by_then)
             way.steps, way.calls_by_then = steps, way.calls
         way.calls += 1
         return way

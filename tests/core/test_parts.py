@@ -87,12 +87,22 @@ def test_the_advice_is_the_change_that_would_gain_most(profile, loading, network
     assert (change and change.kind) == kind and (not change or change.gain >= outlook.HELPS)
 
 
-def profiled(profile, **how):
+def profiled(profile, *, steps=True, **how):
     made = Selection(**{"even": False, "asked_for": True} | how)
     for _ in range(selection.FEWEST_PROFILES):
         assert made.next_call(GBIT) == ((WHOLE,) if how.get("asked_for", True) else ())
         made.profiled(profile)
+    made.stepped(1) if steps else None
     return made
+
+
+def test_the_choice_waits_to_see_how_many_calls_accumulate():
+    made = profiled(with_a_table(), steps=False)
+    assert {made.next_call(GBIT) for _ in range(6)} == {(WHOLE,)}
+    made.stepped(512)
+    assert made.next_call(GBIT) == (WHOLE,)
+    made = profiled(with_a_table(), steps=False)
+    assert [made.next_call(GBIT) for _ in range(selection.STANDS_FOR)][-1] == (Part("body"),)
 
 
 def test_one_doubt_changes_nothing_and_a_second_moves_on():
