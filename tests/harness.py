@@ -6,6 +6,7 @@ then runs the real command line. `exec=True` starts a new interpreter instead, a
 
 import atexit
 import contextlib
+import importlib
 import multiprocessing
 import os
 import random
@@ -91,6 +92,8 @@ def _become(argv, folder, environment, log, namespace, exec):
 
     from paramserver.launch import cli
 
+    if environment.get("DEVICE") == "sim":
+        importlib.import_module("tests.devices.simulated")
     sys.orig_argv = list(argv)
     sys.stdout, sys.stderr = (open(number, "w", buffering=1, closefd=False) for number in (1, 2))  # noqa: SIM115
     multiprocessing.set_start_method("fork", force=True)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from paramserver.protocol import messages
 from paramserver.protocol.errors import ProtocolError, failure_of_worker
-from paramserver.protocol.tensors import buckets, bundle
+from paramserver.protocol.tensors import buckets, bundle, devices
 from paramserver.protocol.tensors.average import Sum
 from paramserver.protocol.tensors.bundle import Bundle
 from paramserver.protocol.text import printable
@@ -174,6 +174,7 @@ class CallWorker(ActionLoop[None]):
                 result = yield from self._backward(action, job)
         if self._held.spoiled:
             raise RuntimeError(self._held.spoiled)
+        devices.synchronize([self._device])
         job.result = result and buckets.pack(bundle.to_items(result), self.link.pool)
 
     def _hold(self, load: messages.Load, code: bytes) -> None:

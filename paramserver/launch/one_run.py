@@ -9,7 +9,7 @@ from paramserver.launch.discovery import Finder
 from paramserver.protocol import limits
 from paramserver.protocol.errors import UsageError
 from paramserver.protocol.release import PYTHON
-from paramserver.protocol.tensors import internals
+from paramserver.protocol.tensors import devices, internals
 from paramserver.protocol.transport.addresses import Address
 from paramserver.protocol.transport.keys import Keys
 from paramserver.settings import Settings
@@ -25,7 +25,7 @@ def device_for(name: str | None) -> torch.device:
     kind, _, index = name.partition(":")
     if kind == "cpu":
         return torch.device("cpu")
-    counts = {each: getattr(torch, each).device_count() for each in ("cuda", "mps", "xpu")}
+    counts = {each: devices.count(each) for each in ("cuda", "mps", "xpu", kind)}
     if int(index or 0) >= counts.get(kind, 0):
         present = ["cpu", *(f"{each}:{number}" for each, count in counts.items() for number in range(count))]
         raise UsageError(

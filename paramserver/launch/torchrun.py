@@ -24,6 +24,9 @@ class Torchrun(Launcher):
     @staticmethod
     def present() -> bool:
         # RANK alone may well be the script's own, such as the rank of an adapter.
+        if os.environ.get("NODE_RANK") and os.environ.get("LOCAL_RANK") and not os.environ.get("RANK"):
+            # A process that Lightning has started for a further GPU.
+            return False
         return bool(os.environ.get("WORLD_SIZE") or (os.environ.get("RANK") and os.environ.get("MASTER_ADDR")))
 
     def on_one_machine(self) -> bool:

@@ -24,7 +24,7 @@ from paramserver.parallel.unread import Unread
 from paramserver.parallel.weight_copies import WeightCopies
 from paramserver.parallel.workforce import Workforce
 from paramserver.protocol.errors import Error, ProtocolError
-from paramserver.protocol.tensors import internals, numerics
+from paramserver.protocol.tensors import devices, internals, numerics
 from paramserver.protocol.tensors.bundle import Bundle
 from paramserver.shares import early, graphs, intermediates, replies, trees
 from paramserver.shares.answers import Places
@@ -286,12 +286,14 @@ class Backward:
             if self._remote:
                 self._remote.give_up()
         if self.timed:
-            self.timed(time.perf_counter() - began)
+            self.timed(devices.now(held.device) - began)
 
     def _postpone(self, part: Part, computed: Computed, seeds: Seeds) -> None:
         assert self._workers
         owed, seeds = self._owed(part, seeds, (), _OVERWRITTEN), _copied(seeds)
-        backward = partial(_timed, self.timed, partial(self._replay.late_backward, part, computed, seeds))
+        backward = partial(
+            _timed, self.timed, self._held.device, partial(self._replay.late_backward, part, computed, seeds)
+        )
         self._workers.workforce.accumulation.postpone(backward, owed)
 
     def _owed(self, part: Part, seeds: Seeds, exchanged: Sequence[Summaries], why: str = _LOST) -> Owed:
@@ -432,8 +434,10 @@ def _reported(report: Report, why: str, replay: Callable[[Add], None], add: Add)
     replay(add)
 
 
-def _timed(tell: Callable[[float], None] | None, backward: Callable[[Add], None], add: Add) -> None:
+def _timed(
+    tell: Callable[[float], None] | None, device: torch.device, backward: Callable[[Add], None], add: Add
+) -> None:
     began = time.perf_counter()
     backward(add)
     if tell:
-        tell(time.perf_counter() - began)
+        tell(devices.now(device) - began)

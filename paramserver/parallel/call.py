@@ -268,7 +268,12 @@ class Call:
             for part, answer, of_part in zip(parts, reply.answers, tensors, strict=True):
                 results[part] = Computed.arrived(answer, of_part)
                 exact = not (self._conditions.modes.gradients and self._workers and self._workers.workforce.compresses)
-                part.repeats = exact and (not answer.drawn or set(devices) == {"cpu"})
+                part.repeats = exact
+            if reply.draws_on_cpu:
+                places = self._conditions.drawn_on_cpu | {part.piece.place for part in parts}
+                self._conditions = self._conditions._replace(drawn_on_cpu=places)
+                if "_replay" in vars(self):
+                    self._replay.conditions = self._conditions
         self.by_workers += sum(part.piece.size for part in results)
         return results
 

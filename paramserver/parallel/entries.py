@@ -41,6 +41,8 @@ class Entry(Hook):
         """Without gradients, and with."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if replica := _replica_of(self.target):
+            return replica(*args, **kwargs)
         if self.is_plain:
             return self.inner(*args, **kwargs)
         if running.inside:
@@ -134,6 +136,8 @@ class _Child(Hook):
         self._calls = [0, 0]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if replica := _replica_of(self._module):
+            return replica(*args, **kwargs)
         if torch.compiler.is_compiling() or running.inside or internals.in_backward():
             return self.inner(*args, **kwargs)
         root, trains = self._entries.root, torch.is_grad_enabled()
@@ -173,6 +177,14 @@ class _Method(Hook):
     def __reduce__(self) -> Any:
         """As a bound method does. The copy has no attributes yet, and so gives its class's."""
         return getattr, (self.__self__, GENERATE)
+
+
+def _replica_of(module: Any) -> Callable[..., Any] | None:
+    """Its plain call, if it is a replica that is called. `nn.DataParallel` copies all attributes, our hook too."""
+    if torch.compiler.is_compiling() or (caller := sys._getframe(2)).f_code is not internals.MODULE_CALL:
+        return None
+    called = caller.f_locals["self"]
+    return internals.plain_call(called) if called is not module and type(called) is type(module) else None
 
 
 def _bound(module: nn.Module) -> Callable[..., Any]:

@@ -12,6 +12,7 @@ from paramserver.shares import check, merging, pickling, replies
 from paramserver.shares.answers import Node
 from paramserver.shares.compute import Computed, Conditions, Piece
 from paramserver.shares.doubt import refuse_past_limits
+from paramserver.shares.following.whole import Whole
 from paramserver.shares.held import Held
 from paramserver.shares.program import Program
 from paramserver.shares.tolerance import Tolerance, sketches_agree
@@ -74,7 +75,11 @@ def _on_the_server(held: Held, piece: Piece, conditions: Conditions) -> Computed
     with held.isolated(piece) as (isolated, leaves):
         computed = held.machine.trial(isolated, conditions, leaves)
     refuse_past_limits("its output", computed.tensors)
-    return Computed(computed.answer, [each.detach() for each in computed.tensors])
+    return Computed(
+        computed.answer,
+        [each.detach() for each in computed.tensors],
+        tracer=computed.tracer if conditions.whole else None,
+    )
 
 
 def _fault(bundle: Bundle, expected: Computed, held: Held, piece: Piece, verdict: Verdict) -> str | None:
@@ -85,6 +90,9 @@ def _fault(bundle: Bundle, expected: Computed, held: Held, piece: Piece, verdict
     if reply.doubt:
         return f"there, and not on the server, {reply.doubt[0]}"
     [answer], [found], wanted = reply.answers, tensors, expected.answer
+    if reply.draws_on_cpu and wanted.drawn and type(expected.tracer) is Whole:
+        # Its first real answer is refused for that, with the true reason.
+        return None
     tolerance = Tolerance.of(verdict.dtypes, [held.device.type, reply.device_type])
     values = min(_ANOTHER_PROCESSOR * tolerance.values, max(tolerance.values, 1e-2))
     noise = tolerance.noise * _ANOTHER_PROCESSOR * max((each[0] for each in wanted.sketches.values()), default=0.0)

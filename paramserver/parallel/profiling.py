@@ -21,7 +21,7 @@ from paramserver.core.work import SERVER
 from paramserver.parallel import submodules
 from paramserver.parallel.stopwatch import Stopwatch
 from paramserver.protocol.codecs import coding, schemes
-from paramserver.protocol.tensors import internals
+from paramserver.protocol.tensors import devices, internals
 from paramserver.shares import trees
 from paramserver.shares.compute import version
 from paramserver.shares.reachable import State
@@ -74,8 +74,10 @@ class Profiles:
         self._pending: list[tuple[_Profiler, Planner]] = []
 
     def take(self, plain: Callable[[], Any], arguments: Arguments, sizes: Sequence[int]) -> Any:
-        began, profiler = time.perf_counter(), _Profiler(self._target, sizes, with_parts=self._with_parts)
-        output, planner, stopwatch = profiler.run(plain, arguments), Planner(2, server=True), Stopwatch()
+        tensors = (*_tensors(arguments), *_held(self._target))
+        device = next((each.device for each in tensors if not each.is_cpu), torch.device("cpu"))
+        began, profiler = devices.now(device), _Profiler(self._target, sizes, device, with_parts=self._with_parts)
+        output, planner, stopwatch = profiler.run(plain, arguments), Planner(2, server=True), Stopwatch(device)
         stopwatch.plan(planner, Plan(Demand(1, 1), {SERVER: 1}))
         stopwatch.forward_done(output, arguments, lambda note: note())
         self._pending.append((profiler, planner))
@@ -97,13 +99,14 @@ def arguments_of_parts(
     module: nn.Module, plain: Callable[[], Any], arguments: Arguments
 ) -> tuple[Any, dict[str, Arguments]]:
     """The output of a plain call, and the arguments of each submodule's first call in it, by its path."""
-    profiler = _Profiler(module, [1], with_parts=True)
+    profiler = _Profiler(module, [1], torch.device("cpu"), with_parts=True)
     profiler.arguments = {}
     return profiler.run(plain, arguments), profiler.arguments
 
 
 class _Profiler:
-    def __init__(self, target: Any, sizes: Sequence[int], *, with_parts: bool) -> None:
+    def __init__(self, target: Any, sizes: Sequence[int], device: torch.device, *, with_parts: bool) -> None:
+        self._device = device
         self.arguments: dict[str, Arguments] | None = None
         self._with_parts = with_parts and isinstance(target, nn.Module)
         self.root = _Node("", target, self._with_parts and submodules.is_a_row(target))
@@ -150,6 +153,7 @@ class _Profiler:
             self._stack.pop()
 
     def _timed(self, node: _Node, inner: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        devices.synchronize([self._device])
         with self._aside():
             inputs = _tensors((args, kwargs))
             dim, first = dimension_of(inputs, self._sizes), next((each for each in inputs if each.ndim), None)
@@ -162,7 +166,10 @@ class _Profiler:
                 self.arguments.setdefault(node.path, trees.mapped((args, kwargs), lambda leaf: leaf))
         began, noting, place = time.perf_counter(), self._noting, internals.next_place_in_graph()
         output = inner(*args, **kwargs)
-        node.seconds, node.calls = node.seconds + time.perf_counter() - began - (self._noting - noting), node.calls + 1
+        node.seconds, node.calls = (
+            node.seconds + devices.now(self._device) - began - (self._noting - noting),
+            node.calls + 1,
+        )
         with self._aside():
             outputs = [each for each in _tensors(output) if not any(each is given for given in inputs)] or inputs[:1]
             if len(differentiable := [weakref.ref(each) for each in outputs if each.requires_grad]) > 1:
@@ -171,7 +178,7 @@ class _Profiler:
             outputs = [each for each in outputs if not each.ndim and each.is_floating_point()] or outputs
             node.places.append((place, internals.next_place_in_graph()))
             for made in {each.grad_fn for each in outputs if each.grad_fn}:
-                made.register_prehook(partial(_stamp, self._stamps, internals.place_in_graph(made)))
+                made.register_prehook(partial(_stamp, self._stamps, self._device, internals.place_in_graph(made)))
             node.outputs += sum(each.nbytes for each in outputs)
             node.output_gradients += sum(each.nbytes for each in outputs if each.requires_grad and self._trains)
         return output
@@ -201,8 +208,8 @@ class _Profiler:
         return _profile(self.root, timed, _Sizes())
 
 
-def _stamp(stamps: dict[int, float], place: int, _: Any) -> None:
-    stamps.setdefault(place, time.perf_counter())
+def _stamp(stamps: dict[int, float], device: torch.device, place: int, _: Any) -> None:
+    stamps.setdefault(place, devices.now(device))
 
 
 def _held(target: Any, *, recurse: bool = True) -> list[Tensor]:

@@ -15,6 +15,7 @@ from paramserver.parallel.profiling import Arguments
 from paramserver.parallel.report import Report
 from paramserver.parallel.spreading import Spreader
 from paramserver.parallel.stopwatch import Stopwatch
+from paramserver.protocol.tensors import devices
 from paramserver.shares import compute, graphs, intermediates
 from paramserver.shares.batch import Batch, first_that_serves
 from paramserver.shares.check_schedule import CallKind, Checks
@@ -79,7 +80,7 @@ class _Rehearser(Spreader):
                 plain = conditions._replace(whole=True, purpose="read")
                 _backward(held, held.machine.forward(piece, plain, Live()), leaves, plain)
 
-        all_of_it, half, few = _quickest([whole, lambda: share(batch.size // 2), lambda: share(small)])
+        all_of_it, half, few = _quickest([whole, lambda: share(batch.size // 2), lambda: share(small)], held.device)
         return (half / all_of_it, (batch.size, small / batch.size, few / all_of_it), exchanges[0]), 0
 
 
@@ -96,14 +97,14 @@ def _backward(held: Held, computed: compute.Computed, leaves: list[torch.Tensor]
             held.machine.backward(computed, seeds, conditions, retain=computed.tracer.met_a_graph)
 
 
-def _quickest(jobs: list[Callable[[], None]]) -> list[float]:
+def _quickest(jobs: list[Callable[[], None]], device: torch.device) -> list[float]:
     """They take turns, so that a machine's changes of speed touch all alike."""
     found, began = [float("inf")] * len(jobs), time.perf_counter()
     for repeat in range(_REPEATS):
         if repeat > 1 and time.perf_counter() - began > _SECONDS:
             break
         for at, job in enumerate(jobs):
-            start = time.perf_counter()
+            start = devices.now(device)
             job()
-            found[at] = min(found[at], time.perf_counter() - start)
+            found[at] = min(found[at], devices.now(device) - start)
     return found

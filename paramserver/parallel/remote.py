@@ -6,7 +6,6 @@ from functools import partial
 from typing import NamedTuple
 
 import msgspec
-import torch
 from torch import Tensor
 
 from paramserver.core import events as ev
@@ -15,7 +14,7 @@ from paramserver.parallel.dispatcher import Assignment, Dispatcher
 from paramserver.parallel.meeting import Interrupted, Meeting
 from paramserver.parallel.stopwatch import Stopwatch
 from paramserver.protocol import messages
-from paramserver.protocol.tensors import buckets, bundle
+from paramserver.protocol.tensors import buckets, bundle, devices
 from paramserver.protocol.tensors.bundle import Bundle
 from paramserver.protocol.transport.memory import Bucket
 from paramserver.protocol.transport.shared_memory import Pool
@@ -63,12 +62,6 @@ class HeldSum(NamedTuple):
     """That the server would take to compute them again."""
 
 
-def synchronize(program: Program) -> None:
-    """The driver's thread has a stream of its own, which does not wait for the script's."""
-    for device in program.accelerators:
-        torch.accelerator.synchronize(device)
-
-
 class RemoteCall:
     def __init__(
         self, dispatcher: Dispatcher, pool: Pool, program: Program, stopwatch: Stopwatch | None, *, keeps: bool
@@ -107,7 +100,7 @@ class RemoteCall:
     def _start(self, offer: Callable[[], None], workers: int) -> None:
         self._meeting = Meeting(self._dispatcher, workers)
         with self._host.trace.span("send"):
-            synchronize(self._program)
+            devices.synchronize(self._program.accelerators)
             self._driver.ask(offer)
         self._meeting.began = time.perf_counter()
 
@@ -224,6 +217,7 @@ class RemoteCall:
         return list(map(self._reply, self._further))
 
     def _own_share(self, phase: int) -> float:
+        devices.synchronize(self._program.accelerators)
         meeting, now = self._meeting, time.perf_counter()
         own = now - meeting.began - meeting.waited
         if self._stopwatch:
@@ -365,7 +359,7 @@ class RemoteCall:
         assert reduction
         self._driver.post(partial(self._replicas.gradient_order.update, reduction.dense), urgent=False)
         self._report()
-        synchronize(self._program)
+        devices.synchronize(self._program.accelerators)
         sums = reduction.aggregator.take()
         sums |= {key: total.to(like[key].dtype) for key, total in sums.items() if total.dtype != like[key].dtype}
         replies = {worker: self._reply(task) for worker, task in self._tasks.items()}

@@ -14,7 +14,7 @@ from torch import Tensor
 from paramserver.core.work import WorkerId
 from paramserver.parallel.weight_copies import Copy, WeightCopies
 from paramserver.protocol.errors import Error
-from paramserver.protocol.tensors import internals, numerics
+from paramserver.protocol.tensors import devices, internals, numerics
 from paramserver.shares import compute, edits, graphs, intermediates, joined_outputs, replies
 from paramserver.shares.compute import Computed, Conditions, Moment, Piece
 from paramserver.shares.early import Seeds
@@ -46,7 +46,7 @@ class Part:
     tensors: int = 0
     """How many it gave."""
     repeats: bool = True
-    """A replay must give the same outputs. Another kind of device draws other random numbers."""
+    """A replay must give the same outputs. Under compression the worker had other weights."""
     arguments: Moment | None = None
     """Once it is pinned."""
 
@@ -266,9 +266,6 @@ class Replay:
 
 @contextlib.contextmanager
 def _synchronized(device: torch.device) -> Iterator[None]:
-    """Each thread has its own stream."""
-    if device.type != "cpu":
-        torch.accelerator.synchronize(device)
+    devices.synchronize([device])
     yield
-    if device.type != "cpu":
-        torch.accelerator.synchronize(device)
+    devices.synchronize([device])

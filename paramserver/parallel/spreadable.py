@@ -17,6 +17,7 @@ from paramserver.parallel.spreading import Spreader
 from paramserver.parallel.stopwatch import Stopwatch
 from paramserver.parallel.workforce import NO_WORKER, Workforce
 from paramserver.protocol.errors import UsageError
+from paramserver.protocol.tensors import devices
 from paramserver.shares import written
 from paramserver.shares.batch import Batch, first_that_serves
 from paramserver.shares.doubt import Doubt, NotFinite, Raised, TooSmall, Unready
@@ -46,7 +47,7 @@ class Spreadable:
         """`lock` keeps other threads out while the target is changed for a check, a share or a replay."""
         self._options, self._workforce, self._report = options, workforce, report
         self._signature_of = target.forward if isinstance(target, nn.Module) else target
-        forms = Forms(target, workforce, report, lock)
+        self._forms = forms = Forms(target, workforce, report, lock)
         self._spreader = Spreader(forms, options, workforce, report)
         self._dealing = workforce and Dealing(forms, options, workforce, report)
 
@@ -63,7 +64,12 @@ class Spreadable:
         with_workers: bool,
     ) -> Outcome:
         """`plain` computes it on the server alone."""
-        workforce, most, stopwatch, began = self._workforce, self._options.max_share, Stopwatch(), time.perf_counter()
+        device = (
+            self._forms.latest.device if self._forms.latest else readings[0].device if readings else torch.device("cpu")
+        )
+        # What the device has yet to do for the script is no part of this call.
+        began = devices.now(device) if with_workers else time.perf_counter()
+        workforce, most, stopwatch = self._workforce, self._options.max_share, Stopwatch(device)
         size, doubt, why_not = readings[0].size if readings else 0, None, ""
 
         def cut(batch: Batch) -> tuple[Any, int, int]:

@@ -21,7 +21,7 @@ from paramserver.parallel.sharing import Sharing
 from paramserver.parallel.stopwatch import Stopwatch
 from paramserver.parallel.workforce import Workforce
 from paramserver.protocol.errors import Error
-from paramserver.protocol.tensors import internals
+from paramserver.protocol.tensors import devices, internals
 from paramserver.protocol.text import printable
 from paramserver.shares import check, intermediates, randomness
 from paramserver.shares.batch import Batch
@@ -246,7 +246,7 @@ class Spreader:
         groups = groups if every_piece else groups[:1]
         conditions, was_passed, checks.passed = self._conditions(held, batch, checks.verdict), checks.passed, False
         try:
-            with _aside(stopwatch, self._workforce, "check"):
+            with _aside(stopwatch, self._workforce, "check"), devices.full_precision(held.device):
                 check.check(held, batch, groups, conditions, checks.verdict, checks.chance)
         except NotFinite:
             if not (was_passed or self._over(batch)):

@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from paramserver.core.planner import Plan, Planner
-from paramserver.protocol.tensors import internals
+from paramserver.protocol.tensors import devices, internals
 from paramserver.shares import trees
 
 _going_backward: list["Stopwatch"] = []
@@ -17,7 +18,8 @@ _going_backward: list["Stopwatch"] = []
 
 
 class Stopwatch:
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
         self.planned: tuple[Planner, Plan] | None = None
         self.own: list[float] = []
         """The seconds of the server's share in each phase, if the call is spread."""
@@ -33,7 +35,7 @@ class Stopwatch:
         self.planned, self.alone = (planner, plan), plan.alone
         if not plan.workers:
             # A call that stays for good is spared all that came before.
-            self._began, self._seconds = time.perf_counter(), 0.0
+            self._began, self._seconds = devices.now(self._device), 0.0
 
     def elapsed(self) -> float:
         """In forward."""
@@ -52,7 +54,7 @@ class Stopwatch:
         """Backward lasts from the first gradient of an output to that of an input, or else to its very end."""
         if not self.planned or self._began is None:
             return
-        self._seconds, self._began, self._report = self._seconds + time.perf_counter() - self._began, None, report
+        self._seconds, self._began, self._report = self._seconds + devices.now(self._device) - self._began, None, report
         nodes = _nodes(output)
         self._nodes = set(map(internals.place_in_graph, nodes))
         if self.planned[0].phases == 1:
@@ -70,12 +72,12 @@ class Stopwatch:
             beside = [other for other in _going_backward if other._nodes == self._nodes and other.planned]
             for other in [other for other in _going_backward if other not in beside]:
                 other._backward_ends()
-            self._began, _going_backward[:] = time.perf_counter(), [*beside, self]
+            self._began, _going_backward[:] = devices.now(self._device), [*beside, self]
             internals.after_backward(self._backward_ends)
 
     def _backward_ends(self, _: Any = None) -> None:
         if self.planned and self._began is not None:
-            self._seconds += time.perf_counter() - self._began
+            self._seconds += devices.now(self._device) - self._began
             self._finish()
 
     def _finish(self) -> None:

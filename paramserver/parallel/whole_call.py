@@ -22,7 +22,7 @@ from paramserver.parallel.replay import Part, Replay
 from paramserver.parallel.report import Report
 from paramserver.parallel.weight_copies import WeightCopies
 from paramserver.protocol.errors import ProtocolError
-from paramserver.protocol.tensors import internals, numerics
+from paramserver.protocol.tensors import devices, internals, numerics
 from paramserver.shares import check, graphs, intermediates, pickling, randomness, replies, trees, withholding
 from paramserver.shares.answers import Node, Opaque, Outcome
 from paramserver.shares.compute import Computed, Conditions, Moment, Piece
@@ -125,7 +125,7 @@ class WholeCall:
         withheld.close(workforce.digests(workers.program) if remote else dict)
         self._commit(computed)
         if not plan.workers:
-            timed(0, time.perf_counter() - began)
+            timed(0, devices.now(held.device) - began)
         return output, part.piece.size * bool(remote)
 
     def _commit(self, computed: Computed) -> None:
@@ -192,7 +192,7 @@ class WholeCall:
             if reply.doubt:
                 return None
             [answer] = reply.answers
-            if answer.drawn and reply.device_type != held.device.type:
+            if answer.drawn and reply.draws_on_cpu:
                 raise Mismatch("it draws random numbers, which another kind of device cannot repeat")
             assert self._example.answer
             if not (_has_the_form(answer.output, self._example.answer.output) and _are_finite(tensors[0])):

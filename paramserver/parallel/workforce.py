@@ -17,12 +17,12 @@ from paramserver.core.holdings import Standing
 from paramserver.core.planner import Demand, Plan, Planner
 from paramserver.core.work import WorkerId
 from paramserver.launch.hosting import Host
-from paramserver.parallel import remote
 from paramserver.parallel.accounting import Accounting
 from paramserver.parallel.accumulation import Accumulation
 from paramserver.parallel.dispatcher import Dispatcher
 from paramserver.parallel.remote import More, RemoteCall
 from paramserver.parallel.stopwatch import Stopwatch
+from paramserver.protocol.tensors import devices
 from paramserver.protocol.tensors.bundle import Bundle
 from paramserver.protocol.transport.shared_memory import Pool
 from paramserver.server.peer import Peer
@@ -159,7 +159,7 @@ class Workforce:
         for program, workers in self._dispatcher.ahead.after_step(parameters):
             # A backward that is yet to come would find other weights there.
             if not self.holds_activations(program.target):
-                remote.synchronize(program)
+                devices.synchronize(program.accelerators)
                 began = time.perf_counter()
                 self.driver.ask(partial(self._dispatcher.send_ahead, program, workers))
                 self.trace.add("send weights", began, ended := time.perf_counter())

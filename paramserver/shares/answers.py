@@ -76,6 +76,8 @@ class Reply(msgspec.Struct, array_like=True):
     device_type: str = "cpu"
     versions: list[str] = []
     """In a trial, the packages whose versions differ from the server's."""
+    draws_on_cpu: bool = False
+    """Its device would draw other numbers than the server's."""
 
 
 class Places(msgspec.Struct, array_like=True):

@@ -74,7 +74,7 @@ def _survey(held: Held, batch: Batch, samples: list[int], conditions: Conditions
             if found.runs_in_backward:
                 with _gradients(computed, leaves, None):
                     _backward(held, computed, compute.probes(computed.tensors), conditions)
-        verdict.drawn |= set(computed.answer.drawn)
+        verdict.drawn |= randomness.for_shares(computed.answer.drawn)
         verdict.variables |= computed.variables
         verdict.made_differentiable = computed.answer.made_differentiable
         verdict.dtypes |= found.dtypes | {each.dtype for each in computed.tensors}

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from paramserver.protocol.errors import Error
-from paramserver.protocol.tensors import internals
+from paramserver.protocol.tensors import devices, internals
 from paramserver.shares import answers, caches, environment, graphs, randomness, withholding, written
 from paramserver.shares.answers import Outcome
 from paramserver.shares.doubt import Doubt, SetUp, Unready, side_effect
@@ -27,6 +27,7 @@ from paramserver.shares.following.tracer import Tracer
 from paramserver.shares.following.whole import Whole
 from paramserver.shares.joins import Joins
 from paramserver.shares.object_snapshot import ABSENT, Difference, Snapshot, substituted
+from paramserver.shares.other_device import OtherDevice
 from paramserver.shares.reachable import State
 from paramserver.shares.stand_in import StandIn
 from paramserver.shares.torch_modes import Modes
@@ -87,6 +88,8 @@ class Conditions(NamedTuple):
     guess: Guess | None = None
     whole: bool = False
     """The call is not cut."""
+    drawn_on_cpu: frozenset[int] = frozenset()
+    """The places of the shares that a worker with another kind of device computes."""
 
 
 class Piece(NamedTuple):
@@ -173,6 +176,8 @@ class Machine:
         """The target is the first of the State's roots. `tensors` and `generators` are in the server's order."""
         self.state, self.tensors, self.device = state, tensors, device
         self.generators = randomness.generators(device, generators)
+        self.written_for = device.type
+        """The server's kind of device."""
         self.numbers = {id(tensor): number for number, tensor in enumerate(tensors)}
         self._named = [(tensor, state.names.get(id(tensor), "a tensor")) for tensor in tensors]
         self._copies: dict[int, tuple[int, Saved | None, int]] = {}
@@ -216,7 +221,7 @@ class Machine:
         if conditions.whole:
             return self._forward(piece, conditions, Whole(), before, draws_for_good)
         buffers = {id(each): each for each in self.buffers().values()}
-        how = conditions.own_statistics, conditions.standing_for, conditions.purpose
+        how = conditions.own_statistics, conditions.standing_for, conditions.purpose, conditions.drawn_on_cpu
         share = Share(piece.place, piece.size, conditions.total, self.generators, buffers, *how)
         inputs = list(zip(piece.inputs, piece.tags, strict=True))
         follower = Follower(share, exchange, conditions.knowledge, inputs, conditions.reads)
@@ -336,6 +341,8 @@ class Machine:
                 if state.caches and not conditions.fills_caches:
                     stack.enter_context(substituted(state, caches.Cache, functools.partial(self._copy_of, tracer)))
                 stack.enter_context(conditions.modes.applied(self.device))
+                if self.written_for != self.device.type:
+                    stack.enter_context(OtherDevice(self.written_for, self.device))
                 yield stack.enter_context(environment.watched(conditions.variables))
         finally:
             for holder, key, value, stand_in in hidden:
@@ -390,7 +397,12 @@ class Machine:
         gradients = [seed.to(output.device) for seed, output in zip(seeds.values(), outputs, strict=True)]
         conditions = conditions._replace(modes=conditions.modes._replace(autocast=None))
         if not tracer.runs_in_backward:
-            with conditions.modes.applied(self.device), _the_targets_turn():
+            # Exchanges and pushes happen within it, and belong on this thread, not on an accelerator's own.
+            with (
+                conditions.modes.applied(self.device),
+                _the_targets_turn(),
+                torch.autograd.set_multithreading_enabled(False),
+            ):
                 torch.autograd.backward(outputs, gradients, retain_graph=retain)
             return
         snapshot = Snapshot(self.state)
@@ -438,8 +450,9 @@ class Machine:
     def trial(self, piece: Piece, conditions: Conditions, leaves: Sequence[Tensor]) -> Computed:
         """With a sketch of each leaf's gradient, which costs the link and the memory next to nothing."""
         # As the first half of a batch whose second half is the same.
-        conditions = conditions._replace(total=2 * piece.size)
-        computed = self.forward(piece, conditions, Live(lambda _, own: ([*own, *own], 0)))
+        conditions = conditions._replace(total=2 * piece.size, drawn_on_cpu=frozenset([piece.place]))
+        with devices.full_precision(self.device):
+            computed = self.forward(piece, conditions, Live(lambda _, own: ([*own, *own], 0)))
         sketches = computed.answer.sketches
 
         def add(index: int, gradient: Tensor) -> None:
@@ -447,7 +460,11 @@ class Machine:
             sketches[index] = list(map(operator.add, sketches[index], sketch)) if index in sketches else sketch
 
         if conditions.modes.gradients and (seeds := probes(computed.tensors)):
-            with graphs.gradients_to(add, leaves, rare=True), self.as_it_left(computed):
+            with (
+                graphs.gradients_to(add, leaves, rare=True),
+                self.as_it_left(computed),
+                devices.full_precision(self.device),
+            ):
                 # A part of the graph may be in some package's cache, and be needed again.
                 self.backward(computed, seeds, conditions, retain=True)
         return computed

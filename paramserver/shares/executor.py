@@ -11,6 +11,7 @@ import msgspec
 import torch
 from torch import Tensor, nn
 
+from paramserver.protocol.tensors import devices
 from paramserver.protocol.tensors.bundle import Bundle
 from paramserver.shares import answers, graphs, packages, randomness, rebuild, withholding
 from paramserver.shares.activations import Activations, Emitter, importable
@@ -46,6 +47,7 @@ class Executor:
         self._header: rebuild.Header = pickle.load(file)
         self._device = device
         held = [rebuild.tensor(each, tensors[each.key]) for each in self._header.tensors]
+        self._homes = [(each, each.data) for each in held]
         self._tables: dict[str, Sequence[Any]] = {"held": held, "device": [device], "generator": randomness.GLOBALS}
         with _naming_what_is_missing(self._header):
             contents: rebuild.Contents = _Unpickler(file, self._tables).load()
@@ -57,6 +59,7 @@ class Executor:
         self._remap_devices(state)
         rebuild.register_models(state.modules)
         self._machine = Machine(state, held, contents.generators, device)
+        self._machine.written_for = self._header.device_type
         self._at_rest = Snapshot(state)
         """Every share leaves the target as it found it."""
         self._emitter = Emitter(held, [each.gradient_key for each in self._header.tensors])
@@ -64,8 +67,12 @@ class Executor:
     def forward(self, request: Bundle, gather: Gather) -> tuple[Bundle, Activations | None]:
         file = io.BytesIO(request.description)
         asked: rebuild.Request = pickle.load(file)
+        asked.precision.apply()
+        self._bring_home()
         conditions, machine, given = asked.conditions, self._machine, iter(request.tensors)
         pieces = [self._piece(file, at, n, [(next(given), each) for each in inputs]) for at, n, inputs in asked.pieces]
+        if unlike := devices.stream_of(self._device) != self._header.stream:
+            conditions = conditions._replace(drawn_on_cpu=frozenset(piece.place for piece in pieces))
         trains, several = conditions.modes.gradients and not conditions.purpose, len(pieces) > 1
         live = Live(gather)
         kept = Activations(machine, self._emitter, self._imported, conditions, live)
@@ -100,10 +107,18 @@ class Executor:
             return Bundle(msgspec.msgpack.encode(answers.Reply([], (doubt.cause, doubt.remedy))), []), None
         for computed in results:
             computed.answer.tensors = len(computed.tensors)
-        reply = answers.Reply([computed.answer for computed in results], device_type=self._device.type)
+        reply = answers.Reply(
+            [computed.answer for computed in results], device_type=self._device.type, draws_on_cpu=unlike
+        )
         if conditions.purpose:
             reply.versions = packages.differences(self._header.packages)
         return Bundle(msgspec.msgpack.encode(reply), tensors), kept if trains else None
+
+    def _bring_home(self) -> None:
+        """New weights are written to the engine's memory. cuDNN's `flatten_parameters` moves a tensor elsewhere."""
+        for tensor, home in self._homes:
+            if tensor.data_ptr() != home.data_ptr():
+                tensor.data = home
 
     def _piece(self, file: io.BytesIO, place: int, size: int, given: Sequence[tuple[Tensor, rebuild.Input]]) -> Piece:
         inputs = []

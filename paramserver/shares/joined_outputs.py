@@ -91,7 +91,10 @@ class _Joining(NamedTuple):
                     raise _unlike(keys)
                 _refuse_other_shapes(keys, how, parts)
                 return self.joined.setdefault(id(template), self.withhold(keys, [n.value for n in nodes], how, parts))
-            parts = [part.to(own.device) for part in parts]
+            # Under autocast, each kind of device has its own list of operations that give float32.
+            parts = [
+                part.to(own if part.is_floating_point() and own.is_floating_point() else own.device) for part in parts
+            ]
             joined = self.joined[id(template)] = self._leaf(keys, how, parts)
             # An infinity in the server's own entries is the target's doing, as in masked logits.
             if (

@@ -18,7 +18,7 @@ import cloudpickle
 import torch
 from torch import Tensor, nn
 
-from paramserver.protocol.tensors import internals
+from paramserver.protocol.tensors import devices, internals
 from paramserver.protocol.tensors.buckets import NAMES
 from paramserver.protocol.tensors.bundle import Bundle
 from paramserver.shares import caches, packages, randomness, rebuild
@@ -83,6 +83,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return pathlib.Path, (thing.as_posix(),)
         if isinstance(thing, weakref.ref):
             return rebuild.reference, (thing(),)
+        if isinstance(thing, torch.Generator):
+            return rebuild.generator, ("cpu" if thing.device.type == "cpu" else thing.device, randomness.state(thing))
         if isinstance(thing, torch.autocast) and thing.device == self._device.type:
             return rebuild.autocast, (self._device, thing.fast_dtype, *internals.autocast_switches(thing))
         if isinstance(thing, caches.Cache) and not packages.is_importable(thing):
@@ -181,7 +183,10 @@ def target(
     """The code, and the references by which a call's arguments can name what is in it."""
     refuse_past_limits("what it holds", tensors)
     file = io.BytesIO()
-    cloudpickle.dump(rebuild.Header(packages.versions({"torch", *state.packages}), held, device.type), file)
+    cloudpickle.dump(
+        rebuild.Header(packages.versions({"torch", *state.packages}), held, device.type, devices.stream_of(device)),
+        file,
+    )
     references = _GLOBALS | {id(tensor): ("held", index) for index, tensor in enumerate(tensors)}
     pickler, shared = _Pickler(file, references, device, {}), list[Any]()
 
@@ -208,7 +213,7 @@ def request(pieces: Sequence[Piece], conditions: Conditions, references: Referen
         (piece.place, piece.size, [_input(*each, device) for each in zip(piece.inputs, piece.tags, strict=True)])
         for piece in pieces
     ]
-    pickle.dump(rebuild.Request(conditions, described), file)
+    pickle.dump(rebuild.Request(conditions, described, devices.Precision.now()), file)
     for piece in pieces:
         own = {id(tensor): ("input", index) for index, tensor in enumerate(piece.inputs)}
         with _explained("an argument", piece.arguments):

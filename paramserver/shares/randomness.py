@@ -5,7 +5,7 @@ import functools
 import random
 import threading
 import types
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Collection, Container, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -38,6 +38,11 @@ def of_device(device: torch.device) -> torch.Generator:
 def generators(device: torch.device, held: Sequence[Any]) -> list[Any]:
     """In the same order on every machine. The first is an accelerator's, or None."""
     return [None if device.type == "cpu" else of_device(device), *GLOBALS, *held]
+
+
+def for_shares(drawn: Collection[int]) -> set[int]:
+    """Where the whole batch draws from an accelerator's generator, its shares take their seeds from the CPU's."""
+    return {*drawn, *[1] * (0 in drawn)}
 
 
 def state(generator: Any) -> Any:

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from paramserver.protocol.tensors.devices import Precision
+from paramserver.shares import randomness
 from paramserver.shares.compute import Conditions
 from paramserver.shares.following.tags import Tag
 from paramserver.shares.packages import Package
@@ -41,6 +43,7 @@ class Header(NamedTuple):
     tensors: list[HeldTensor]
     device_type: str
     """What the server computes on."""
+    stream: str
 
 
 class Contents(NamedTuple):
@@ -67,6 +70,7 @@ class Request(NamedTuple):
     conditions: Conditions
     pieces: list[tuple[int, int, list[Input]]]
     """The place, the size and the inputs of each. Of several, it holds one's activations at a time."""
+    precision: Precision
 
 
 def tensor(held: HeldTensor, base: Tensor) -> Tensor:
@@ -111,6 +115,11 @@ def reference(thing: Any) -> Any:
 
 def autocast(device: torch.device, dtype: torch.dtype, enabled: bool, cache: bool) -> torch.autocast:
     return torch.autocast(device.type, dtype, enabled, cache)
+
+
+def generator(device: torch.device | str, state: Any) -> torch.Generator:
+    randomness.set_state(made := torch.Generator(device), state)
+    return made
 
 
 def on_device(value: Any, servers: str, device: torch.device) -> Any:

@@ -165,6 +165,8 @@ MODULES, PARAMETERS, BUFFERS = "_modules", "_parameters", "_buffers"
 CALL = "_compiled_call_impl"
 """The attribute that a module calls in place of its plain call. Copies leave it out."""
 plain_call: Callable[[nn.Module], Callable[..., Any]] = attrgetter("_call_impl")
+MODULE_CALL = nn.Module._wrapped_call_impl.__code__
+"""It passes a call on to the hook."""
 COND = torch.ops.higher_order.cond
 BATCH_NORM = nn.modules.batchnorm._BatchNorm
 MODULE_TO = nn.Module._apply.__code__

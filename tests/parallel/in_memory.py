@@ -136,7 +136,7 @@ class Worker:
 
 class ScriptedLoop(CallWorker):
     def __init__(self, link, worker, cluster):
-        super().__init__(link, SimpleNamespace(share_with=lambda _: None), torch.device("cpu"))
+        super().__init__(link, SimpleNamespace(share_with=lambda _: None), torch.device(cluster.device))
         self.worker, self.cluster = worker, cluster
 
     def _executor(self, target, job):
@@ -287,7 +287,9 @@ class UnevenWorkforce(Workforce):
 
 
 class Cluster:
-    def __init__(self, workers=2):
+    def __init__(self, workers=2, device="cpu"):
+        self.device = device
+        """The workers'."""
         self.workers = {number: Worker() for number in range(workers)}
         self.aside, self.records, self.events, self.reports = {}, [], [], []
         self.exchanges = 0

@@ -18,9 +18,11 @@ from paramserver.server.compression import Compression, UpdateCost
 from paramserver.settings import Settings
 from tests import cases
 from tests.cases import Case, Large, assert_matches_reference
+from tests.harness import LINUX
 from tests.systems import jobs
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+needs_fork = pytest.mark.skipif(not LINUX, reason="only forked processes are given the simulated device")
 
 
 @pytest.mark.parametrize(
@@ -105,24 +107,28 @@ def train(lab, case, devices, options=()):
 MIXES = [
     pytest.param(("cuda", "cuda", "cpu"), marks=needs_gpu, id="gpu-server"),
     pytest.param(("cpu", "cuda", "cpu"), marks=needs_gpu, id="cpu-server"),
-    pytest.param(("cpu", "cpu", "cpu"), marks=pytest.mark.slow, id="no-gpu"),
+    pytest.param(("sim", "sim", "cpu"), marks=needs_fork, id="simulated-server"),
+    pytest.param(("cpu", "sim", "cpu"), marks=needs_fork, id="simulated-worker"),
 ]
 
 
 @pytest.mark.parametrize("devices", MIXES)
-@pytest.mark.parametrize("case", [Dense, Sparse])
-def test_gpus_and_cpus_in_one_run_match_plain_pytorch(lab, case, devices):
-    train(lab, case, devices)
-    assert_matches_reference(lab, case)
+def test_gpus_and_cpus_in_one_run_match_plain_pytorch(lab, devices):
+    train(lab, Dense, devices)
+    assert_matches_reference(lab, Dense)
 
 
-@pytest.mark.parametrize(
-    "device", [pytest.param("cuda", marks=needs_gpu), pytest.param("cpu", marks=pytest.mark.slow, id="no-gpu")]
-)
+@pytest.mark.parametrize("devices", MIXES[:2])
+def test_so_they_do_with_sparse_gradients_which_the_simulated_device_lacks(lab, devices):
+    train(lab, Sparse, devices)
+    assert_matches_reference(lab, Sparse)
+
+
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=needs_gpu), pytest.param("sim", marks=needs_fork)])
 def test_a_bare_worker_computes_on_its_own_device(lab, device):
     *options, script = jobs.parallel_script(lab)
     server = lab.parallel_server(script, options=["--min-workers", 2, *options])
-    workers = [lab.bare_worker(server, ["--device", each]) for each in (device, "cpu")]
+    workers = [lab.bare_worker(server, ["--device", each], env={"DEVICE": each}) for each in (device, "cpu")]
     for process in (server, *workers):
         process.finish()
     jobs.assert_spread_and_exact(lab, workers=2)

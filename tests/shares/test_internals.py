@@ -446,6 +446,12 @@ def test_hooks_show_in_a_modules_tables():
     assert internals.has_hooks(module)
 
 
+def test_the_hook_is_called_from_a_frame_that_has_the_module():
+    module = nn.Identity()
+    vars(module)[internals.CALL] = lambda: (sys._getframe(1).f_code, sys._getframe(1).f_locals["self"])
+    assert module() == (internals.MODULE_CALL, module)
+
+
 def test_a_mode_sees_a_condition_with_its_branches():
     seen = []
 

@@ -1,7 +1,8 @@
 """Carries out one torch call for a share: as it is, with an exchange, with the share's own random numbers, or later."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -53,7 +54,8 @@ class Share(NamedTuple):
     standing_for: Sequence[int] = ()
     """The sizes of the shares whose draws and statistics it has to repeat, if it is the whole batch."""
     purpose: str = ""
-    """"check", or "trial" where another kind of device must draw the same."""
+    drawn_on_cpu: Container[int] = ()
+    """The places of the shares whose draws are made on the CPU, where every machine can repeat them."""
 
 
 class Computing(Tracer):
@@ -320,10 +322,11 @@ class Computing(Tracer):
 
     def _draw(self, call: TorchCall, tags: list[Any], site: int) -> tuple[Any, Mark]:
         if not any(tags):
-            finding, result = analysis.run(call, tags, seeded=True)
+            finding, result = self._drawn(call, tags, self.share.place, reseeds=False)
             self._tag_results(result, finding)
             # Another kind of device draws other numbers from the same state.
-            excerpts = [each.detach().flatten()[:16].abs().sum() for each in tensors_in(result) if not each.is_cpu]
+            elsewhere = () if self.share.place in self.share.drawn_on_cpu else tensors_in(result)
+            excerpts = [each.detach().flatten()[:16].abs().sum() for each in elsewhere if not each.is_cpu]
             return result, (finding.numbers, finding.amount + sum(map(float, excerpts)))
         if any(type(tag) is Own for tag in tags):
             return self.draw_unevenly(call, tags, site)
@@ -331,7 +334,7 @@ class Computing(Tracer):
 
         def draw(each: TorchCall, place: int) -> tuple[Finding, Any]:
             with self._draws.seeded(each, hash((number, place))):
-                return self._drawn(each, tags)
+                return self._drawn(each, tags, place)
 
         return self._by_share(call, tags, draw)
 
@@ -340,16 +343,32 @@ class Computing(Tracer):
             raise Doubt(f"{self.where()} draws in a loop over the samples, under checkpointing", "Draw at once.")
         self.repeatable = self.as_plain = False
         with self._draws.seeded(call, self._draws.uneven_seed(call, site)):
-            finding, result = (Finding(), call.run()) if draws.generator_of(call) else self._drawn(call, tags)
+            finding, result = (
+                (Finding(), call.run()) if draws.generator_of(call) else self._drawn(call, tags, self.share.place)
+            )
         self._tag_results(result, finding)
         return result, (0, 0.0)
 
-    def _drawn(self, call: TorchCall, tags: list[Any]) -> tuple[Finding, Any]:
-        if self.share.purpose != "trial" or all(each.is_cpu for each in call.tensors) or "generator" in call.kwargs:
+    def run_for_all(self, call: TorchCall) -> Any:
+        """A call with no samples among its operands, which may be a draw."""
+        tags, place = [None] * len(call.tensors), self.share.place
+        if place in self.share.drawn_on_cpu and draws.device_of(call).type != "cpu":
+            finding, result = analysis.run(call, tags)
+            if not finding.stop:
+                return result
+            if isinstance(finding.stop, Draws):
+                return self._drawn(call, tags, place, reseeds=False)[1]
+        return call.run()
+
+    def _drawn(self, call: TorchCall, tags: list[Any], place: int, *, reseeds: bool = True) -> tuple[Finding, Any]:
+        device, written, own = draws.device_of(call), call.written, call.kwargs.get("generator")
+        if device.type == "cpu" or place not in self.share.drawn_on_cpu or (own and own.device.type != "cpu"):
             return analysis.run(call, tags, seeded=True)
-        device, written = call.tensors[0].device, call.written
         on_cpu = call.with_tensors([each.cpu() for each in call.tensors])
-        with self._draws.seeded(on_cpu, randomness.of_device(device).initial_seed()):
+        if "device" in call.kwargs or not call.tensors:
+            on_cpu = TorchCall(on_cpu.func, on_cpu.args, on_cpu.kwargs | {"device": "cpu"})
+        seed = (own or randomness.of_device(device)).initial_seed()
+        with self._draws.seeded(on_cpu, seed) if reseeds else contextlib.nullcontext():
             finding, result = analysis.run(on_cpu, tags, seeded=True)
         moved = with_results(result, (each.to(device) for each in tensors_in(result)))
         return finding, moved if written is None or finding.stop else written.copy_(moved)

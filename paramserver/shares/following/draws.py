@@ -16,6 +16,10 @@ def generator_of(call: TorchCall) -> Any:
     return owner if isinstance(owner, randomness.PYTHONS) else None
 
 
+def device_of(call: TorchCall) -> torch.device:
+    return torch.device(call.kwargs.get("device") or (call.tensors[0].device if call.tensors else "cpu"))
+
+
 class Draws:
     def __init__(self, generators: list[Any], place: int, *, by_site: bool) -> None:
         """With `by_site`, draws in a loop over samples are all alike, so that the check can compare them."""
@@ -50,6 +54,5 @@ class Draws:
 
     @staticmethod
     def seeded(call: TorchCall, seed: int) -> contextlib.AbstractContextManager[None]:
-        device = call.tensors[0].device if call.tensors else torch.device(call.kwargs.get("device") or "cpu")
-        generator = generator_of(call) or call.kwargs.get("generator") or randomness.of_device(device)
+        generator = generator_of(call) or call.kwargs.get("generator") or randomness.of_device(device_of(call))
         return randomness.seeded(generator, seed)

@@ -211,7 +211,7 @@ class Follower(Computing):
             result = (self._for_the_batch(call, about, sizes=False) if name.endswith("full") else call).run()
         elif about.powers and not about.ragged:
             # Such as a draw, which is then the very one that one process makes.
-            whole = self._for_the_batch(call, about).run()
+            whole = self.run_for_all(self._for_the_batch(call, about))
             if not isinstance(whole, Tensor | np.ndarray):
                 raise self.crossing()
             each = whole.shape[dim] // share.total

@@ -1,0 +1,202 @@
+"""Comparisons with the server on one device and its workers on another: cases.py SERVERS WORKERS.
+
+It records what went wrong in each case.
+"""
+
+import importlib
+import json
+import os
+import sys
+import traceback
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from paramserver.protocol.tensors import devices
+from tests.harness import until
+from tests.parallel.comparing import Table, batches, compare, float64, mlp, seeded, train
+from tests.parallel.in_memory import Cluster
+from tests.parallel.targets import Around
+
+SERVERS, WORKERS = sys.argv[1:3]
+if "sim" in (SERVERS, WORKERS):
+    importlib.import_module("tests.devices.simulated")
+DRAWS_ALIKE = SERVERS in ("cpu", WORKERS)
+"""Workers can repeat what the server draws for a whole batch."""
+case, checks = Table(), []
+
+
+def data(count=4):
+    return [[each.to(SERVERS) for each in batch] for batch in batches(count)]
+
+
+def trained(parallel, model, loss=None):
+    model = parallel(model.to(SERVERS))
+    return train(model, loss and (lambda *batch: loss(model, *batch)), data())
+
+
+@case
+def the_plain_loop(parallel):
+    return trained(parallel, mlp())
+
+
+@case(exchanges=True)
+def batch_norm(parallel):
+    return trained(parallel, nn.Sequential(nn.Linear(6, 6), nn.BatchNorm1d(6), mlp()))
+
+
+@case
+def deferred_pushes(parallel):
+    model = parallel(mlp().to(SERVERS))
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    for at, (x, y) in enumerate(data(12), 1):
+        F.cross_entropy(model(x), y).backward()
+        if not at % 3:
+            optimizer.step(), optimizer.zero_grad()
+    return model.state_dict()
+
+
+@case
+def a_model_that_knows_only_the_servers_device(parallel):
+    def forward(self, x):
+        places = torch.arange(6) if SERVERS == "cpu" else torch.arange(6, device=SERVERS)
+        total = torch.zeros(6).to(f"{SERVERS}:0")
+        total += self.net[0].bias[:6]
+        return self.net(x * places + total + torch.ones(6).to(self.where))
+
+    return trained(parallel, Around(forward, where=SERVERS))
+
+
+@case
+def a_held_generator(parallel):
+    def forward(self, x):
+        return self.net(x) * torch.rand((), generator=self.generator)
+
+    return trained(parallel, Around(forward, generator=torch.Generator().manual_seed(1)))
+
+
+class Flattening(nn.Linear):
+    """As cuDNN's recurrent layers do, it moves its weight to new memory as it arrives, and leaves the version."""
+
+    def __setstate__(self, state):
+        super().__setstate__(state)
+        self.weight.data = self.weight.data.clone()
+
+
+@case
+def weights_that_move_to_other_memory(parallel):
+    return trained(parallel, Flattening(6, 3))
+
+
+@case(tolerance=0.03)
+def autocast_that_gives_other_dtypes(parallel):
+    def loss(model, x, y):
+        with torch.autocast(SERVERS, torch.bfloat16):
+            return F.nll_loss(model(x.float()).float(), y)
+
+    return trained(parallel, nn.Sequential(mlp(), nn.Softmax(1)).float(), loss)
+
+
+def noisy():
+    def forward(self, x):
+        noise = torch.randn(len(x), 6, device=x.device) if DRAWS_ALIKE else torch.randn_like(x)
+        return self.net(F.dropout(self.norm(x + noise)) + torch.rand_like(x))
+
+    return Around(forward, norm=nn.BatchNorm1d(6)).to(SERVERS)
+
+
+@case(stays=None if DRAWS_ALIKE else "differ|path")
+def a_draw_for_the_whole_batch_is_one_processs(parallel):
+    """A CPU cannot repeat an accelerator's."""
+    return trained(parallel, Around(lambda self, x: self.net(x) * torch.rand(3, device=x.device)))
+
+
+@checks.append
+def a_lost_worker_changes_nothing_though_shares_draw():
+    def run(fault, norm):
+        engine = Cluster(2, WORKERS)
+        model, calls = noisy(), iter(range(4))
+        model.norm = model.norm if norm else nn.Identity()
+        engine.parallel(model, strict=True)
+
+        def loss(x, y):
+            engine.workers[0].fault = fault if next(calls) == 3 else None
+            return F.cross_entropy(model(x), y)
+
+        result = train(model, loss, data())
+        assert engine.records == [None] * 4 and not engine.aside, (engine.records, engine.aside)
+        return result
+
+    for norm in (False, True):
+        expected = seeded(lambda _, norm=norm: run(None, norm), None)
+        # torch aborts if an exception leaves the backward of a device that is written in Python.
+        for fault in ("between", "backward")[: 1 + (WORKERS != "sim")]:
+            found = seeded(lambda _, fault=fault, norm=norm: run(fault, norm), None)
+            torch.testing.assert_close(found, expected, rtol=0, atol=1e-9)
+
+
+@checks.append
+def a_gradient_with_a_graph_is_that_of_the_masks_that_forward_drew():
+    model = Cluster(2, WORKERS).parallel(nn.Dropout(), strict=True)
+    x = (1 + torch.rand(12, 6)).to(SERVERS).requires_grad_()
+    [slope] = torch.autograd.grad((output := model(x)).sum(), x, create_graph=True)
+    torch.testing.assert_close(slope * x, output)
+
+
+@checks.append
+def a_worker_takes_the_servers_precision():
+    engine, seen, apply = Cluster(1, WORKERS), [], devices.Precision.apply
+    model, before = engine.parallel(mlp().to(SERVERS)), devices.Precision.now()
+    wanted = devices.Precision((True, False, True), True, True, True)
+    wanted.apply()
+    devices.Precision.apply = lambda self: seen.append(self)
+    try:
+        model(data(1)[0][0])
+    finally:
+        devices.Precision.apply = apply
+        assert devices.Precision.now() == wanted
+        before.apply()
+    assert set(seen) == {wanted}
+
+
+@checks.append
+def time_is_that_of_the_work_and_not_of_queueing_it():
+    if SERVERS != "sim":
+        return
+    engine, plans = Cluster(1, WORKERS), []
+    model, plan = engine.parallel(nn.Linear(6, 3).to(SERVERS)), engine.workforce.plan
+    engine.workforce.plan = lambda planner, *rest, **how: plans.append(planner) or plan(planner, *rest, **how)
+    torch.sim.pace = 0.01
+    try:
+        with torch.no_grad():
+            model(data(1)[0][0])
+    finally:
+        torch.sim.pace = 0
+    assert until(lambda: plans[-1].own_pace, "the call to be timed") > 0.009, plans[-1].own_pace
+
+
+def record(faults, name, run):
+    try:
+        faults[name] = run() and None
+    except Exception:
+        faults[name] = traceback.format_exc()
+
+
+def compared(each):
+    engine = Cluster(2, WORKERS)
+    compare(each, engine.parallel)
+    assert not engine.aside, engine.aside
+
+
+if __name__ == "__main__":
+    faults = {}
+    for name, each in case.items():
+        record(faults, name, lambda each=each: compared(each))
+    with float64():
+        for check in checks:
+            record(faults, check.__name__, check)
+    Path("faults.json").write_text(json.dumps(faults))
+    # The workers' threads are still in torch, which would abort at the interpreter's end.
+    os._exit(0)
