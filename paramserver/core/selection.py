@@ -32,6 +32,8 @@ class Selection:
         self._profiles = self._since = 0
         self._doubts: dict[Part, tuple[int, str]] = {}
         self._chosen_for: object = None
+        self._has_others = -1, False
+        """With the number of refusals that it is for."""
 
     @property
     def wants_profile(self) -> bool:
@@ -51,12 +53,12 @@ class Selection:
     def was_cut(self, part: Part) -> None:
         self._doubts.pop(part, None)
 
-    def doubted(self, part: Part, cause: str, *, lasting: bool = False) -> None:
+    def doubted(self, part: Part, cause: str) -> None:
         count = self._doubts.get(part, (0, ""))[0] + 1
         self._doubts[part] = count, cause
         around = (each for each in self.findings.refused if each.contains(part))
         known = any(self._doubts.get(each, (0, ""))[1] == cause for each in around)
-        if (lasting or known or count >= DOUBTS) and part not in self.findings.refused:
+        if (known or count >= DOUBTS) and part not in self.findings.refused:
             self.findings.refused.add(part)
             self._chosen_for = None
 
@@ -66,8 +68,10 @@ class Selection:
 
     def has_other_parts(self, network: Network) -> bool:
         """Whether any would be tried in place of the whole."""
-        findings = Findings({WHOLE, *self.findings.refused})
-        return bool(self.profile) and self._choose(findings, network) not in ((), (WHOLE,))
+        if self.profile and self._has_others[0] != (asked := len(self.findings.refused)):
+            chosen = self._choose(Findings({WHOLE, *self.findings.refused}), network)
+            self._has_others = asked, chosen not in ((), (WHOLE,))
+        return self._has_others[1]
 
     def next_call(self, network: Network) -> tuple[Part, ...]:
         self._since += 1

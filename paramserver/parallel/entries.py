@@ -145,10 +145,8 @@ class _Child(Hook):
         # Where the module itself is called, an odd call of its `forward` is meant to stay on the server.
         if 2 * self._calls[trains] <= root.calls[trains] or (root.calls[trains] and self._is_in_forward()):
             return self.inner(*args, **kwargs)
-        name, options = (
-            submodules.name_of(Part(self._path), root.name),
-            root.options.of_a_part(keeps_graph=self._is_in_forward()),
-        )
+        name = submodules.name_of(Part(self._path), root.name)
+        options = root.options.of_a_part(keeps_graph=self._is_in_forward())
         return self._entries.other(name, self._module, options)(*args, **kwargs)
 
     def _is_in_forward(self) -> bool:
@@ -168,6 +166,9 @@ class _Method(Hook):
         functools.update_wrapper(self, self.inner, updated=())
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        # The script may have patched the class since.
+        if self.inner != (present := _bound(self.__self__)):
+            self.inner = present
         if running.inside:
             return self.inner(*args, **kwargs)
         root = self._entries.root

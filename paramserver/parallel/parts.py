@@ -105,12 +105,12 @@ class Parts:
         if not (selection and selection.profile and set(selection.parts) - {WHOLE}):
             return [], 1.0
         seconds = sum(times * work.alone for _, work, times in choosing.candidates(selection.profile, selection.parts))
-        return [
-            submodules.name_of(each, self._report.name) for each in selection.parts
-        ], seconds / selection.profile.seconds
+        names = [submodules.name_of(each, self._report.name) for each in selection.parts]
+        return names, seconds / selection.profile.seconds
 
     def _way(self, readings: Sequence[Batch]) -> Way:
-        key = torch.is_grad_enabled(), self._module.training, readings[0].kind() if readings else None
+        kind = (readings[0].kind(), readings[0].size > 1) if readings else None
+        key = torch.is_grad_enabled(), self._module.training, kind
         way = self._ways.pop(key, None)
         if not way or (not way.calls % _LOOK_EVERY and way.trained != self._trained()):
             selection = Selection(even=self._workforce.even, asked_for=self._options.asked_for)
@@ -136,9 +136,8 @@ class Parts:
                 readings, plain = known.spreadable.readings(args, kwargs), partial(known.inner, *args, **kwargs)
                 outcome = known.spreadable.call(args, kwargs, readings, plain, with_workers=True)
             if _note(way.selection, part, outcome) and outcome.cause:
-                outcome = outcome._replace(
-                    cause=f"its part {submodules.name_of(part, self._report.name)} could not be cut"
-                )
+                name = submodules.name_of(part, self._report.name)
+                outcome = outcome._replace(cause=f"its part {name} could not be cut")
             outcomes.append(outcome._replace(output=None))
             return outcome.output
 

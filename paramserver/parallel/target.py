@@ -62,9 +62,8 @@ class Target(Entry):
                     doubt = repeated_draws.DOUBT
                     outcome = Outcome(plain(), readings[0].size if readings else 1, cause=doubt.cause, doubt=doubt)
                 else:
-                    outcome = (self._parts or self._whole).call(
-                        args, kwargs, readings, plain, with_workers=with_workers
-                    )
+                    way = self._parts or self._whole
+                    outcome = way.call(args, kwargs, readings, plain, with_workers=with_workers)
             self._account(outcome)
         return outcome.output
 
@@ -100,13 +99,13 @@ class Target(Entry):
             return f"{ACCUMULATE} Or use a larger batch."
         if cause is None or not cause.endswith(NO_GAIN):
             return f"As a whole it is not cut, because {way.doubt.cause}." if way.doubt and not cause else ""
-        timing, use = (
-            workforce.accounting.monitor.recent(),
-            outlook.Use(profile, way.selection.findings, way.selection.calls),
-        )
+        timing, network = workforce.accounting.monitor.recent(), workforce.network()
+        use = outlook.Use(profile, way.selection.findings, way.selection.calls)
         seconds, loading = (timing.seconds / timing.steps, timing.split()["loading"]) if timing else (0.0, 0.0)
         step = outlook.Step([use], max(0.0, seconds - loading - use.seconds), loading)
-        return estimate.advice(outlook.best_change(step, workforce.network()), helps=False)
+        # Where the forecast is wrong already, as for workers that share the server's cores, it can rule nothing out.
+        change, is_wrong = outlook.best_change(step, network), outlook.gain(step, network) >= outlook.HELPS
+        return "" if is_wrong and not change else estimate.advice(change, helps=False)
 
     def stepped(self, optimizer: Optimizer) -> None:
         if isinstance(self.target, nn.Module) and not self.report.is_used:

@@ -284,3 +284,10 @@ def test_gradient_caching_sees_the_same_masks_twice(engine, said, rate):
         same(model(x), first)
         engine.workers = workers
     assert any("repeats a call's random draws" in line for line in said) == bool(rate)
+
+
+def test_a_few_calls_with_one_sample_say_nothing_of_whole_batches(engine, said):
+    model = engine.parallel(mlp())
+    train(model, data=[*batches(3, 1), *batches(13)])
+    [line] = [line for line in said if " is spread" in line]
+    assert "part" not in line
