@@ -44,6 +44,11 @@ class Sharing:
             stopwatch.plan(planner, Plan(self._demand(batch, 1), {SERVER: batch.size}))
         return why
 
+    @property
+    def is_new(self) -> bool:
+        """Its calls are still likely to be timed on the server alone."""
+        return self._calls <= _FORWARD_ONLY and not self._workforce.even
+
     def _went_backward(self) -> None:
         self._goes_backward = True
         self._workforce.accumulation.went_backward(self._target)

@@ -58,8 +58,11 @@ class Spreader:
         kind = self._kind(batch, latest := self._forms.latest or self._forms.current(batch))
         if doubt := kind.paused():
             raise doubt.bare()
+        why = stopwatch and self._sharing(kind).begin(batch, stopwatch)
+        if stopwatch and self._sharing(kind).is_new:
+            _watch_weights(latest, kind.checks(batch.size).verdict, stopwatch)
         # Nor must a call that no worker could take.
-        if stopwatch and (why := self._sharing(kind).begin(batch, stopwatch)) and not self._over(batch):
+        if why and not self._over(batch):
             raise Unready(why)
         held = held or self._forms.current(batch)
         if held is not latest:
@@ -256,6 +259,19 @@ class Spreader:
             planner, plan = stopwatch.planned
             self._workforce.note(partial(planner.charge, plan.workers, time.perf_counter() - began))
         return self._forms.current(batch) if self._over(batch) else held
+
+
+def _watch_weights(held: Held, verdict: Verdict, stopwatch: Stopwatch) -> None:
+    """The first calls are plain. If they show it, no trial is made that the server could not take over."""
+    before, then = held.excerpts(), stopwatch.on_backward
+
+    def on_backward() -> None:
+        states = zip(held.parameters, before, held.excerpts(), strict=True)
+        verdict.changed_before_backward |= any(each.requires_grad and old != new for each, old, new in states)
+        if then:
+            then()
+
+    stopwatch.on_backward = on_backward
 
 
 @contextlib.contextmanager

@@ -291,3 +291,15 @@ def test_a_few_calls_with_one_sample_say_nothing_of_whole_batches(engine, said):
     train(model, data=[*batches(3, 1), *batches(13)])
     [line] = [line for line in said if " is spread" in line]
     assert "part" not in line
+
+
+def test_plain_calls_show_that_weights_change_before_backward(engine):
+    """So no share is ever tried, which could not be computed again if its worker were late."""
+    engine.workforce.even = False
+    engine.workforce.why_nobody = lambda *_: "no worker was ready" if len(engine.records) < 2 else None
+    model = engine.parallel(mlp())
+    for x, _ in batches(3):
+        output = model(x)
+        model[2].weight.data.mul_(0.5)
+        output.sum().backward()
+    assert "its weights change between a call and its backward" in engine.records[2]
