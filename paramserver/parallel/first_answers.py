@@ -1,5 +1,6 @@
 """Compares a worker's answer for a few samples with the server's, before the worker is given any real share."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -95,13 +96,14 @@ def _fault(bundle: Bundle, expected: Computed, held: Held, piece: Piece, verdict
         return None
     tolerance = Tolerance.of(verdict.dtypes, [held.device.type, reply.device_type])
     values = min(_ANOTHER_PROCESSOR * tolerance.values, max(tolerance.values, 1e-2))
-    noise = tolerance.noise * _ANOTHER_PROCESSOR * max((each[0] for each in wanted.sketches.values()), default=0.0)
+    # These few samples may have had every label ignored. The server's own NaN says nothing against a worker.
+    finite = {index: sketch for index, sketch in wanted.sketches.items() if all(map(math.isfinite, sketch))}
+    noise = tolerance.noise * _ANOTHER_PROCESSOR * max((each[0] for each in finite.values()), default=0.0)
     nodes = [Node("list", children=[each.output, *each.summaries]) for each in (answer, wanted)]
     if not check.agree(nodes[0], found, nodes[1], expected.tensors, values):
         different = "outputs"
     elif answer.sketches.keys() != wanted.sketches.keys() or not all(
-        sketches_agree(answer.sketches[index], sketch, tolerance.gradients, noise)
-        for index, sketch in wanted.sketches.items()
+        sketches_agree(answer.sketches[index], sketch, tolerance.gradients, noise) for index, sketch in finite.items()
     ):
         different = "gradients"
     elif answer.buffers != wanted.buffers:
