@@ -1,6 +1,6 @@
 """The words of `paramserver estimate`. A live run gives the same advice."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from paramserver.core import outlook, parts
@@ -29,7 +29,7 @@ _CHANGES = {
 class Described(NamedTuple):
     name: str
     use: Use
-    names: Mapping[Part, str]
+    name_of: Callable[[Part], str]
     doubt: str | None
     """Why the whole cannot be cut."""
 
@@ -94,7 +94,7 @@ def _what_is_spread(target: Described, networks: Sequence[Network]) -> str:
         return f"{name} would stay on the server. {whole or travels}"
     how = f"would be spread whole, by cutting its batch of {use.profile.work.samples:,} into shares"
     if choice.parts != (WHOLE,):
-        named = listed([target.names[each] for each in choice.parts])
+        named = listed([target.name_of(each) for each in choice.parts])
         how = f"would be spread in part: {named}, with {choice.seconds / use.profile.seconds:.0%} of its time"
     elif target.doubt:
         how = "would be spread by giving the machines whole calls in turn"

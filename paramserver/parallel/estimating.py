@@ -244,15 +244,11 @@ def _rehearse_part(kind: _Kind, use: Use, part: Part, of_parts: Mapping[str, Arg
 
 
 def _described(kind: _Kind, use: Use) -> estimate.Described:
-    class Names(dict[Part, str]):
-        def __missing__(self, part: Part) -> str:
-            return submodules.name_of(part, kind.entry.name)
-
     doubt = (
         kind.doubt.told(of_a_library=submodules.is_a_librarys(kind.entry.target), trains=False) if kind.doubt else None
     )
     name = kind.entry.name + ("" if use.profile.work.backward else ", without gradients,")
-    return estimate.Described(name, use, Names(), doubt)
+    return estimate.Described(name, use, partial(submodules.name_of, within=kind.entry.name), doubt)
 
 
 class _Timed(Entry):

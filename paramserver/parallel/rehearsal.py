@@ -16,7 +16,7 @@ from paramserver.parallel.report import Report
 from paramserver.parallel.spreading import Spreader
 from paramserver.parallel.stopwatch import Stopwatch
 from paramserver.protocol.tensors import devices
-from paramserver.shares import compute, graphs, intermediates
+from paramserver.shares import compute, graphs
 from paramserver.shares.batch import Batch, first_that_serves
 from paramserver.shares.check_schedule import CallKind, Checks
 from paramserver.shares.compute import Conditions
@@ -85,8 +85,7 @@ class _Rehearser(Spreader):
 
 
 def _backward(held: Held, computed: compute.Computed, leaves: list[torch.Tensor], conditions: Conditions) -> None:
-    differentiable = {id(each) for each in intermediates.differentiable(computed.tensors)}
-    seeds = {at: torch.ones_like(each) for at, each in enumerate(computed.tensors) if id(each) in differentiable}
+    seeds = {at: torch.ones_like(each) for at, each in enumerate(computed.tensors) if each.requires_grad}
     if conditions.modes.gradients and seeds:
         others = graphs.reach(computed.tensors, leaves).others
         with (

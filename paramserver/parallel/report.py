@@ -47,11 +47,9 @@ class Report:
         if cause:
             self.whole[self._reason(cause)] += 1
         else:
-            self.spread, self.samples, self.by_workers = (
-                self.spread + 1,
-                self.samples + samples,
-                self.by_workers + by_workers,
-            )
+            self.spread += 1
+            self.samples += samples
+            self.by_workers += by_workers
 
     def _topic(self, cause: str) -> str:
         # The numbers in a quoted error differ from call to call.
@@ -126,13 +124,17 @@ class Report:
             log.info(what + "the machines take whole calls in turn.", self.name, doubt.cause)
 
     @property
+    def _any_called(self) -> bool:
+        return any(each.called for each in (self, *self.children, *self.methods))
+
+    @property
     def is_used(self) -> bool:
-        return self.nested or any(each.called for each in (self, *self.children, *self.methods))
+        return self.nested or self._any_called
 
     def close(self) -> None:
         if not self.is_used:
             self.never_called(yet=False)
-        elif self.nested and not any(each.called for each in (self, *self.children, *self.methods)):
+        elif not self._any_called:
             log.info("%s ran only inside other parallel calls, or in backward.", self.name)
         # Many children are too small to be worth a word.
         children = [each for each in self.children if each.spread] or self.children[: not self.called]

@@ -84,7 +84,7 @@ class Spreadable:
             doubt = found.bare() if with_workers or most else Unready(NO_WORKER)
         if doubt:
             self._refuse_falling_back(doubt, size, beforehand=True)
-            dealt = self._deal(Batch.whole(args, kwargs, size), doubt, stopwatch)
+            dealt = self._deal(args, kwargs, size, doubt, stopwatch)
             why_not = dealt if isinstance(dealt, str) else ""
             output, by_workers = (plain(), 0) if isinstance(dealt, str) else dealt
             # Only now, since if the whole batch raises too, the script's own traceback is all that there is to say.
@@ -115,8 +115,10 @@ class Spreadable:
         if self._options.strict and not harmless:
             raise UsageError(f"{name} is strict, and would be computed on the server alone, because {doubt}")
 
-    def _deal(self, batch: Batch, doubt: Doubt, stopwatch: Stopwatch) -> tuple[Any, int] | str:
+    def _deal(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], size: int, doubt: Doubt, stopwatch: Stopwatch
+    ) -> tuple[Any, int] | str:
         uncut = isinstance(doubt, TooSmall) or not (isinstance(doubt, Unready | NotFinite) or self._options.strict)
         if uncut and self._dealing and torch.is_grad_enabled() and self._workforce and self._workforce.has_peers:
-            return self._dealing.deal(batch, stopwatch)
+            return self._dealing.deal(Batch.whole(args, kwargs, size), stopwatch)
         return ""
