@@ -95,3 +95,5 @@ def _closed_clusters():
     clusters = getattr(sys.modules.get("tests.parallel.in_memory"), "OPEN", [])
     while clusters:
         clusters.pop().close()
+    # A worker's turn puts back the dtype that it found, and the last may outlast a test's `float64()`.
+    torch.set_default_dtype(torch.float32)

@@ -161,7 +161,7 @@ def test_stopping_the_server_leaves_no_child_or_shared_memory(lab, number):
 def test_ctrl_c_while_waiting_to_connect_and_for_workers(lab):
     server = lab.server(*Momentum.argv(), options=["--min-workers", 3])
     leaver, stayer = (lab.worker(server, *Momentum.argv()) for _ in range(2))
-    server.wait_for("2 connected")
+    leaver.wait_for("Joined the run"), stayer.wait_for("Joined the run")
     leaver.signal(signal.SIGINT)
     assert leaver.wait(20) == 130
     server.wait_for("left")
