@@ -197,7 +197,7 @@ class Settings:
         None, _whole(1, 4096), "run server worker", "N", "torch threads in each process (a fair part of the cores)"
     )
     device: str | None = _option(
-        None, _device, "run server worker", "DEVICE", "where a worker with no script computes (a CUDA GPU, else cpu)"
+        None, _device, "run server worker", "DEVICE", "where a worker with no script computes (its GPUs, else cpu)"
     )
     cpus: float = _option(1.0, _amount, "ray", "N", "to reserve for each worker (1)")
     gpus: float = _option(0.0, _amount, "ray", "N", "to reserve for each worker (0)")

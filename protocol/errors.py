@@ -4,8 +4,6 @@ import errno
 
 MISUSE_STATUS = 2
 
-OUT_OF_MEMORY = "it ran out of memory"
-
 
 class Error(Exception):
     """The run cannot go on. The message names the cause and the next step."""
@@ -42,7 +40,7 @@ def out_of_memory(error: BaseException) -> bool:
 
 def failure_of_worker(error: BaseException) -> str:
     if out_of_memory(error):
-        return f"{OUT_OF_MEMORY} ({describe(error)[:300]}). Free some on that machine, or set max_share"
+        return f"it ran out of memory ({describe(error)[:300]}). Free some on that machine, or set max_share"
     return describe(error)
 
 

@@ -6,7 +6,7 @@ from msgspec import Meta, Struct
 
 from paramserver.protocol import limits
 
-VERSION = 5
+VERSION = 6
 """Raised by any change that an older peer would misread. Hello.protocol, Refusal, Inquiry and Status never change."""
 
 PROBE_PIECE = 1 << 20
@@ -165,6 +165,8 @@ class Hello(Message):
     """Its minor version, from a worker that has no script and takes the server's code."""
     run: bytes = b""
     """That of the Welcome it had before."""
+    device: Annotated[str, Meta(max_length=16)] = "cpu"
+    """The kind that a worker with no script computes on."""
 
 
 class Welcome(Message):
@@ -316,6 +318,8 @@ class Load(Action):
     tensors: list[tuple[Count, Part, Shape]]
     """Each with its key and its strides."""
     differentiable: list[tuple[Count, Part]]
+    in_main_memory: Keys = ()
+    """Those that do not go to the worker's GPU."""
 
 
 class Sync(Action):
@@ -446,6 +450,8 @@ class Answer(Carrier):
     busy: Seconds = 0.0
     """Without the waits for weights and for other shares."""
     error: str | None = None
+    too_large: bool = False
+    """The error is that its share did not fit in memory."""
     handed_back: bool = False
     alone: bool = False
     """It went on without the other shares' summaries, so it must not count."""

@@ -40,6 +40,8 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if "lan" in item.fixturenames if portable else item.get_closest_marker("only_portable"):
             item.add_marker("slow")
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip("needs a CUDA GPU"))
 
 
 def _fail_a_skip_in_ci(report):

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from paramserver.protocol import messages
-from paramserver.protocol.errors import ProtocolError, failure_of_worker
+from paramserver.protocol.errors import ProtocolError, failure_of_worker, out_of_memory
 from paramserver.protocol.tensors import buckets, bundle, devices
 from paramserver.protocol.tensors.average import Sum
 from paramserver.protocol.tensors.bundle import Bundle
@@ -53,10 +53,16 @@ class _Held:
     activations: dict[int, Activations] = field(default_factory=dict)
     sums: dict[int, tuple[Sum, int]] = field(default_factory=dict)
     """Of gradients that are yet to be pushed, each with its number of terms."""
+    failed_sum: tuple[int, bool] | None = None
+    """The latest, and whether that was for want of memory."""
     early: int | None = None
     """The lease whose backward can begin, if there is nothing else to do."""
     spoiled: str | None = None
     """Why it does not hold that after all. No share may be computed on such weights."""
+
+
+class DeviceFailed(Exception):
+    """The worker was set aside, and its CPU may do what its GPU could not."""
 
 
 class _Overtaken(Exception):
@@ -80,6 +86,10 @@ class CallWorker(ActionLoop[None]):
                 self.work()
             if not isinstance(self.over, RunOver):
                 raise self.over
+        except DeviceFailed:
+            log.warning("It joins again, and computes on its CPU instead of %s.", self._device)
+            self.link.send(messages.ScriptWarning(f"joins again, to compute on its CPU instead of {self._device}."))
+            raise
         except Exception as error:
             goodbye = messages.Goodbye(printable(failure_of_worker(error)))
             raise
@@ -135,6 +145,8 @@ class CallWorker(ActionLoop[None]):
                 held.targets.pop(target, None)
                 if reason:
                     log.warning("The server has set this worker aside: %s", printable(reason))
+                if reason and self._device.type != "cpu":
+                    self.over = self.over or DeviceFailed()
 
     def like(self, key: int) -> Tensor:
         return self._held.gradients[key]
@@ -158,6 +170,10 @@ class CallWorker(ActionLoop[None]):
             raise error
         log.debug("%s", traceback.format_exc())
         job.answer.error = self._held.spoiled or printable(failure_of_worker(error))
+        job.answer.too_large = out_of_memory(error) and not self._held.spoiled
+        for action in job.orders.actions:
+            if isinstance(action, messages.Backward) and action.sum is not None:
+                self._held.failed_sum = action.sum, job.answer.too_large
 
     def perform(self, action: messages.Action, job: Job) -> Iterator[None]:
         result = None
@@ -182,8 +198,8 @@ class CallWorker(ActionLoop[None]):
         try:
             for key, part, strides in load.tensors:
                 if key not in held.tensors:
-                    dtype = buckets.DTYPES[part.dtype]
-                    held.tensors[key] = torch.empty_strided(part.shape, strides, dtype=dtype, device=self._device)
+                    dtype, device = buckets.DTYPES[part.dtype], "cpu" if key in load.in_main_memory else self._device
+                    held.tensors[key] = torch.empty_strided(part.shape, strides, dtype=dtype, device=device)
         except (MemoryError, RuntimeError) as error:
             self._spoil(error)
             return
@@ -225,7 +241,8 @@ class CallWorker(ActionLoop[None]):
         held = self._held
         total, terms = held.sums.pop(-1 if order.sum is None else order.sum, (Sum(), 0))
         if terms != order.terms:
-            raise RuntimeError("An earlier backward has failed here.")
+            kind = MemoryError if held.failed_sum == (order.sum, True) else RuntimeError
+            raise kind("An earlier backward has failed here.")
         self.load_all(job)
         shares = [held.activations[lease] for lease in order.forwards]
         asked, seeds = _seeds(job, shares)

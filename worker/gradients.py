@@ -42,7 +42,7 @@ class GradientPush:
             if place is not None and self._order.codec and all(each in self._rest for each in self._layout[place]):
                 self._send_items({each: self._rest.pop(each) for each in self._layout[place]})
             return
-        empty = self._bucket(place)[1]
+        empty = self._bucket(place, gradient.device)[1]
         slot = empty.pop(key).copy_(gradient)
         if self._order.summing and self.weight != 1:
             slot.mul_(self.weight)
@@ -56,10 +56,10 @@ class GradientPush:
         else:
             self._filled.append(Item(key, FILLED, (rows[0], rows[1].to(self._like(key).dtype))))
 
-    def _bucket(self, place: int) -> tuple[Bucket, dict[int, Tensor]]:
+    def _bucket(self, place: int, source: torch.device | None = None) -> tuple[Bucket, dict[int, Tensor]]:
         if place not in self._open:
             items = [Item(key, SET, (self._like(key),)) for key in self._layout[place]]
-            bucket = buckets.blank(items, self._link.pool)
+            bucket = buckets.blank(items, self._link.pool, source)
             self._open[place] = bucket, {item.tensor: item.parts[0] for item in buckets.unpack(bucket)}
         return self._open[place]
 

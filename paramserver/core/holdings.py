@@ -19,6 +19,8 @@ class HeldTarget:
     code: object = None
     """Stands for the pickle that was last sent."""
     standing: Standing = Standing.LOADING
+    most: int | None = None
+    """The samples that it may compute at once, since more did not fit in its memory."""
 
 
 @dataclass

@@ -77,6 +77,8 @@ class Demand(NamedTuple):
     """The server has put off a backward of its own."""
     in_pieces: bool = False
     """Shares need nothing of each other, so that a machine can be given more while the others compute."""
+    indivisible: bool = False
+    """A share's samples need each other's statistics, so that it cannot be computed piece by piece."""
 
 
 class Route(NamedTuple):
@@ -122,6 +124,12 @@ class Plan:
     @property
     def workers(self) -> Shares:
         return {machine: size for machine, size in self.shares.items() if machine != SERVER}
+
+    def within(self, limits: Mapping[WorkerId, int]) -> "Plan":
+        """The server computes what is over."""
+        shares = {each: min(size, max(self.demand.least, limits.get(each, size))) for each, size in self.shares.items()}
+        shares[SERVER] += sum(self.shares.values()) - sum(shares.values())
+        return replace(self, shares=shares)
 
 
 @dataclass(eq=False)
@@ -344,6 +352,14 @@ class Planner:
         if self.gain.alone_lately or not all(costs):
             return self.gain.alone_seconds(size)
         return self.gain.relief * sum(cost.estimate.seconds(size) for cost in costs)
+
+    def sooner_on(self, worker: WorkerId, demand: Demand) -> float | None:
+        """How many times as quick as now the call would be on that machine alone, if it has been timed enough."""
+        record = self.records.get(worker)
+        if not (record and all(record.costs) and record.answers >= JUDGED_AFTER and self.knows_alone):
+            return None
+        there = sum(cost.estimate.computing(demand.samples * demand.size) for cost in record.costs)
+        return self.alone_seconds(demand) / max(1.0, self.speedup or 1.0) / there if there else None
 
     def _time_alone_now(self, plan: Plan) -> bool:
         if not (self.speedup and plan.expected) or any(self.records[w].answers < JUDGED_AFTER for w in plan.workers):

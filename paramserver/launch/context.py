@@ -19,6 +19,7 @@ CHILD = "PARAMSERVER_CHILD"
 """Set for a worker whose standard input is a pipe from the process that started it."""
 
 PATIENCE = 1.5
+_VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
 @dataclass(frozen=True)
@@ -135,9 +136,9 @@ def _own_gpu(environment: dict[str, str], worker: int) -> dict[str, str]:
 
     if (count := torch.cuda.device_count()) < 2:
         return {}
-    visible = environment.get("CUDA_VISIBLE_DEVICES")
+    visible = environment.get(_VISIBLE)
     gpus = visible.split(",")[:count] if visible else list(map(str, range(count)))
-    return {"CUDA_VISIBLE_DEVICES": gpus[worker % len(gpus)].strip()}
+    return {_VISIBLE: gpus[worker % len(gpus)].strip()}
 
 
 class Children:
@@ -145,6 +146,8 @@ class Children:
         if (server := info.server).wildcard:
             info = replace(info, server=Address("::1" if ":" in server.host else "127.0.0.1", server.port))
         arguments, environment = worker_command(launch, info), launch.environment | info.variables
+        # The script may have chosen among the machine's GPUs, and a worker with no script cannot do so again.
+        environment |= {_VISIBLE: os.environ[_VISIBLE]} if _VISIBLE in os.environ else {}
         # Under `parallel` the server computes too, most likely on the first GPU.
         first, deals_gpus = int(info.trusted), ":" not in (info.settings.device or "")
         self._processes = [

@@ -116,7 +116,7 @@ def _work(launcher: Launcher, started: Launch, settings: options.Settings) -> No
         if not (settings.trust or key):
             raise UsageError("Rank 0 was given a KEY, and this rank was not. Set PARAMSERVER_TRUST on every node.")
         try:
-            one_run.worker_for(replace(settings, server=server, trust=settings.trust or key), device).serve()
+            one_run.serve(replace(settings, server=server, trust=settings.trust or key), device)
             raise SystemExit(0)
         except WrongToken:
             # torchrun's store outlives a restart, so this may have been the KEY of the server before.

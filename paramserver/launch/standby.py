@@ -76,7 +76,7 @@ def _serve_once(settings: Settings, *, is_child: bool) -> int:
     device = one_run.device_for(settings.device)
     one_run.warm_up()
     try:
-        one_run.worker_for(settings, device).serve()
+        one_run.serve(settings, device)
     except ServerStopped:
         if not is_child:
             raise
@@ -87,7 +87,7 @@ def _serve_once(settings: Settings, *, is_child: bool) -> int:
 def _serve_for_supervisor(settings: Settings) -> int:
     from paramserver.launch import one_run
 
-    worker = None
+    device = None
     try:
         device = one_run.device_for(settings.device)
         one_run.warm_up()
@@ -96,8 +96,7 @@ def _serve_for_supervisor(settings: Settings) -> int:
             return 0
         context.end_with_parent()
         # It is the supervisor that decides when to give up.
-        worker = one_run.worker_for(replace(settings, server=server_address(line), wait=2 * _SILENCE), device)
-        worker.serve()
+        one_run.serve(replace(settings, server=server_address(line), wait=2 * _SILENCE), device)
     except ServerStopped as error:
         log.warning("%s", error)
     except WrongToken:
@@ -105,7 +104,7 @@ def _serve_for_supervisor(settings: Settings) -> int:
         pass
     except Error as error:
         console.show_error(error)
-        return 1 if worker and worker.run else _GIVE_UP[exit_status(error)]
+        return 1 if device else _GIVE_UP[exit_status(error)]
     log.info("The run is over. Waiting for the next one.")
     return 0
 

@@ -10,6 +10,15 @@ NO_SHARE = "%s would not shorten the step, and gets no share: %s"
 NO_SHARE_OF_EVALUATION = "%s would not shorten calls without gradients, and gets no share of those: %s"
 
 
+def better_server(worker: str, sooner: float | None) -> str:
+    """`sooner` is how many times as quick its machine would be alone. None for a GPU that was never tried."""
+    if sooner is None:
+        found = f"{worker} has a GPU and this script computes on the CPU, but the link is too slow for it to help."
+    else:
+        found = f"{worker} alone would compute these calls about {sooner:.0f} times as quickly as the link allows."
+    return f"{found} Run the script on that machine instead."
+
+
 def explain(why: LeftOut, unit: str, compression: Compression) -> str:
     """`unit` is what was timed: a step, or a call."""
     without = duration(why.without)

@@ -62,7 +62,7 @@ class Call:
         conditions: Conditions,
         verdict: Verdict,
         shares: Shares,
-        most: int | None,
+        most: Mapping[WorkerId, int | None],
         reads: Reads,
         copies: WeightCopies,
         report: Report,
@@ -74,7 +74,7 @@ class Call:
         start, self._spare = 0, batch.size - sum(shares.values())
         for machine, total in shares.items():
             worker = None if machine == SERVER else machine
-            for size in piece_sizes(total, most, verdict.least):
+            for size in piece_sizes(total, most[machine], verdict.least):
                 self._parts.append(Part(self._cut(range(start, start + size)), worker))
                 start += size
             start += self._spare * (machine == SERVER)

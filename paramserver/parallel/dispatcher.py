@@ -16,12 +16,12 @@ from paramserver.core.planner import Demand, Plan, Planner, Route
 from paramserver.core.work import Rules, TaskState, WorkerId
 from paramserver.launch.hosting import Host
 from paramserver.monitor import unused
-from paramserver.monitor.formatting import duration
+from paramserver.monitor.formatting import counted, duration
 from paramserver.parallel.ahead import Ahead
 from paramserver.parallel.replicas import Replicas
 from paramserver.protocol import messages
 from paramserver.protocol.codecs import coding
-from paramserver.protocol.errors import OUT_OF_MEMORY, ProtocolError
+from paramserver.protocol.errors import ProtocolError
 from paramserver.protocol.tensors import bundle
 from paramserver.protocol.tensors.bundle import Bundle
 from paramserver.protocol.text import printable
@@ -39,6 +39,9 @@ log = logging.getLogger("paramserver")
 
 HIDING = 1 / 6
 """Of a share's time, what weights can take unnoticed: half of its forward."""
+
+FAR_SOONER = 2.0
+"""Times as quick as the run, from which a worker's machine had better run the script itself."""
 
 NOT_FINITE_IN_A_ROW = 40
 """More than a GradScaler needs to find its scale."""
@@ -58,6 +61,8 @@ class Assignment(CallTask):
     peer: Peer | None = None
     lease: int = -1
     granted_at: float = 0.0
+    piece: int = 0
+    """The samples that its worker holds at once."""
     relay: tuple[Relay, int] | None = None
     reply: Bundle | None = None
     busy: float = 0.0
@@ -74,6 +79,7 @@ class Dispatcher(Front):
         self._planners: WeakKeyDictionary[Planner, float] = WeakKeyDictionary()
         """With the rate at which each one's transfers hide behind its computing."""
         self._not_finite: dict[Peer, int] = {}
+        self._advised: set[str] = set()
         self._told: dict[Peer, dict[bool, Planner | None]] = {}
         """By whether calls train: whose "no share" the log has given, and None once it has taken that back."""
 
@@ -161,7 +167,10 @@ class Dispatcher(Front):
     def plan(
         self, planner: Planner, program: Program, demand: Demand, peers: Collection[Peer], *, trains: bool
     ) -> Plan:
+        limits = self.limits(program, [peer.id for peer in peers])
+        demand = demand._replace(in_pieces=False) if limits else demand
         plan = self._plan(planner, program, demand, peers, trains=trains)
+        plan = plan.within(limits) if limits and demand.indivisible and plan.workers else plan
         plan.alone = planner.alone_seconds(demand) if planner.knows_alone else 0.0
         if trains:
             self.ahead.uses(program, [*plan.workers, *plan.ahead])
@@ -172,6 +181,10 @@ class Dispatcher(Front):
         if plan.probes:
             self.send_ahead(program, plan.probes, measuring=True)
         return plan
+
+    def limits(self, program: Program, workers: Iterable[WorkerId]) -> dict[WorkerId, int]:
+        """Of the samples that each may compute at once. Any thread may ask."""
+        return {worker: held.most for worker in workers if (held := self.held(worker, program.target)) and held.most}
 
     def _plan(
         self, planner: Planner, program: Program, demand: Demand, peers: Collection[Peer], *, trains: bool
@@ -196,6 +209,8 @@ class Dispatcher(Front):
             pending = self.ahead.pending(program.target, peer.id)
             routes[peer.id] = Route(peer.rate, weights, gradients, chained, pending, routes[peer.id].backlog)
         plan = planner.plan(demand._replace(capacity=self.host.listener.schedule.capacity), routes, now)
+        if trains:
+            self._advise_moving(planner, program, demand, peers)
         self._explain(planner, plan, trains=trains)
         return plan
 
@@ -228,6 +243,15 @@ class Dispatcher(Front):
         for each in self._planners if host.compression.name != codec else ():
             each.end_rests()
 
+    def _advise_moving(self, planner: Planner, program: Program, demand: Demand, peers: Iterable[Peer]) -> None:
+        untried = {why.worker for why in planner.notices if not why.samples}
+        for peer in (peer for peer in peers if peer.remote and peer.machine not in self._advised):
+            sooner = planner.sooner_on(peer.id, demand)
+            has_the_gpu = peer.id in untried and peer.device != "cpu" and not program.accelerators
+            if (sooner or 0.0) >= FAR_SOONER or has_the_gpu:
+                self._advised.add(peer.machine)
+                log.info("%s", unused.better_server(str(peer), sooner))
+
     def _explain(self, planner: Planner, plan: Plan, *, trains: bool) -> None:
         records = self.host.monitor.workers
         for why in planner.notices:
@@ -250,6 +274,7 @@ class Dispatcher(Front):
         task = grant.lease.task
         assert isinstance(task, Assignment) and task.brief
         task.peer, task.lease, task.granted_at = peer, grant.lease.id, grant.lease.granted_at
+        task.piece = min(task.size, self.limits(task.program, [peer.id]).get(peer.id, task.size))
         brief, task.brief = task.brief(task, peer)._replace(relay=task.relay), None
         task.carried = self._carried(task, peer, len(brief.bucket.data) if brief.bucket else 0)
         return brief
@@ -268,18 +293,33 @@ class Dispatcher(Front):
         if task.relay:
             task.held = task.relay[0].held[task.relay[1]]
         if answer.error is not None:
+            excused = answer.too_large and self._halve_pieces(task, peer)
             # Of a share, only a replay shows whose fault it is. One that was taken over has had that.
-            if task.then or (task.closed and answer.error.startswith(OUT_OF_MEMORY)):
+            if task.then or (task.closed and answer.too_large and not excused):
                 self.set_aside(peer.id, task.program, answer.error)
             if not task.closed:
-                task.error = printable(answer.error)
-                return ev.Rejected(peer.id, answer.lease, task.error)
+                task.error = None if excused else printable(answer.error)
+                return ev.Rejected(peer.id, answer.lease, printable(answer.error))
         elif task.then:
             self.driver.post(partial(_unless_gone, task.then, peer))
         elif not task.closed:
             task.reply, task.busy = bundle.from_bucket(pending.bucket), answer.busy
         task.carried += self._carried(task, peer, len(pending.bucket.data) if pending.bucket else 0)
         return ev.Pushed(peer.id, answer.lease, 1.0, answer.busy, complete=complete)
+
+    def _halve_pieces(self, task: Assignment, peer: Peer) -> bool:
+        """False if they cannot be smaller."""
+        if not (held := self.held(peer.id, task.program.target)):
+            return False
+        if not task.planned:
+            # The push of a sum that a backward has taken with it.
+            return bool(task.after and held.most)
+        if task.piece < 2:
+            return False
+        if task.piece // 2 < (held.most or task.piece):
+            held.most = task.piece // 2
+            log.info("%s ran out of memory, and now computes %s at a time.", peer, counted(held.most, "sample"))
+        return True
 
     def rejected(self, pending: Pending, error: ProtocolError) -> ev.Rejected:
         task, peer = pending.lease.task, pending.peer
@@ -320,6 +360,8 @@ class Dispatcher(Front):
                 self.ahead.forget(worker=peer.id)
                 for planner in self._planners:
                     planner.records.pop(peer.id, None)
+            case messages.ScriptWarning(text):
+                log.warning("%s %s", peer, printable(text))
             case ChainEnded():
                 self.calls.allow_for_direct_transfers()
 

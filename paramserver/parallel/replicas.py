@@ -9,7 +9,7 @@ from torch import Tensor
 
 from paramserver.core.holdings import HeldTarget
 from paramserver.protocol import messages
-from paramserver.protocol.tensors import buckets, bundle, numerics
+from paramserver.protocol.tensors import buckets, bundle, devices, numerics
 from paramserver.protocol.tensors.buckets import SLICE, Item
 from paramserver.protocol.tensors.bundle import Bundle
 from paramserver.server.aggregator import Expected
@@ -128,7 +128,7 @@ class Replicas:
         self.holdings.of[peer.id].targets.setdefault(program.target, HeldTarget()).code = program
         tensors = [(key, _part(tensor), tensor.stride()) for key, tensor in program.tensors.items()]
         differentiable = [(key, _part(tensor)) for key, tensor in program.differentiable.items()]
-        load = messages.Load(program.target, program.name, tensors, differentiable)
+        load = messages.Load(program.target, program.name, tensors, differentiable, program.in_main_memory)
         return Brief([load], buckets.pack(bundle.to_items(Bundle(program.code, ()))))
 
     def first_copy(self, peer: Peer, views: Mapping[int, Tensor]) -> Iterator[WeightBucket]:
@@ -141,8 +141,8 @@ class Replicas:
                 # Another target's share may have brought it, or the script may have dropped it.
                 if key in held or key not in self._tensors:
                     break
-                values = whole[start : start + rows].to("cpu", memory_format=torch.contiguous_format, copy=True)
-                digest.update(numerics.bytes_of(values))
+                values = whole[start : start + rows].clone(memory_format=torch.contiguous_format)
+                digest.update(devices.condensed(values))
                 items.append(Item(key, SLICE, (torch.tensor(start, device="cpu"), values)))
                 mirrored = self.publisher.mirror and key in self.publisher.mirror.tensors
                 if start + rows >= len(whole) and digest.digest() == self.changes.digest(key) and not mirrored:

@@ -12,6 +12,7 @@ from paramserver.server.peer import Peer
 from paramserver.shares.batch import Batch
 from paramserver.shares.check_schedule import Checks
 from paramserver.shares.program import Program
+from paramserver.shares.verdict import Verdict
 
 _FORWARD_ONLY = 4
 """Calls with gradients on and no backward, after which none is expected."""
@@ -61,11 +62,18 @@ class Sharing:
         return self._workforce.demand(self._target, demand) if self._planner().phases > 1 else demand
 
     def plan(
-        self, program: Program, batch: Batch, least: int, peers: list[Peer], stopwatch: Stopwatch, *, in_pieces: bool
+        self,
+        program: Program,
+        batch: Batch,
+        verdict: Verdict,
+        peers: list[Peer],
+        stopwatch: Stopwatch,
+        *,
+        in_pieces: bool,
     ) -> tuple[Shares, str]:
         """With what to say if no worker computes any of it."""
         planner, trains = self._planner(), torch.is_grad_enabled() and bool(program.differentiable)
-        demand = self._demand(batch, least)._replace(in_pieces=in_pieces)
+        demand = self._demand(batch, verdict.least)._replace(in_pieces=in_pieces, indivisible=verdict.indivisible)
         plan = self._workforce.plan(planner, program, demand, peers, trains=trains)
         stopwatch.plan(planner, plan)
         if plan.workers:

@@ -157,7 +157,10 @@ class Spreader:
     def _forward(
         self, held: Held, batch: Batch, verdict: Verdict, shares: Shares, workers: Workers | None
     ) -> tuple[Any, int]:
-        over, most = self._over(batch), self._options.max_share
+        over, most = self._over(batch), dict.fromkeys(shares, self._options.max_share)
+        if workers and not verdict.indivisible:
+            limits = workers.workforce.limits(workers.program, shares)
+            most |= {worker: min(limit, most[worker] or limit) for worker, limit in limits.items()}
         if over and verdict.normalization:
             raise Doubt(
                 f"{verdict.normalization} needs the whole batch's statistics, which pieces cannot exchange",
@@ -237,7 +240,7 @@ class Spreader:
         # Small pieces would make poor statistics of their own, and a gradient's graph is cut on one thread only.
         options, needs_gradients = self._options, batch.has_tensors_that_need_gradients
         in_pieces = not (verdict.exchanged or options.max_share or options.own_statistics or needs_gradients)
-        shares, self.why_alone = sharing.plan(program, batch, verdict.least, peers, stopwatch, in_pieces=in_pieces)
+        shares, self.why_alone = sharing.plan(program, batch, verdict, peers, stopwatch, in_pieces=in_pieces)
         return shares, Workers(self._workforce, program, stopwatch)
 
     def _check(

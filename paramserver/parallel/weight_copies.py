@@ -10,7 +10,7 @@ import psutil
 from torch import Tensor
 
 from paramserver.parallel import parameter_watch
-from paramserver.protocol.tensors import internals, numerics
+from paramserver.protocol.tensors import devices, internals
 from paramserver.shares import compute
 from paramserver.shares.held import Held
 from paramserver.shares.watch import Saved
@@ -30,7 +30,7 @@ class Copy(NamedTuple):
         return self.saved.tensor
 
     def if_changed(self) -> Saved | None:
-        return self.saved if numerics.digest(self.tensor) != self.digest else None
+        return self.saved if devices.fingerprint(self.tensor) != self.digest else None
 
 
 @functools.cache
@@ -55,7 +55,7 @@ def _before_a_change(tensor: Tensor) -> None:
     wanting = [(each, state) for each in list(_incomplete.values()) if (state := each.lacking.pop(id(tensor), None))]
     if wanting and sum(copy.tensor.nbytes for copy in wanting[0][0]) + tensor.nbytes <= 2 * _room():
         with internals.no_function_modes():
-            copy = Copy(Saved.of(tensor, "cpu"), numerics.digest(tensor))
+            copy = Copy(Saved.of(tensor, "cpu"), devices.fingerprint(tensor))
         for copies, (version, digest) in wanting:
             copies.touched.add(id(tensor))
             copies += [copy] * (version == compute.version(tensor) and digest in (None, copy.digest))
@@ -87,7 +87,7 @@ class WeightCopies:
             if not (tensor.requires_grad or few or moves):
                 copies.lacking[key] = version, digest
             else:
-                digest, copy = digest or numerics.digest(tensor), earlier.pop(key, None)
+                digest, copy = digest or devices.fingerprint(tensor), earlier.pop(key, None)
                 if not (
                     copy and copy.digest == digest and copy.tensor is tensor and tensor.is_set_to(copy.saved.memory)
                 ):

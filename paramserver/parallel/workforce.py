@@ -140,6 +140,9 @@ class Workforce:
             self.accumulation.push(program.target, but=plan.workers)
         return plan
 
+    def limits(self, program: Program, workers: Collection[WorkerId]) -> dict[WorkerId, int]:
+        return self._dispatcher.limits(program, workers)
+
     def demand(self, target: int, demand: Demand) -> Demand:
         """With the place of a call with gradients among those that accumulate."""
         period = self.accumulation.periods[target]

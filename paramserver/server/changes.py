@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from paramserver.protocol.tensors import numerics
+from paramserver.protocol.tensors import devices
 
 _ALWAYS_CHANGES = 8
 """After this many changes in a row, a few bytes that differ are proof enough, and the rest go unread."""
@@ -38,7 +38,7 @@ class Changes:
         for key, tensor in tensors.items():
             excerpt, seen = _excerpt(tensor), self._seen.get(key)
             if seen is None:
-                self._seen[key] = _Seen(excerpt, numerics.digest(tensor))
+                self._seen[key] = _Seen(excerpt, devices.fingerprint(tensor))
                 changed.append(key)
                 continue
             differs = excerpt != seen.excerpt
@@ -51,7 +51,7 @@ class Changes:
             digest = (
                 None
                 if differs and seen.changes_in_a_row >= _ALWAYS_CHANGES and not seen.pauses
-                else numerics.digest(tensor)
+                else devices.fingerprint(tensor)
             )
             seen.pauses |= not differs and seen.digest is None
             if differs or digest != seen.digest:
@@ -65,7 +65,7 @@ class Changes:
     def confirm(self, presumed: Mapping[int, Tensor]) -> bool:
         """Whether they are indeed as they were. One that is not will be named next time, and never presumed again."""
         wrong = [
-            self._seen[key] for key, tensor in presumed.items() if numerics.digest(tensor) != self._seen[key].digest
+            self._seen[key] for key, tensor in presumed.items() if devices.fingerprint(tensor) != self._seen[key].digest
         ]
         for seen in wrong:
             seen.digest, seen.rests = None, float("-inf")
@@ -84,4 +84,4 @@ def _excerpt(tensor: Tensor) -> bytes:
     if tensor.is_cpu and tensor.is_contiguous() and (nbytes := tensor.nbytes):
         size = _EXCERPT if nbytes > _EXCERPT else nbytes
         return ctypes.string_at(tensor.data_ptr() + (nbytes - size) // 2, size)
-    return numerics.digest(tensor.detach()[(slice(0, 2),) * tensor.dim()])
+    return devices.fingerprint(tensor.detach()[(slice(0, 2),) * tensor.dim()])

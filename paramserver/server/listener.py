@@ -275,7 +275,7 @@ class Listener(Inbox):
         channel.shares_memory = welcome.shares_memory
         now = time.perf_counter()
         peer = Peer(route, welcome.worker, name_of(hello), hello.process, hello.machine, host, channel, now, now)
-        self._peers[route] = peer
+        self._peers[route], peer.device = peer, printable(hello.device)
         silences = self._silences.setdefault(hello.process, Silences(self._admission.timeout))
         back = f"is back, with a timeout of {silences.timeout:.0f} s" if silences.came_back(now) else "is back"
         self._send(peer, welcome)

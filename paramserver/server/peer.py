@@ -23,6 +23,7 @@ class Peer:
     channel: Channel
     heard: float
     spoke: float
+    device: str = "cpu"
     silent: bool = False
     unreachable: bool = False
     gone: bool = False

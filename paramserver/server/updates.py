@@ -5,7 +5,7 @@ from torch import Tensor
 
 from paramserver.core.modes import Mode, Pushes
 from paramserver.protocol.errors import Error
-from paramserver.protocol.tensors import buckets, internals, numerics
+from paramserver.protocol.tensors import buckets, devices, internals
 from paramserver.protocol.tensors.average import Totals
 from paramserver.protocol.tensors.buckets import SET, Item
 from paramserver.protocol.tensors.optimizers import is_stock
@@ -81,9 +81,9 @@ class PublishedRule(UpdateRule):
         changes = self._foreseen(means)
         # A hook can change anything, such as a frozen target network, so the only way to know is to look.
         others = [i for i in range(len(model)) if changes.get(i, True) is not None] if optimizers.hooked else []
-        before = {index: self._digests.get(index) or numerics.digest(model[index]) for index in others}
+        before = {index: self._digests.get(index) or devices.fingerprint(model[index]) for index in others}
         super().apply(means, look_ahead)
-        self._digests = {index: numerics.digest(model[index]) for index in others}
+        self._digests = {index: devices.fingerprint(model[index]) for index in others}
         return changes | {index: None for index in others if self._digests[index] != before[index]}
 
     def _foreseen(self, means: dict[int, Tensor]) -> Changes:

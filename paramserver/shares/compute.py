@@ -15,6 +15,7 @@ from paramserver.protocol.errors import Error
 from paramserver.protocol.tensors import devices, internals
 from paramserver.shares import answers, caches, environment, graphs, randomness, withholding, written
 from paramserver.shares.answers import Outcome
+from paramserver.shares.bounds import Bounds
 from paramserver.shares.doubt import Doubt, SetUp, Unready, side_effect
 from paramserver.shares.early import Guess
 from paramserver.shares.following.computing import Share
@@ -341,6 +342,8 @@ class Machine:
                 if state.caches and not conditions.fills_caches:
                     stack.enter_context(substituted(state, caches.Cache, functools.partial(self._copy_of, tracer)))
                 stack.enter_context(conditions.modes.applied(self.device))
+                if self.device.type != "cpu" and (conditions.purpose or isinstance(tracer, Survey)):
+                    stack.enter_context(Bounds())
                 if self.written_for != self.device.type:
                     stack.enter_context(OtherDevice(self.written_for, self.device))
                 yield stack.enter_context(environment.watched(conditions.variables))

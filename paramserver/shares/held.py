@@ -24,6 +24,8 @@ from paramserver.shares.watch import BACKWARD_HOOKS
 
 _TRAITS: tuple[Any, ...] = (Tensor.data_ptr, Tensor.stride, *map(attrgetter, ("shape", "dtype", "requires_grad")))
 _EXCERPT = 256
+DATA_SET = 32 << 20
+"""Bytes."""
 
 
 class Held:
@@ -100,12 +102,21 @@ class Held:
             self.keys = keys = self.keys or TensorKeys(self.tensors, target, replaced)
             try:
                 code, self.references = pickling.target(self.state, self.tensors, keys.held, self.device)
-                self._program = Program(target, name, code, keys.sent, keys.differentiable)
+                self._program = Program(target, name, code, keys.sent, keys.differentiable, self._in_main_memory(keys))
             except Doubt as doubt:
                 self._program = Doubt(doubt.cause, doubt.remedy)
         if isinstance(self._program, Doubt):
             raise Doubt(self._program.cause, self._program.remedy)
         return self._program
+
+    def _in_main_memory(self, keys: TensorKeys) -> tuple[int, ...]:
+        """What the script has kept off its own GPU. If it has none, what looks like a data set."""
+        of_the_model = self.keys_of([*self.parameters, *self.machine.buffers().values()]) | keys.differentiable.keys()
+        return tuple(
+            key
+            for key, tensor in keys.sent.items()
+            if tensor.is_cpu and (self.device.type != "cpu" or (tensor.nbytes > DATA_SET and key not in of_the_model))
+        )
 
     @contextlib.contextmanager
     def isolated(self, piece: Piece, gate: "Gate | None" = None) -> Iterator[tuple[Piece, list[Tensor]]]:

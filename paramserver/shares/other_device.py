@@ -11,6 +11,7 @@ from paramserver.shares import trees
 
 _MIXED = re.compile(r"same device|[Ee]xpected .*device|but found .*devices|should be the same")
 _WANTS_THE_CPU = re.compile(r"CPU int64 tensor|Use Tensor\.cpu\(\)")
+_LOOKS_UP = frozenset({"__getitem__", "index_select"})
 _WRITES = frozenset({"__setitem__", *(f"__i{each}__" for each in ("add", "sub", "mul", "truediv", "and", "or"))})
 
 
@@ -48,11 +49,14 @@ class OtherDevice(TorchFunctionMode):
                 move = _lengths_to_cpu if args[1:] else _to_cpu
             elif _MIXED.search(str(error)):
                 # A copy of the tensor that is written to would take the result with it.
-                move = _to_cpu if isinstance(written, Tensor) and written.is_cpu else self._moved
+                # And rows are looked up where their table is, since that may be a whole data set.
+                anchor = args[0] if name in _LOOKS_UP else written
+                move = _to_cpu if isinstance(anchor, Tensor) and anchor.is_cpu else self._moved
             else:
                 raise
         args, kwargs = trees.mapped((args, kwargs), move)
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        return self._moved(result) if name in _LOOKS_UP else result
 
 
 def _to_cpu(value: Any) -> Any:

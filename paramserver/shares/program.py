@@ -22,6 +22,8 @@ class Program:
     """
     differentiable: Mapping[int, Tensor]
     """Those that may get a gradient, by the key under which a worker emits it. Keys last as above."""
+    in_main_memory: tuple[int, ...] = ()
+    """The keys of those that stay off a worker's GPU."""
 
     @cached_property
     def accelerators(self) -> set[torch.device]:

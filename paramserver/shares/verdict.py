@@ -79,6 +79,11 @@ class Verdict:
             known |= used & tracer.held.keys()
 
     @property
+    def indivisible(self) -> bool:
+        """A share has exchanges that pieces of it could not make."""
+        return bool(self.normalization) or self.exchanges_gradients
+
+    @property
     def only_in_forward(self) -> set[int]:
         """The ids of the target's tensors that its backward's code does not use, though forward does."""
         return self._used[0] - self._used[1]

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from paramserver.protocol.errors import ProtocolError
 from paramserver.protocol.messages import Elements, Entry, Part
+from paramserver.protocol.tensors import devices
 from paramserver.protocol.transport.memory import ALIGNMENT, Bucket, allocate
 from paramserver.protocol.transport.shared_memory import Pool
 
@@ -76,14 +77,14 @@ def pack(items: Sequence[Item], pool: Pool | None = None) -> Bucket:
     return bucket
 
 
-def blank(items: Sequence[Item], pool: Pool | None = None) -> Bucket:
-    """Room for tensors like these, all of which must be written before it is sent."""
+def blank(items: Sequence[Item], pool: Pool | None = None, source: torch.device | None = None) -> Bucket:
+    """Room for tensors like these, all of which must be written before it is sent. They may come from `source`."""
     likes = tuple([(item.tensor, item.form, tuple([(p.dtype, p.shape) for p in item.parts])) for item in items])
     entries, size, elements, gaps = _layout_for(likes)
     if pool and (segment := pool.borrow(size)):
         bucket = Bucket(entries, segment.data[:size], segment)
         weakref.finalize(bucket, pool.give_back, segment)
-    elif size and any(part.is_cuda for item in items for part in item.parts):
+    elif size and any(devices.stages_in_pinned_memory(source or part.device) for item in items for part in item.parts):
         bucket = Bucket(entries, torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True).numpy().data)
     else:
         bucket = Bucket(entries, allocate(size))
@@ -214,6 +215,6 @@ def masked(item: Item, like: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    if device.type == "cuda" and tensor.is_cpu:
+    if devices.stages_in_pinned_memory(device) and tensor.is_cpu:
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)

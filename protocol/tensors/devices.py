@@ -1,4 +1,4 @@
-"""What differs between kinds of device: waiting for their work, their precision, and which of them a machine has."""
+"""What differs between kinds of device: which a machine has, waiting for them, their precision, and their memory."""
 
 import contextlib
 import functools
@@ -7,6 +7,13 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
+import xxhash
+from torch import Tensor
+
+from paramserver.protocol.tensors import numerics
+
+_ROW, _ROWS = 4096, 1024
+"""Words that a device sums to one number, and the rows that it widens at a time."""
 
 
 def synchronize(devices: Iterable[torch.device]) -> None:
@@ -27,6 +34,52 @@ def count(kind: str) -> int:
     """Of this machine's devices of a kind."""
     counter = getattr(getattr(torch, kind, None), "device_count", None)
     return int(counter()) if counter else 0
+
+
+def accelerators() -> list[torch.device]:
+    """This machine's GPUs, of whichever kind torch was built for. Asking takes none of their memory."""
+    kind = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    return [torch.device(kind.type, index) for index in range(count(kind.type))] if kind else []
+
+
+def make_current(device: torch.device) -> None:
+    if device.index:
+        getattr(torch, device.type).set_device(device)
+
+
+def release_memory(device: torch.device) -> None:
+    """What torch keeps for later tensors. After a device-side assert even this raises."""
+    with contextlib.suppress(RuntimeError):
+        getattr(torch, device.type).empty_cache()
+
+
+def stages_in_pinned_memory(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def fingerprint(tensor: Tensor) -> bytes:
+    """Tells whether a tensor has changed where it is. On the CPU it is the digest."""
+    return xxhash.xxh3_128_digest(condensed(tensor))
+
+
+def condensed(tensor: Tensor) -> bytes | memoryview:
+    """What a fingerprint is made of. Slices of whole mebibytes give, one after another, what their tensor gives.
+
+    An accelerator sums its bits in rows, with odd factors that look random, so that a 2,000th reaches main memory.
+    """
+    if tensor.is_cpu or tensor.nbytes < 4 * _ROW:
+        return numerics.bytes_of(tensor)
+    flat = tensor.detach().resolve_conj().contiguous().view(-1).view(torch.uint8)
+    flat, whole = flat.clone() if flat.storage_offset() % 4 else flat, len(flat) // (4 * _ROW) * 4 * _ROW
+    rows = flat[:whole].view(torch.int32).view(-1, _ROW)
+    sums = torch.cat([(block * _factors(tensor.device)).sum(1) for block in rows.split(_ROWS)])
+    return numerics.bytes_of(torch.cat([sums.view(torch.uint8), flat[whole:]]))
+
+
+@functools.cache
+def _factors(device: torch.device) -> Tensor:
+    drawn = torch.randint(1 << 62, (_ROW,), generator=torch.Generator().manual_seed(0), device="cpu")
+    return (2 * drawn + 1).to(device)
 
 
 @functools.cache

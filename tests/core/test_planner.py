@@ -11,6 +11,7 @@ from paramserver.core.cost import Cost, Estimate, FixedPart, Timing, last_to_end
 from paramserver.core.planner import Demand, Planner, Route
 from paramserver.core.work import SERVER
 from paramserver.monitor import unused
+from paramserver.parallel import dispatcher
 from paramserver.server.compression import Compression
 from tests.core.world import WORLDS, Run, World, ratios
 
@@ -170,3 +171,15 @@ def test_a_trial_that_is_late_only_in_backward_ends():
         own = [0.002 * plan.shares[SERVER], 0.001]
         planner.finished(plan, sum(own) + 0.005 * len(plan.workers), own)
     assert plan.workers[0] > 24
+
+
+@pytest.mark.parametrize(("slowness", "sooner"), [(1, False), (1 / 20, True)])
+def test_a_far_quicker_machine_behind_a_link_had_better_run_the_script(slowness, sooner):
+    planner, demand = Planner(1, server=True), Demand(64, 1)
+    for now in range(12):
+        plan = planner.plan(demand, {0: Route(1e8, 3e7)}, now)
+        for worker, size in plan.workers.items():
+            planner.timed(worker, 0, Timing(size, busy := slowness * size / 64, busy + 0.3, 0.3))
+        own = plan.shares[SERVER] / 64
+        planner.finished(plan, max(own, 0.3 + busy) if plan.workers else own, [own])
+    assert (planner.sooner_on(0, demand) >= dispatcher.FAR_SOONER) == sooner

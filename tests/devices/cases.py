@@ -3,20 +3,23 @@
 It records what went wrong in each case.
 """
 
+import contextlib
 import importlib
 import json
 import os
 import sys
 import traceback
 from pathlib import Path
+from unittest import mock
 
 import torch
 from torch import nn
 from torch.nn import functional as F
 
 from paramserver.protocol.tensors import devices
+from paramserver.shares import held
 from tests.harness import until
-from tests.parallel.comparing import Table, batches, compare, float64, mlp, seeded, train
+from tests.parallel.comparing import Table, batches, compare, float64, mlp, plain, seeded, train
 from tests.parallel.in_memory import Cluster
 from tests.parallel.targets import Around
 
@@ -26,6 +29,17 @@ if "sim" in (SERVERS, WORKERS):
 DRAWS_ALIKE = SERVERS in ("cpu", WORKERS)
 """Workers can repeat what the server draws for a whole batch."""
 case, checks = Table(), []
+
+
+def simulated(**traits):
+    return mock.patch.multiple(torch.sim, **traits) if hasattr(torch, "sim") else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def default_dtype(dtype):
+    with float64():
+        torch.set_default_dtype(dtype)
+        yield
 
 
 def data(count=4):
@@ -99,6 +113,14 @@ def autocast_that_gives_other_dtypes(parallel):
     return trained(parallel, nn.Sequential(mlp(), nn.Softmax(1)).float(), loss)
 
 
+class Recurrent(nn.LSTM):
+    def __init__(self):
+        super().__init__(3, 3, num_layers=2, dropout=0.5, batch_first=True)
+
+    def forward(self, x):
+        return super().forward(x.view(-1, 2, 3))[0].flatten(1)
+
+
 def noisy():
     def forward(self, x):
         noise = torch.randn(len(x), 6, device=x.device) if DRAWS_ALIKE else torch.randn_like(x)
@@ -113,12 +135,38 @@ def a_draw_for_the_whole_batch_is_one_processs(parallel):
     return trained(parallel, Around(lambda self, x: self.net(x) * torch.rand(3, device=x.device)))
 
 
+@case(stays="raised|depends|other samples|across")
+def edges_that_are_as_many_as_the_nodes_are_not_cut_into_a_bad_index(parallel):
+    model = parallel(Around(lambda self, x, sources: self.net(x[sources])).to(SERVERS))
+    return train(model, lambda x, y: F.cross_entropy(model(x, torch.arange(12).flip(0).to(SERVERS)), y), data())
+
+
+@case(stays="raised|depends|other samples|across")
+def nor_are_the_offsets_of_a_bag(parallel):
+    model, words = parallel(nn.EmbeddingBag(50, 3).to(SERVERS)), torch.randint(50, (48,)).to(SERVERS)
+    with torch.no_grad():
+        return [model(words[:12], torch.arange(12).to(SERVERS)) for _ in range(2)]
+
+
+@case(tolerance=1e-5)
+def integer_outputs_need_no_float64(parallel):
+    def forward(self, x, y):
+        scores = self.net(x)
+        right = scores.argmax(1) == y
+        return F.cross_entropy(scores, y), right.sum(), right.float().mean(), y.max(), scores.argmax(1)
+
+    model = parallel(Around(forward).float().to(SERVERS))
+    given = [(x.float().to(SERVERS), y.to(SERVERS)) for x, y in batches()]
+    with simulated(has_float64=False), default_dtype(torch.float32):
+        return train(model, lambda x, y: model(x, y)[0], given), model(*given[0])
+
+
 @checks.append
 def a_lost_worker_changes_nothing_though_shares_draw():
     def run(fault, norm):
         engine = Cluster(2, WORKERS)
         model, calls = noisy(), iter(range(4))
-        model.norm = model.norm if norm else nn.Identity()
+        model.norm = {"none": nn.Identity(), "batch": model.norm, "lstm": Recurrent().to(SERVERS)}[norm]
         engine.parallel(model, strict=True)
 
         def loss(x, y):
@@ -129,7 +177,7 @@ def a_lost_worker_changes_nothing_though_shares_draw():
         assert engine.records == [None] * 4 and not engine.aside, (engine.records, engine.aside)
         return result
 
-    for norm in (False, True):
+    for norm in ("none", "batch", "lstm"):
         expected = seeded(lambda _, norm=norm: run(None, norm), None)
         # torch aborts if an exception leaves the backward of a device that is written in Python.
         for fault in ("between", "backward")[: 1 + (WORKERS != "sim")]:
@@ -175,6 +223,39 @@ def time_is_that_of_the_work_and_not_of_queueing_it():
     finally:
         torch.sim.pace = 0
     assert until(lambda: plans[-1].own_pace, "the call to be timed") > 0.009, plans[-1].own_pace
+
+
+@checks.append
+def a_fingerprint_shows_any_change_and_brings_little_to_main_memory():
+    tensor = torch.randn(600_001).float().to(SERVERS)
+    with simulated(downloaded=0):
+        seen = {devices.fingerprint(tensor), devices.fingerprint(tensor.clone())}
+        assert len(seen) == 1 and (SERVERS != "sim" or torch.sim.downloaded < tensor.nbytes / 50)
+    for place in (0, 4095, 300_000, 600_000):
+        tensor.view(torch.int32)[place : place + 1] ^= 1 << 30 if place % 2 else 1
+        seen.add(devices.fingerprint(tensor))
+    tensor[:2] = tensor[:2].flip(0)
+    assert len(seen | {devices.fingerprint(tensor)}) == 6
+    assert b"".join(bytes(devices.condensed(part)) for part in tensor.split(1 << 18)) == bytes(
+        devices.condensed(tensor)
+    )
+
+
+@checks.append
+def a_data_set_in_main_memory_stays_there():
+    def run(parallel):
+        def forward(self, rows):
+            return self.net(self.samples[rows.cpu() if SERVERS != "cpu" else rows].to(rows.device))
+
+        model = parallel(Around(forward, samples=torch.randn(1000, 6)).to(SERVERS))
+        return train(model, data=[(torch.randint(1000, (12,)).to(SERVERS), y) for _, y in data()])
+
+    engine = Cluster(1, WORKERS)
+    with mock.patch.object(held, "DATA_SET", 10_000):
+        torch.testing.assert_close(seeded(run, engine.parallel), seeded(run, plain), rtol=0, atol=1e-9)
+    assert engine.records == [None] * 4, engine.records
+    places = {len(each): each.device.type for each in engine.held().tensors.values()}
+    assert places == {1000: "cpu", 16: WORKERS, 3: WORKERS}, places
 
 
 def record(faults, name, run):

@@ -1,11 +1,13 @@
 """A second device, made of main memory, that behaves as an accelerator does. Importing this registers it as "sim".
 
 Its tensors cannot be mixed with the CPU's. Its work takes time that only waiting for it shows. It has its own random
-numbers and its own rounding of matrix products, and its memory can be limited. It cannot be unregistered, so only
-processes that a test starts may import it.
+numbers and its own rounding of matrix products, and its memory can be limited. A bad index ruins it, as on CUDA, and it
+can do without float64, as MPS does. It cannot be unregistered, so only processes that a test starts may import it.
 """
 
 import contextlib
+import os
+import re
 import time
 import types
 import weakref
@@ -30,9 +32,13 @@ class Backend(types.ModuleType):
         self.pace = 0.0
         """Seconds for each row of a matrix product."""
         self.limit, self.allocated, self.busy_until = float("inf"), 0, 0.0
+        self.has_float64, self.ruined = not os.environ.get("SIM_LACKS_FLOAT64"), False
+        self.downloaded = 0
+        """Bytes that were copied to main memory."""
 
     is_available = is_initialized = staticmethod(lambda: True)
-    device_count, current_device = staticmethod(lambda: 1), staticmethod(lambda: 0)
+    device_count, current_device = staticmethod(lambda: int(os.environ.get("SIM_COUNT", 1))), staticmethod(lambda: 0)
+    empty_cache = staticmethod(lambda: None)
     _is_in_bad_fork, set_device = staticmethod(lambda: False), staticmethod(lambda _: None)
     get_amp_supported_dtype = staticmethod(lambda: [torch.float16, torch.bfloat16])
     device = staticmethod(lambda _: contextlib.nullcontext())
@@ -79,6 +85,8 @@ def _point(tensor, storage, like):
 
 
 def _from_host(tensor):
+    if tensor.dtype is torch.float64 and not backend.has_float64:
+        raise TypeError(f"Cannot convert a {NAME} tensor to float64, which that device does not support.")
     made = torch._C._acc.create_empty_tensor((0,), tensor.dtype)
     return _point(made, _storage_on(tensor.untyped_storage()), tensor)
 
@@ -97,11 +105,14 @@ def _is_ours(value):
 def _run(op, *args, **kwargs):
     if op.is_view or op.overloadpacket is aten.set_:
         return op.redispatch(_ON_THE_CPU, *args, **kwargs)
+    if backend.ruined:
+        raise RuntimeError(f"{NAME} error: device-side assert triggered")
     tensors = [each for each in pytree.tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
     if op not in _MAY_MIX and any(each.is_cpu and each.ndim for each in tensors):
         raise RuntimeError(f"Expected all tensors to be on the same device, but {op} found {DEVICE} and cpu")
     if op is aten._local_scalar_dense.default or (op in _MAY_MIX and any(each.is_cpu for each in tensors)):
         backend.synchronize()
+        backend.downloaded += sum(each.nbytes for each in tensors[1:] if tensors[0].is_cpu and _is_ours(each))
     hosts = {id(each): (each, _on_host(each)) for each in tensors if _is_ours(each)}
 
     def to_host(value):
@@ -115,7 +126,11 @@ def _run(op, *args, **kwargs):
     )
     host_args, host_kwargs = pytree.tree_map(to_host, (args, kwargs))
     with _own_numbers() if torch.Tag.nondeterministic_seeded in op.tags else contextlib.nullcontext():
-        result = (op.overloadpacket if wrapped else op)(*host_args, **host_kwargs)
+        try:
+            result = (op.overloadpacket if wrapped else op)(*host_args, **host_kwargs)
+        except (IndexError, RuntimeError) as error:
+            backend.ruined = bool(re.search("out of (bounds|range)|offsets", str(error)))
+            raise
     if op.overloadpacket in _PRODUCTS:
         backend.busy_until = max(backend.busy_until, time.perf_counter()) + backend.pace * len(result)
         result.copy_(result.nextafter(result * 2))

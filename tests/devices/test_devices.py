@@ -15,10 +15,8 @@ from tests.parallel.comparing import mlp
 from tests.parallel.in_memory import Cluster
 from tests.parallel.test_with_workers import ENVIRONMENT
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
-
-@pytest.mark.parametrize("device", ["sim", pytest.param("cuda", marks=needs_gpu)])
+@pytest.mark.parametrize("device", ["sim", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("where", ["server", "workers", "both"])
 def test_the_comparisons_hold(lab, device, where):
     placed = ["cpu" if where == "workers" else device, "cpu" if where == "server" else device]

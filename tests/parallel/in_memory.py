@@ -277,7 +277,7 @@ class UnevenWorkforce(Workforce):
     def plan(self, planner, program, demand, peers, **how):
         """Different on each call."""
         plan = super().plan(planner, program, demand, peers, **how)
-        if plan.in_turn or sum(plan.shares.values()) < demand.samples:
+        if plan.in_turn or self.limits(program, plan.shares) or sum(plan.shares.values()) < demand.samples:
             return plan
         sizes = [demand.least] * len(plan.shares)
         for sample in range(demand.samples - sum(sizes)):

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,17 +12,19 @@ from torch.utils.data import TensorDataset
 from paramserver.core.cost import Links
 from paramserver.launch import context
 from paramserver.protocol.codecs import coding
-from paramserver.protocol.tensors import buckets
+from paramserver.protocol.messages import Push
+from paramserver.protocol.tensors import buckets, devices
 from paramserver.protocol.tensors.buckets import ROWS, SET, Item
 from paramserver.protocol.transport.addresses import Address
 from paramserver.server.compression import Compression, UpdateCost
 from paramserver.settings import Settings
+from paramserver.worker.gradients import GradientPush
+from paramserver.worker.pushing import Pusher
 from tests import cases
 from tests.cases import Case, Large, assert_matches_reference
 from tests.harness import LINUX
 from tests.systems import jobs
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 needs_fork = pytest.mark.skipif(not LINUX, reason="only forked processes are given the simulated device")
 
 
@@ -37,11 +40,21 @@ needs_fork = pytest.mark.skipif(not LINUX, reason="only forked processes are giv
 )
 def test_workers_on_one_machine_each_see_their_own_gpu(monkeypatch, count, visible, expected):
     given = []
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
     monkeypatch.setattr(subprocess, "Popen", lambda *_, env, **__: given.append(env.get("CUDA_VISIBLE_DEVICES")))
     started = context.Launch("run", {}, ["train.py"], environment={"CUDA_VISIBLE_DEVICES": visible} if visible else {})
     started.start_workers(context.ServerInfo(Settings(workers=3), Address("127.0.0.1", 1), "token", lambda: 0))
     assert given == expected
+
+
+def test_they_keep_to_the_gpus_that_the_script_has_chosen(monkeypatch):
+    given, started = [], context.Launch("run", {}, ["train.py"], environment={})
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,6")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(subprocess, "Popen", lambda *_, env, **__: given.append(env["CUDA_VISIBLE_DEVICES"]))
+    started.start_workers(context.ServerInfo(Settings(workers=2), Address("127.0.0.1", 1), "key", lambda: 0, True))
+    assert given == ["6", "4"]
 
 
 def test_the_scripts_default_device_does_not_reach_what_stays_in_main_memory():
@@ -105,8 +118,8 @@ def train(lab, case, devices, options=()):
 
 
 MIXES = [
-    pytest.param(("cuda", "cuda", "cpu"), marks=needs_gpu, id="gpu-server"),
-    pytest.param(("cpu", "cuda", "cpu"), marks=needs_gpu, id="cpu-server"),
+    pytest.param(("cuda", "cuda", "cpu"), marks=pytest.mark.gpu, id="gpu-server"),
+    pytest.param(("cpu", "cuda", "cpu"), marks=pytest.mark.gpu, id="cpu-server"),
     pytest.param(("sim", "sim", "cpu"), marks=needs_fork, id="simulated-server"),
     pytest.param(("cpu", "sim", "cpu"), marks=needs_fork, id="simulated-worker"),
 ]
@@ -124,7 +137,7 @@ def test_so_they_do_with_sparse_gradients_which_the_simulated_device_lacks(lab, 
     assert_matches_reference(lab, Sparse)
 
 
-@pytest.mark.parametrize("device", [pytest.param("cuda", marks=needs_gpu), pytest.param("sim", marks=needs_fork)])
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu), pytest.param("sim", marks=needs_fork)])
 def test_a_bare_worker_computes_on_its_own_device(lab, device):
     *options, script = jobs.parallel_script(lab)
     server = lab.parallel_server(script, options=["--min-workers", 2, *options])
@@ -142,7 +155,20 @@ def test_the_other_modes_learn_on_mixed_devices(lab, options, devices):
     assert last < first / 2
 
 
-@needs_gpu
+@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_gradients_are_pushed_from_pinned_memory(monkeypatch, device):
+    asked, sent, empty = [], [], torch.empty
+    if device == "meta":
+        monkeypatch.setattr(devices, "stages_in_pinned_memory", lambda each: each.type == "meta")
+        monkeypatch.setattr(torch.Tensor, "copy_", lambda slot, _: slot)
+    pinning = lambda *size, pin_memory=False, **how: asked.append(pin_memory) or empty(*size, **how)  # noqa: E731
+    monkeypatch.setattr(torch, "empty", pinning if device == "meta" else empty)
+    link, like = SimpleNamespace(pool=None, send=lambda _, bucket: sent.append(bucket)), empty(300, 70)
+    GradientPush(link, 1, Push(layout=[[0]]), lambda _: like, Pusher()).emit(0, torch.ones(300, 70, device=device))
+    assert any(asked) if device == "meta" else buckets.unpack(sent[0])[0].parts[0].is_pinned()
+
+
+@pytest.mark.gpu
 def test_tensors_leave_a_gpu_through_pinned_memory():
     sent = torch.randn(300, 70, device="cuda").t()
     bucket = buckets.pack([Item(0, SET, (sent,))])
@@ -151,7 +177,7 @@ def test_tensors_leave_a_gpu_through_pinned_memory():
     assert buckets.to_device(staged, sent.device).equal(sent)
 
 
-@needs_gpu
+@pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["highest", "medium"])
 @pytest.mark.parametrize("spec", ["bf16", "int8", "int4", "lowrank:16"])
 def test_a_compressed_update_gives_a_gpu_the_bits_that_it_gives_a_cpu(spec, precision):
