@@ -8,8 +8,8 @@ x-machine: &machine
     args: [BASE_IMAGE, TORCH_INDEX]
   init: true
   environment:
-    # For a script that uses join(). The default is no secret, so the network below is closed to other machines.
-    PARAMSERVER_TOKEN: ${PARAMSERVER_TOKEN:-only-for-the-closed-compose-network}
+    # For a script that uses join(). Without one, the server makes one up for as long as its volumes last.
+    PARAMSERVER_TOKEN: ${PARAMSERVER_TOKEN:-}
     # Every container sees all the host's cores, and would otherwise start a thread for each.
     OMP_NUM_THREADS: 1
     PARAMSERVER_KEY_FILE: /private/key
@@ -22,7 +22,12 @@ services:
     command:
       - sh
       - -c
-      - paramserver key >/trust/key && exec paramserver server --min-workers ${MIN_WORKERS:-1} train.py
+      - |
+        set -e
+        [ -s /trust/token ] || python -c 'import secrets; print(secrets.token_hex(16))' >/trust/token
+        paramserver key >/trust/key
+        read -r token </trust/token
+        PARAMSERVER_TOKEN=$${PARAMSERVER_TOKEN:-$$token} exec paramserver server --min-workers ${MIN_WORKERS:-1} train.py
 
   worker:
     <<: *machine
@@ -37,11 +42,12 @@ services:
       - sh
       - -c
       - |
+        until read -r key 2>/dev/null </trust/key || ! getent hosts server >/dev/null; do sleep 1; done
         if grep -Eq 'paramserver(\.| import .*)parallel' train.py; then
-          until read -r key 2>/dev/null </trust/key || ! getent hosts server >/dev/null; do sleep 1; done
           PARAMSERVER_TRUST=$$key paramserver worker --server server --threads 1 --once
         else
-          paramserver worker --server server --threads 1 train.py
+          read -r token </trust/token
+          PARAMSERVER_TOKEN=$${PARAMSERVER_TOKEN:-$$token} paramserver worker --server server --threads 1 train.py
         fi
         status=$$? waited=0
         while getent hosts server >/dev/null && { [ $$status = 0 ] || [ $$waited -lt 30 ]; }; do

@@ -78,6 +78,13 @@ def _device(value: Any) -> str:
     return name
 
 
+def _size(value: Any) -> int:
+    found = re.fullmatch(r"(\d{1,15}(?:\.\d+)?)(?:([kmgt])(i?)b?|(b))?", "".join(str(value).lower().split()))
+    if not found or not (found[2] or found[4] or float(found[1]) == 0):
+        raise ValueError("a size with its unit, such as 500MB or 20GB, or 0")
+    return int(float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " "))
+
+
 def _folder(value: Any) -> Path:
     if not (text := str(value).strip()):
         raise ValueError("the name of a folder")
@@ -208,6 +215,10 @@ class Settings:
         300.0, _seconds(0), "worker", "SECONDS", "for an absent server (300; no limit for a worker that stays)"
     )
     once: bool = _option(False, _switch, "worker", "", "with no script, end with one run and do not stay for the next")
+    no_install: bool = _option(
+        False, _switch, "worker", "", "never build an environment for a run; name what is missing"
+    )
+    cache: int = _option(20 * 10**9, _size, "worker", "SIZE", "of disk for frozen weights, or 0 for none (20GB)")
     name: str | None = _option(None, str, "worker", "NAME", "what the server calls this worker (its host name)")
 
 

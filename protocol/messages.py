@@ -7,7 +7,8 @@ from msgspec import Meta, Struct
 from paramserver.protocol import limits
 
 VERSION = 6
-"""Raised by any change that an older peer would misread. Hello.protocol, Refusal, Inquiry and Status never change."""
+"""Raised by any change that an older peer would misread. Hello.protocol, Refusal, Inquiry and Status never change, and
+nor do the messages by which a worker follows a later release: Offer, Needs, Fetch and Fetched."""
 
 PROBE_PIECE = 1 << 20
 PROBE_TOTAL = 400 << 20
@@ -167,6 +168,9 @@ class Hello(Message):
     """That of the Welcome it had before."""
     device: Annotated[str, Meta(max_length=16)] = "cpu"
     """The kind that a worker with no script computes on."""
+    standby: Annotated[bytes, Meta(max_length=16)] = b""
+    """As in the Offer of its supervisor."""
+    caches: bool = False
 
 
 class Welcome(Message):
@@ -330,6 +334,14 @@ class Sync(Action):
     """The tensors that those hold, if the next action may start before they are all there. So may the next lease's."""
 
 
+class Recall(Action):
+    """Take these tensors of a target from the disk cache, and put the others there once they have come."""
+
+    target: Count
+    digests: list[tuple[Count, bytes]]
+    """By key, the SHA-256."""
+
+
 class Build(Action):
     """Unpickle a target, with its imports, so that its first share need not."""
 
@@ -378,7 +390,7 @@ class Push(Action):
     """Without `summing`, the tensors of each bucket. Any other gradient goes at the end."""
 
 
-AnyAction = Load | Sync | Build | Forward | Backward | RunTurns | Push
+AnyAction = Load | Sync | Recall | Build | Forward | Backward | RunTurns | Push
 
 
 class Orders(Carrier):
@@ -459,6 +471,7 @@ class Answer(Carrier):
     """How many Gradients belong to it, apart from those of its Summing."""
     absent: Keys = ()
     """The tensors of its Summing that it has no gradient for."""
+    recalled: Keys = ()
     totals: TurnTotals | None = None
     spans: Annotated[list[Span], Meta(max_length=limits.SPANS)] = []
     """If it was traced. The first lasts from the lease's arrival to this answer."""
@@ -507,6 +520,59 @@ class Probe(Message):
     wanted: Annotated[int, Meta(ge=0, le=PROBE_PIECE)] = 0
 
 
+class Offer(Message):
+    """In place of Hello, again and again, from the supervisor of a worker with no script."""
+
+    standby: Annotated[bytes, Meta(max_length=16)]
+    """Random, and the same for as long as it lives."""
+    name: str
+    takes: bool = False
+    """It serves this run, or is getting ready to."""
+    doing: Text = ""
+    trouble: Text = ""
+
+
+class Need(Struct, frozen=True):
+    name: str
+    version: str
+    """The server's. Empty for a package that only other systems need."""
+    accepts: str = ""
+    """The other versions that would serve, as in PEP 440. Empty for any."""
+    marker: str = ""
+    digest: str = ""
+    """Of its files, if it must come from the server and never from an index."""
+    wheel: str = ""
+
+
+class Needs(Message):
+    """The answer to an Offer."""
+
+    run: bytes
+    protocol: int
+    python: str
+    ready: bool
+    """`packages` are those of all that the script has made parallel so far."""
+    packages: list[Need]
+    modules: list[str]
+    """To import ahead."""
+    takers: list[bytes]
+    """Of this run, the latest last. A worker that made no offer is empty."""
+    wanted: bool
+    """False if this worker has joined, and gets no share."""
+
+
+class Fetch(Message):
+    digest: str
+    offset: Count
+
+
+class Fetched(Message):
+    """Its second frame is a piece of a wheel."""
+
+    size: Count | None
+    """Of all of it, or None while it is being packed."""
+
+
 AnyMessage = (
     Hello
     | Welcome
@@ -540,4 +606,8 @@ AnyMessage = (
     | Inquiry
     | Status
     | Probe
+    | Offer
+    | Needs
+    | Fetch
+    | Fetched
 )

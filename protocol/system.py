@@ -20,6 +20,10 @@ from collections.abc import Sequence
 from pathlib import Path, PurePath
 from typing import Any
 
+import platformdirs
+
+_LOW_PRIORITY = 10
+
 
 def _is(name: str) -> bool:
     return sys.platform == name
@@ -152,6 +156,43 @@ def await_closed_pipe(descriptor: int) -> None:
 def importing_script_again() -> bool:
     """Whether this is a child, such as a loader's process, that was not forked and is now running the script's top."""
     return bool(getattr(multiprocessing.current_process(), "_inheriting", False))
+
+
+def cache_folder() -> Path:
+    if named := os.environ.get("PARAMSERVER_CACHE_DIR", "").strip():
+        return Path(named).expanduser().absolute()
+    return platformdirs.user_cache_path("paramserver", appauthor=False)
+
+
+def python_in(environment: Path) -> Path:
+    return environment / ("Scripts/python.exe" if _is("win32") else "bin/python")
+
+
+def give_way() -> None:
+    """To the programs of the machine's owner. It holds for the threads and processes that are started afterwards."""
+    if sys.platform == "win32":
+        import psutil
+
+        psutil.Process().nice(psutil.BELOW_NORMAL_PRIORITY_CLASS)
+        return
+    with contextlib.suppress(OSError):
+        os.setpriority(os.PRIO_PROCESS, 0, max(_LOW_PRIORITY, os.getpriority(os.PRIO_PROCESS, 0)))
+        # Linux shares a processor among sessions first, whatever the priorities within them.
+        if _is("linux") and os.getsid(0) == os.getpid():
+            Path("/proc/self/autogroup").write_text(str(os.getpriority(os.PRIO_PROCESS, 0)))
+
+
+def hide_from_process_list(secret_options: Sequence[str]) -> None:
+    """The values of these options. On Windows no other user can read a command line."""
+    line = " ".join(each.replace(" ", "\N{NO-BREAK SPACE}") for each in sys.orig_argv)
+    hidden = re.sub(rf"({'|'.join(secret_options)})([ =])[^ ]+", r"\1\2*", line)
+    if hidden != line and not _is("win32"):
+        # Otherwise it would write over the environment too, where others look for this process's variables.
+        os.environ["SPT_NOENV"] = "1"
+        import setproctitle
+
+        setproctitle.setproctitle(hidden)
+        del os.environ["SPT_NOENV"]
 
 
 def obey_escape_codes() -> None:

@@ -64,9 +64,10 @@ def pytest_make_collect_report():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def key_file_outside_the_home(tmp_path_factory):
+def files_outside_the_home(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PARAMSERVER_KEY_FILE", str(tmp_path_factory.mktemp("home") / "private-key"))
+        patch.setenv("PARAMSERVER_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         yield
 
 

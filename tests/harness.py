@@ -92,6 +92,8 @@ def _become(argv, folder, environment, log, namespace, exec):
 
     from paramserver.launch import cli
 
+    sys.path[:0] = [each for each in environment["PYTHONPATH"].split(os.pathsep)[1:] if each not in sys.path]
+    runpy.run_path(f"{STARTUP}/usual_priority.py")
     if environment.get("DEVICE") == "sim":
         importlib.import_module("tests.devices.simulated")
     sys.orig_argv = list(argv)
@@ -213,6 +215,7 @@ class Lab:
         """`argv` begins with "paramserver" or "python". `host` is from a Lan. None in `env` unsets a variable."""
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("PARAMSERVER_")}
         inherited["PARAMSERVER_KEY_FILE"] = self.folder / "private-key"
+        inherited["PARAMSERVER_CACHE_DIR"] = self.folder / "cache"
         wanted = inherited | {"OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"} | (env or {})
         environment = {name: str(value) for name, value in wanted.items() if value is not None}
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, [STARTUP, environment.get("PYTHONPATH")]))
@@ -221,6 +224,10 @@ class Lab:
         process = Process([str(word) for word in argv], folder, environment, log, host and host.namespace, exec)
         self.processes.append(process)
         return process
+
+    def key(self):
+        """The lasting KEY of this folder's servers."""
+        return self.start("paramserver", "key").finish().strip()
 
     def server(self, *argv, options=(), bind=None, host=None, **how):
         """On loopback, or with the default bind on a host of a Lan."""

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from paramserver.protocol import messages
 from paramserver.protocol.errors import ProtocolError, failure_of_worker, out_of_memory
+from paramserver.protocol.progress import Progress
 from paramserver.protocol.tensors import buckets, bundle, devices
 from paramserver.protocol.tensors.average import Sum
 from paramserver.protocol.tensors.bundle import Bundle
@@ -21,9 +22,10 @@ from paramserver.protocol.transport.memory import Bucket
 from paramserver.shares.activations import Activations, Emit
 from paramserver.shares.answers import Places
 from paramserver.shares.early import Seeds
-from paramserver.shares.executor import Executor
+from paramserver.shares.executor import Executor, import_packages
 from paramserver.worker import arrival
 from paramserver.worker.actions import ActionLoop, Job, RunOver
+from paramserver.worker.cache import TensorCache
 from paramserver.worker.connection import Received
 from paramserver.worker.link import ServerLink
 from paramserver.worker.threads import ThreadBudget
@@ -39,6 +41,8 @@ class _Target:
     executor: Executor | None = None
     reads_unseen: bool = False
     """It may read a weight by some way that cannot be watched, so it waits for them all."""
+    to_keep: list[tuple[int, bytes]] = field(default_factory=list)
+    """For the disk cache, once they have come."""
 
 
 @dataclass
@@ -61,6 +65,19 @@ class _Held:
     """Why it does not hold that after all. No share may be computed on such weights."""
 
 
+class _Download:
+    """Of a target's first copy."""
+
+    def __init__(self, name: str, size: int) -> None:
+        self.name, self.size, self._arrived, self._progress = name, size, 0, Progress()
+
+    def add(self, size: int) -> None:
+        self._arrived = min(self.size, self._arrived + size)
+        if self._progress.is_due() and self._arrived < self.size:
+            sizes = self._arrived / 1e6, self.size / 1e6
+            log.info("Getting %s: %.0f of %.0f MB%s.", self.name, *sizes, self._progress.so_far())
+
+
 class DeviceFailed(Exception):
     """The worker was set aside, and its CPU may do what its GPU could not."""
 
@@ -70,11 +87,13 @@ class _Overtaken(Exception):
 
 
 class CallWorker(ActionLoop[None]):
-    def __init__(self, link: ServerLink, threads: ThreadBudget, device: torch.device) -> None:
+    def __init__(self, link: ServerLink, threads: ThreadBudget, device: torch.device, cache: TensorCache) -> None:
         """`link` must be to a server that is trusted with this machine: its code runs here."""
         super().__init__(link, threads)
         self.run: bytes | None = None
-        self._device, self._held = device, _Held()
+        self._device, self._held, self._cache = device, _Held(), cache
+        self._other_versions: list[str] = []
+        self._download = _Download("", 0)
 
     def serve(self) -> None:
         """Until the run ends, or another has taken its place. Raises Error if it stopped early or cannot be joined."""
@@ -158,6 +177,8 @@ class CallWorker(ActionLoop[None]):
                 # It may have been freed while it was on its way.
                 if item.tensor in held.tensors:
                     held.loader.load(item, held.tensors[item.tensor].data)
+                    if item.form == buckets.SLICE:
+                        self._download.add(item.parts[-1].nbytes)
         except (MemoryError, RuntimeError, OSError) as error:
             self._spoil(error)
 
@@ -169,7 +190,8 @@ class CallWorker(ActionLoop[None]):
         if isinstance(error, ProtocolError):
             raise error
         log.debug("%s", traceback.format_exc())
-        job.answer.error = self._held.spoiled or printable(failure_of_worker(error))
+        versions = "".join(f"; {each}" for each in self._other_versions)
+        job.answer.error = self._held.spoiled or printable(failure_of_worker(error) + versions)
         job.answer.too_large = out_of_memory(error) and not self._held.spoiled
         for action in job.orders.actions:
             if isinstance(action, messages.Backward) and action.sum is not None:
@@ -182,7 +204,10 @@ class CallWorker(ActionLoop[None]):
                 pass
             case messages.Load():
                 self._hold(action, bundle.from_bucket(job.received.bucket).description)
+            case messages.Recall():
+                job.answer.recalled = self._recall(action)
             case messages.Build(target):
+                self._keep(self._held.targets[target], job)
                 self._executor(self._held.targets[target], job)
             case messages.Forward():
                 result = self._forward(action, job)
@@ -194,12 +219,14 @@ class CallWorker(ActionLoop[None]):
         job.result = result and buckets.pack(bundle.to_items(result), self.link.pool)
 
     def _hold(self, load: messages.Load, code: bytes) -> None:
-        held = self._held
+        held, new = self._held, 0
+        self._other_versions = import_packages(code)
         try:
             for key, part, strides in load.tensors:
                 if key not in held.tensors:
                     dtype, device = buckets.DTYPES[part.dtype], "cpu" if key in load.in_main_memory else self._device
                     held.tensors[key] = torch.empty_strided(part.shape, strides, dtype=dtype, device=device)
+                    new += held.tensors[key].nbytes
         except (MemoryError, RuntimeError) as error:
             self._spoil(error)
             return
@@ -207,6 +234,32 @@ class CallWorker(ActionLoop[None]):
             held.gradients[key] = torch.empty(part.shape, dtype=buckets.DTYPES[part.dtype], device="meta")
         earlier, tensors = held.targets.get(load.target), {key: held.tensors[key] for key, *_ in load.tensors}
         held.targets[load.target] = _Target(code, tensors, reads_unseen=bool(earlier and earlier.reads_unseen))
+        self._download = _Download(printable(load.name), new)
+
+    def _recall(self, order: messages.Recall) -> tuple[int, ...]:
+        held, target = self._held, self._held.targets[order.target]
+        shared = {key for each in held.targets.values() if each is not target for key in each.tensors}
+        recalled = []
+        for key, digest in (each for each in order.digests if each[0] in held.tensors):
+            if (mapped := self._cache.recall(digest, own := held.tensors[key])) is None:
+                target.to_keep.append((key, digest))
+                continue
+            if own.is_cpu and key not in shared and not target.executor:
+                held.tensors[key] = target.tensors[key] = mapped
+            else:
+                own.copy_(mapped)
+            recalled.append(key)
+            self._download.size -= own.nbytes
+        if recalled:
+            size = sum(held.tensors[key].nbytes for key in recalled)
+            log.info("%.0f MB of %s were in this worker's cache.", size / 1e6, self._download.name)
+        return tuple(recalled)
+
+    def _keep(self, target: _Target, job: Job) -> None:
+        self.load_all(job)
+        while target.to_keep:
+            key, digest = target.to_keep.pop(0)
+            self._cache.keep(digest, target.tensors[key])
 
     def _executor(self, target: _Target, job: Job) -> Executor:
         if not target.executor:

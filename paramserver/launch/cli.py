@@ -13,6 +13,7 @@ from paramserver.launch import ray
 from paramserver.launch.context import Launch
 from paramserver.launch.script import INTERRUPTED, run_script
 from paramserver.monitor import console, terminal
+from paramserver.protocol import system
 from paramserver.protocol.errors import Error, UsageError, exit_status
 from paramserver.protocol.release import RELEASE
 from paramserver.protocol.transport.addresses import Address
@@ -54,6 +55,8 @@ def _parser() -> _Parser:
         command.add_argument("argv", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS]", help="as you would give python")
     key = add("key", "print the KEY with which workers trust this user's servers on this machine")
     key.add_argument("--new", action="store_true", help="replace it, so that the old one admits nobody")
+    add("pause", "free the memory and processors that your workers use on this machine, until `resume`")
+    add("resume", "let your workers on this machine compute again")
     add("check", "test the way from this machine to the server, step by step")
     status = add("status", "show the run's progress and its workers")
     status.add_argument("--json", action="store_true", help="for programs")
@@ -97,10 +100,10 @@ def _work(arguments: argparse.Namespace) -> int:
                 "A worker with --trust gets its code from the server, so leave the script out: paramserver worker "
                 "--trust KEY. If the script uses join(), give --token TOKEN in place of --trust."
             )
-        for name in sorted(given.keys() & {"once", "device"}):
+        for name in sorted(given.keys() & {"once", "device", "no_install", "cache"}):
             raise UsageError(
                 f"{settings.flag(name)} is for a worker with no script, under parallel(). Under join() the script "
-                "chooses the device, and ends with its run. Drop the option or the script."
+                "chooses the device and its packages, and ends with its run. Drop the option or the script."
             )
         return _launch("worker", flags, arguments.argv)
     if "trust" not in flags or ("token" in given and "trust" not in given):
@@ -161,7 +164,9 @@ def _ask(arguments: argparse.Namespace) -> int:
     elif "trust" in source:
         keys = Keys.from_key(source["trust"])
     if arguments.command == "check":
-        commands.check(flags.get("server"), keys, _find)
+        from paramserver.launch import environments
+
+        commands.check(flags.get("server"), keys, _find, environments.outlook)
     else:
         commands.status(flags.get("server"), keys, _find, as_json=arguments.json)
     return 0
@@ -170,6 +175,7 @@ def _ask(arguments: argparse.Namespace) -> int:
 def _key(*, new: bool) -> int:
     from paramserver.launch.trust import ServerKey
 
+    console.show_log()
     print(ServerKey.of_user(replace=new).text)
     if new:
         print("paramserver: Give workers this KEY. A server that is running keeps the old one.", file=sys.stderr)
@@ -184,6 +190,7 @@ def _show(arguments: argparse.Namespace) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    system.hide_from_process_list(["--trust", "--token"])
     try:
         arguments, unknown = _parser().parse_known_args(argv)
         if unknown:
@@ -192,6 +199,11 @@ def main(argv: Sequence[str] | None = None) -> int:
             return _demo()
         if arguments.command == "key":
             return _key(new=arguments.new)
+        if arguments.command in ("pause", "resume"):
+            from paramserver.launch import pausing
+
+            print(pausing.pause() if arguments.command == "pause" else pausing.resume())
+            return 0
         if arguments.command == "worker":
             return _work(arguments)
         if arguments.command == "show":

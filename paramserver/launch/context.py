@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, Protocol
 
 from paramserver.protocol import system
@@ -97,10 +98,10 @@ def worker_command(launch: Launch, info: ServerInfo) -> list[str]:
 
 
 def start_child(
-    arguments: Sequence[str], environment: Mapping[str, str], folder: str | None = None
+    arguments: Sequence[str], environment: Mapping[str, str], folder: str | None = None, *, python: Path | None = None
 ) -> "subprocess.Popen[bytes]":
     return subprocess.Popen(
-        [sys.executable, *arguments],
+        [python or sys.executable, *arguments],
         cwd=folder,
         env={**environment, CHILD: "1"},
         stdin=subprocess.PIPE,

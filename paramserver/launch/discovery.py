@@ -17,7 +17,7 @@ import zeroconf
 from paramserver.protocol import system
 from paramserver.protocol.errors import Error
 from paramserver.protocol.transport import interfaces
-from paramserver.protocol.transport.addresses import Address
+from paramserver.protocol.transport.addresses import POOL_PORTS, Address
 from paramserver.protocol.transport.keys import Keys, WrongToken
 from paramserver.protocol.transport.probe import PortState, probe_port
 from paramserver.protocol.transport.status_client import StatusClient
@@ -30,6 +30,7 @@ SEARCH = 2.5
 
 _TRIAL = 2.0
 _LOOK_EVERY = 2.0
+_LEFT_ALONE = 60.0
 _MOST_CANDIDATES = 64
 _BY_HAND = "give the address from the command that the server printed: --server HOST:PORT"
 
@@ -123,8 +124,18 @@ class Finder:
             + system.network_permission()
         )
 
-    def _search(self, hosts: list[str]) -> dict[Address, str | None]:
-        """What is wrong with each address that was announced. It ends at the first with nothing wrong."""
+    def announced(self) -> list[Address]:
+        """All the servers that the keys fit."""
+        with contextlib.suppress(OSError, zeroconf.Error):
+            if hosts := _interfaces(Address("0.0.0.0", 0)):
+                return [address for address, trouble in self._search(hosts, every=True).items() if not trouble]
+        return []
+
+    def fits(self, address: Address) -> bool:
+        return self._trouble_with(address) is None
+
+    def _search(self, hosts: list[str], *, every: bool = False) -> dict[Address, str | None]:
+        """What is wrong with each address that was announced. It may end at the first with nothing wrong."""
         troubles: dict[Address, str | None] = {}
         trials: dict[Address, threading.Thread] = {}
         names: queue.Queue[str] = queue.Queue()
@@ -140,7 +151,7 @@ class Finder:
             # An answer by unicast would reach only one of the processes that share this machine's mDNS port.
             zeroconf.ServiceBrowser(network, SERVICE, [heard], question_type=zeroconf.DNSQuestionType.QM)
             deadline = time.perf_counter() + SEARCH
-            while None not in list(troubles.values()):
+            while every or None not in list(troubles.values()):
                 if time.perf_counter() >= deadline:
                     if not any(thread.is_alive() for thread in trials.values()):
                         break
@@ -165,6 +176,33 @@ class Finder:
             return error.brief
         except Error:
             return found.explain(address)
+
+
+class Lookout:
+    """Keeps looking for further servers that the keys fit: beside the one that was named, or else on the network."""
+
+    def __init__(self, keys: Keys, named: Address | None) -> None:
+        self.found: list[Address] = []
+        """A new list after each look."""
+        self._finder, self._named = Finder(keys), named
+        self._foreign: dict[int, float] = {}
+        if not named or named.port in POOL_PORTS:
+            threading.Thread(target=self._look, name="paramserver-lookout", daemon=True).start()
+
+    def _look(self) -> None:
+        while True:
+            time.sleep(_LOOK_EVERY)
+            self.found = self._beside(self._named) if self._named else self._finder.announced()
+
+    def _beside(self, named: Address) -> list[Address]:
+        found = []
+        for port in (port for port in POOL_PORTS if time.perf_counter() >= self._foreign.get(port, 0.0)):
+            answer, address = probe_port(named._replace(port=port), _TRIAL / 4)
+            if answer is PortState.ENCRYPTED_ZMQ and self._finder.fits(address):
+                found.append(address)
+            elif answer is PortState.FOREIGN:
+                self._foreign[port] = time.perf_counter() + _LEFT_ALONE
+        return found
 
 
 def _announced(network: zeroconf.Zeroconf, name: str) -> list[Address]:

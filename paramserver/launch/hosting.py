@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from paramserver.core.modes import MODES, Pushes
+from paramserver.launch import invitation
 from paramserver.launch.context import Launch, ServerInfo, WorkerGroup
 from paramserver.launch.discovery import Announcement
 from paramserver.launch.interrupts import Terminated
@@ -17,15 +18,16 @@ from paramserver.monitor.status import Figures, Monitor
 from paramserver.protocol import system
 from paramserver.protocol.errors import Error, UsageError, describe
 from paramserver.protocol.messages import Goodbye
-from paramserver.protocol.release import PYTHON
+from paramserver.protocol.progress import Progress
 from paramserver.protocol.text import printable
-from paramserver.protocol.transport import interfaces, shared_memory
-from paramserver.protocol.transport.addresses import Address
+from paramserver.protocol.transport import shared_memory
+from paramserver.protocol.transport.addresses import POOL_PORTS
 from paramserver.protocol.transport.keys import Keys
 from paramserver.server.admission import Admission
 from paramserver.server.compression import Compression
-from paramserver.server.listener import Listener
+from paramserver.server.listener import Listener, PortInUse
 from paramserver.server.peer import Peer
+from paramserver.server.supplies import Supplies
 from paramserver.server.trace import Trace
 from paramserver.settings import Settings
 from paramserver.worker.threads import ThreadBudget
@@ -79,16 +81,44 @@ class Host:
         self.server_computes = False
         """It does so while its workers do, and so needs cores of its own."""
         self.trace = Trace()
-        self.listener = Listener(settings.bind, keys, admission, largest_bucket)
+        self._progress: dict[str, Progress] = {}
+        self.supplies = Supplies(admission.run, self._connections, self._has_use_for, self.preparing)
+        # Only a worker with no script looks for a server on further ports.
+        ports = POOL_PORTS if settings.bind is Settings.bind and keys.trusted else [settings.bind.port]
+        for port in ports:
+            try:
+                self.listener = Listener(settings.bind._replace(port=port), keys, admission, largest_bucket)
+                break
+            except PortInUse:
+                if port == ports[-1]:
+                    raise
+        self.listener.inquiries.supplies = self.supplies if keys.trusted else None
         self.listener.inquiries.figures = self._status
         self.monitor.connections = self.listener.connections
         self.address = self.listener.address
         self._threads = ThreadBudget(settings.threads)
 
+    def _connections(self) -> list[Peer]:
+        return self.listener.connections()
+
+    def _has_use_for(self, peer: Peer) -> bool:
+        return not ((record := self.monitor.workers.get(peer.id)) and record.unused)
+
+    def preparing(self, name: str, doing: str, *, quietly: bool = False) -> None:
+        """What a worker does before it can help, or nothing once that is over. Any thread may tell."""
+        if not doing:
+            self._progress.pop(name, None)
+            self.monitor.preparing.pop(name, None)
+            return
+        self.monitor.preparing[name] = doing
+        progress = self._progress.setdefault(name, Progress() if quietly else Progress(quiet=0.0))
+        if progress.is_due():
+            log.info('Worker "%s" is %s%s.', name, doing, progress.so_far(), extra=UNLISTED)
+
     def _status(self) -> str:
         reporter = self.reporter
         status = reporter.status() if reporter else self.monitor.snapshot() | {"advice": [], "logged": {}}
-        return to_json(status | {"python": PYTHON} if "parallel" in status else status)
+        return to_json(status)
 
     def record(self, directory: Path, version: int, settings: Settings) -> Reporter:
         """Its files and its page appear once workers have been invited, so a run that cannot begin leaves none."""
@@ -110,34 +140,18 @@ class Host:
         if reporter:
             reporter.close(error)
 
-    def invite(self, secret: str, worker_arguments: Sequence[str], *, trusted: bool = False) -> None:
+    def invite(self, secret: str, worker_arguments: Sequence[str], *, trusted: bool = False, note: str = "") -> None:
         """Print the workers' command, announce the server, and start its own workers with `secret`."""
-        command = self._print_worker_command(worker_arguments)
+        command: list[str] = []
         if not self.closed_to_others:
+            only_here = self.mode.name if self.mode.pushes is Pushes.NOTHING else None
+            command = invitation.show(self.address, worker_arguments, [note], only_here=only_here)
             self._announcement = Announcement(self.address)
         if self._launch:
             info = ServerInfo(self._settings, self.address, secret, self.listener.connected, trusted)
             self.children = self._launch.start_workers(info)
         self._invitation = secret, command
         self._start_record()
-
-    def _print_worker_command(self, arguments: Sequence[str]) -> list[str]:
-        if self.closed_to_others:
-            return []
-        found = interfaces.reachable_at(self.address)
-        if self.address.loopback or not found:
-            where = "Only this machine can reach it. Start each worker with"
-            found = found or [Address("127.0.0.1", self.address.port)]
-        elif self.mode.pushes is Pushes.NOTHING:
-            where = f"{self.mode.name} takes workers on this machine only. Start each with"
-        else:
-            where = "On each other machine, run"
-        words = ["paramserver", "worker", "--server", str(found[0]), *arguments]
-        command = system.command_line(words)
-        others = f"If that cannot connect, this machine is also {', '.join(map(str, found[1:]))}." if found[1:] else ""
-        others = "".join(f"\n{note}" for note in (system.quoting_note(arguments), others) if note)
-        log.info("Listening on port %d. %s:\n\n    %s\n%s", self.address.port, where, command, others, extra=UNLISTED)
-        return words
 
     def joined(self, peer: Peer) -> None:
         system.keep_freed_memory()

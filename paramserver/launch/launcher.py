@@ -16,6 +16,8 @@ class Launcher(ABC):
     size_variable: str
     counts: tuple[str, ...]
     """The variables from which a training library would learn of the other ranks."""
+    is_private = True
+    """Only the user can read and write what rank 0 publishes."""
 
     def __init__(self) -> None:
         self.size = self.number(self.size_variable, least=1)

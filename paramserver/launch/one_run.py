@@ -15,6 +15,7 @@ from paramserver.protocol.tensors import devices, internals
 from paramserver.protocol.transport.addresses import Address
 from paramserver.protocol.transport.keys import Keys
 from paramserver.settings import Settings
+from paramserver.worker.cache import TensorCache
 from paramserver.worker.call_worker import CallWorker, DeviceFailed
 from paramserver.worker.link import ServerLink
 from paramserver.worker.threads import ThreadBudget
@@ -39,6 +40,10 @@ def device_for(name: str | None) -> torch.device:
     return torch.device(name)
 
 
+def other_gpus(device: torch.device) -> list[str]:
+    return [str(each) for each in devices.accelerators() if each != device]
+
+
 def serve(settings: Settings, device: torch.device, **hello: Any) -> None:
     """Until the run ends. What fails on a GPU is tried again on the CPU."""
     try:
@@ -56,9 +61,9 @@ def _worker_for(settings: Settings, device: torch.device, hello: dict[str, Any])
     keys, server = Keys.from_key(settings.trust), settings.server
     devices.make_current(device)
     locate: Callable[[], Address] = (lambda: server) if server else Finder(keys).locate
-    hello = hello | {"manifest": [], "python": PYTHON, "device": device.type}
+    hello = hello | {"manifest": [], "python": PYTHON, "device": device.type, "caches": bool(settings.cache)}
     link = ServerLink(locate, keys, name=settings.name, wait=settings.wait, largest=limits.CALL_BYTES, **hello)
-    return CallWorker(link, ThreadBudget(settings.threads), device)
+    return CallWorker(link, ThreadBudget(settings.threads), device, TensorCache(settings.cache))
 
 
 def warm_up() -> None:

@@ -16,6 +16,7 @@ from paramserver.launch.context import Launch, ServerInfo
 from paramserver.launch.launcher import Launcher
 from paramserver.launch.slurm import Slurm
 from paramserver.launch.torchrun import Torchrun
+from paramserver.launch.trust import ServerKey
 from paramserver.monitor import console
 from paramserver.protocol import system
 from paramserver.protocol.errors import UsageError
@@ -26,9 +27,6 @@ log = logging.getLogger("paramserver")
 
 _NEW_WAIT = 5.0
 """The server asks after its workers only while it lacks some, so a pause this long means that it has trained since."""
-
-_STALE_KEY = 10.0
-"""Seconds from a restarted server's first refusal to its publishing its KEY, at most."""
 
 
 def choose_settings(script: dict[str, Any], *, trusted: bool = False) -> options.Settings:
@@ -75,6 +73,8 @@ def _settings_for(launcher: Launcher, started: Launch, script: dict[str, Any], t
     _check(launcher, settings)
     if trusted:
         _refuse_process_group()
+        if not (settings.trust or launcher.is_private):
+            settings = replace(settings, trust=ServerKey.of_user().text)
         started.trust_is_given = bool(settings.trust)
     if launcher.rank and trusted:
         _work(launcher, started, settings)
@@ -112,20 +112,17 @@ def _work(launcher: Launcher, started: Launch, settings: options.Settings) -> No
     device = one_run.device_for(name)
     one_run.warm_up()
     server, key = launcher.look_up(settings.bind, settings.wait)
-    while True:
-        if not (settings.trust or key):
-            raise UsageError("Rank 0 was given a KEY, and this rank was not. Set PARAMSERVER_TRUST on every node.")
-        try:
-            one_run.serve(replace(settings, server=server, trust=settings.trust or key), device)
-            raise SystemExit(0)
-        except WrongToken:
-            # torchrun's store outlives a restart, so this may have been the KEY of the server before.
-            refused, deadline = key, time.perf_counter() + _STALE_KEY
-            while key == refused:
-                if settings.trust or time.perf_counter() > deadline:
-                    raise
-                time.sleep(0.05)
-                server, key = launcher.look_up(settings.bind, settings.wait)
+    if not (settings.trust or key):
+        raise UsageError("Rank 0 was given a KEY, and this rank was not. Set PARAMSERVER_TRUST on every node.")
+    try:
+        # A cluster's homes are small and shared, so they are no place for a cache.
+        one_run.serve(replace(settings, server=server, trust=settings.trust or key, cache=0), device)
+    except WrongToken:
+        raise UsageError(
+            f"Rank 0 does not accept this node's KEY, and {launcher.name} has no safe way to pass its own on. Run "
+            "`paramserver key` on the machine of rank 0, and set PARAMSERVER_TRUST to that on every node."
+        ) from None
+    raise SystemExit(0)
 
 
 def _check(launcher: Launcher, settings: options.Settings) -> None:

@@ -1,6 +1,7 @@
 """torchrun, and whatever else sets its variables. The ranks meet in its key-value store."""
 
 import os
+import re
 import time
 from datetime import timedelta
 from pathlib import Path
@@ -19,6 +20,7 @@ _SERVER, _RUN_DIR = "paramserver/server", "paramserver/run_dir"
 class Torchrun(Launcher):
     name, rank_variable, size_variable = "torchrun", "RANK", "WORLD_SIZE"
     counts = ("WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE", "ROLE_WORLD_SIZE")
+    is_private = False
     _store: Any
 
     @staticmethod
@@ -51,7 +53,9 @@ class Torchrun(Launcher):
         return self._published()[0] if self._store.check([_SERVER]) else 0
 
     def run_dir(self, argv: list[str]) -> Path:
-        return Path(self._store.compare_set(_RUN_DIR, "", str(new_path().absolute())).decode())
+        # Anyone may have written there, so it holds a name and no path.
+        name = self._store.compare_set(_RUN_DIR, "", (new := new_path()).name).decode(errors="replace")
+        return (new.with_name(name) if re.fullmatch(r"[0-9a-f-]{1,64}", name) else new).absolute()
 
     def publish(self, server: Address, token: str) -> None:
         self._store.set(_SERVER, f"{server.port} {token}")

@@ -1,8 +1,11 @@
 """The private key of a `parallel` server, and the file in which its user keeps it between runs."""
 
+import errno
+import logging
 import os
 import re
 import secrets
+import sys
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,6 +16,8 @@ import platformdirs
 from paramserver.protocol import system
 from paramserver.protocol.errors import Error
 from paramserver.protocol.transport.keys import ADMISSION_BYTES, Keys, key_text
+
+log = logging.getLogger("paramserver")
 
 FILE_VARIABLE = "PARAMSERVER_KEY_FILE"
 
@@ -25,6 +30,19 @@ def key_file() -> Path:
         return Path(named).expanduser().absolute()
     # Not with the configuration, which people copy between machines and publish.
     return platformdirs.user_data_path("paramserver", appauthor=False) / "private-key"
+
+
+def _keep_private(path: Path) -> None:
+    """Windows has no such modes, and keeps a user's own folder from others."""
+    if sys.platform != "win32" and path.stat().st_mode & 0o077:
+        path.chmod(0o600)
+        if path.stat().st_mode & 0o077:
+            raise OSError(errno.EPERM, "its file system lets other users read it")
+        log.warning(
+            "Other users could read %s, which is now mended. If any may have, run `paramserver key --new`, and give "
+            "your workers the new KEY.",
+            path,
+        )
 
 
 @dataclass(frozen=True)
@@ -47,6 +65,7 @@ class ServerKey:
                 with filelock.FileLock(f"{path}.lock", timeout=10):
                     if replace or not path.exists():
                         cls.new()._write(path)
+            _keep_private(path)
             stored = _STORED.fullmatch(path.read_text(encoding="utf-8-sig", errors="replace").strip())
         except OSError as error:
             raise Error(
@@ -59,6 +78,10 @@ class ServerKey:
                 "`paramserver key --new` and give the workers the new KEY."
             )
         return cls(*map(bytes.fromhex, stored.groups()))
+
+    def for_one_run(self) -> "ServerKey":
+        """Its KEY admits nobody once this server has ended."""
+        return ServerKey(self.private, secrets.token_bytes(ADMISSION_BYTES))
 
     def _write(self, path: Path) -> None:
         # Only its owner can read a temporary file.

@@ -8,7 +8,8 @@ from paramserver.core.cost import Links, exchange_seconds
 from paramserver.core.modes import MODES, Pushes
 from paramserver.monitor import formatting, progress, states
 from paramserver.protocol.errors import Error, UsageError
-from paramserver.protocol.release import PYTHON, RELEASE
+from paramserver.protocol.messages import VERSION, Needs
+from paramserver.protocol.release import RELEASE
 from paramserver.protocol.text import printable
 from paramserver.protocol.transport.addresses import Address
 from paramserver.protocol.transport.keys import Keys
@@ -26,6 +27,12 @@ _STATES = {
 }
 _PARALLEL_PARTS = {"loading": "loading and the script", "server": "optimizer", "network": "waiting for workers"}
 _OF_THE_SERVER = ("samples/s", "share", "of all samples")
+
+
+class _NoRun(Error):
+    def __init__(self, server: Address, message: str) -> None:
+        super().__init__(message)
+        self.server = server
 
 
 class _Steps:
@@ -70,6 +77,8 @@ def _connect(server: Address | None, keys: Keys | None, find: Find, steps: _Step
     if not server.ip:
         steps.end(f"{server.host} is {found.address.host}")
         steps.begin("port")
+    if found.answer is PortState.REFUSED and keys.trusted:
+        raise _NoRun(server, str(failure))
     if found.answer in (PortState.NO_ROUTE, PortState.SILENT, PortState.REFUSED):
         raise failure
     steps.end(f"{server.port} answers")
@@ -83,18 +92,21 @@ def _connect(server: Address | None, keys: Keys | None, find: Find, steps: _Step
     return client
 
 
-def check(server: Address | None, keys: Keys | None, find: Find) -> None:
-    steps = _Steps(shown=True)
+def check(server: Address | None, keys: Keys | None, find: Find, outlook: Callable[[Needs], str]) -> None:
+    """`outlook` says what a worker would do about a run's needs."""
+    steps, figures = _Steps(shown=True), None
     try:
         with _connect(server, keys, find, steps) as client:
             steps.begin("versions")
-            release, figures = client.status()
-            if (python := printable(figures.get("python", PYTHON), 16)) != PYTHON:
-                raise Error(
-                    f"This machine has Python {PYTHON} and the server has Python {python}, and code does not travel "
-                    f"between them. Install paramserver here under Python {python}."
+            needs = client.needs() if keys and keys.trusted else None
+            if not needs or needs.protocol == VERSION:
+                release, figures = client.status()
+            if needs:
+                steps.end(outlook(needs))
+            else:
+                steps.end(
+                    f"both have {RELEASE}" if release == RELEASE else f"{RELEASE} here works with {release} there"
                 )
-            steps.end(f"both have {RELEASE}" if release == RELEASE else f"{RELEASE} here works with {release} there")
             steps.begin("latency")
             latency = client.latency()
             steps.end(f"{formatting.duration(latency)} there and back")
@@ -103,10 +115,20 @@ def check(server: Address | None, keys: Keys | None, find: Find) -> None:
                 steps.begin(name)
                 rates.append(client.bandwidth(latency, upload=name == "upload"))
                 steps.end(f"{formatting.rate(rates[-1] * 8e-6)} Mbit/s")
+    except _NoRun as idle:
+        steps.end(f"{idle.server.host} answers, but nothing listens on port {idle.server.port}", "no run")
+        raise Error(
+            "Not yet. This machine reaches that one, and no firewall drops the port, so a worker that is started now "
+            "will join when the script does. If it is running, check the port, and that it is not bound to 127.0.0.1."
+        ) from None
+    except UsageError:
+        raise
+    except Error as error:
+        raise Error(f"No, this machine cannot join. {error}") from None
     finally:
         if steps.under_way:
             steps.end("", "FAILED")
-    print("", *estimate(figures, latency, *rates), sep="\n")
+    print("", "Yes, this machine can join the run.", *(estimate(figures, latency, *rates) if figures else ()), sep="\n")
 
 
 def estimate(status: Mapping[str, Any], latency: float, down: float, up: float) -> list[str]:

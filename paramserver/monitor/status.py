@@ -129,6 +129,7 @@ class Monitor:
         """The version under `parallel`, where no weights of ours have one."""
         self.waited = 0.0
         """Seconds for which a parallel script has waited for its workers."""
+        self.preparing: dict[str, str] = {}
         self.connections: Callable[[], list[Peer]] = list
         """The I/O thread's, which the driver may not have heard of yet."""
         self._in_call = self._awaiting = False

@@ -16,7 +16,7 @@ IGNORED = frozenset({"token"})
 
 _OWN = ("dim", "keep", "count", "max_share", "strict")
 _OF_MODES = ("mode", "max_staleness", "local_steps")
-_OF_WORKERS = ("server", "trust", "name", "once")
+_OF_WORKERS = ("server", "trust", "name", "once", "no_install", "cache")
 
 
 def checked(keywords: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from weakref import WeakKeyDictionary
@@ -18,6 +18,7 @@ from paramserver.launch.hosting import Host
 from paramserver.monitor import unused
 from paramserver.monitor.formatting import counted, duration
 from paramserver.parallel.ahead import Ahead
+from paramserver.parallel.loading import Loader, Then
 from paramserver.parallel.replicas import Replicas
 from paramserver.protocol import messages
 from paramserver.protocol.codecs import coding
@@ -31,7 +32,6 @@ from paramserver.server.chains import ChainEnded
 from paramserver.server.driver import Brief, Driver, Front, Pending
 from paramserver.server.listener import FromPeer
 from paramserver.server.peer import Peer
-from paramserver.server.publisher import WeightBucket
 from paramserver.server.relay import Relay
 from paramserver.shares.program import Program
 
@@ -53,7 +53,7 @@ class Assignment(CallTask):
 
     program: Program
     brief: Callable[["Assignment", Peer], Brief] | None
-    then: Callable[[Peer], None] | None = None
+    then: Then | None = None
     """For one that is no share: what follows its answer."""
     wants_more: Callable[[WorkerId], None] | None = None
     beside: Sequence[Peer] = ()
@@ -76,6 +76,7 @@ class Dispatcher(Front):
         self.replicas = Replicas(host.listener, host.peers)
         self.holdings, self.ahead = self.replicas.holdings, Ahead(period_of)
         self.driver = Driver(Engine(self.calls), self, host.listener, self.holdings, host.trace, host.neighbours)
+        self._loader = Loader(host, self.replicas, self._errands, self.driver.post)
         self._planners: WeakKeyDictionary[Planner, float] = WeakKeyDictionary()
         """With the rate at which each one's transfers hide behind its computing."""
         self._not_finite: dict[Peer, int] = {}
@@ -105,22 +106,15 @@ class Dispatcher(Front):
             scheme = self.host.compression.scheme
             self.replicas.publish(program, scheme.down if scheme else None)
         for peer in new:
-            views = {key: tensor.detach() for key, tensor in program.tensors.items()}
-            self.send_code(peer, program, partial(self._go_on_loading, program, self.replicas.first_copy(peer, views)))
+            self._loader.begin(peer, program)
 
-    def send_code(self, peer: Peer, program: Program, then: Callable[[Peer], None] | None = None) -> None:
-        self._errand(peer, program, self.replicas.code(peer, program), then)
+    def send_code(self, peer: Peer, program: Program) -> None:
+        self._errands([peer], program, self.replicas.code(peer, program), _nothing)
 
-    def _errand(self, peer: Peer, program: Program, brief: Brief, then: Callable[[Peer], None] | None = None) -> None:
-        self.offer([Assignment((), worker=peer.id, program=program, brief=lambda *_: brief, then=then or _nothing)])
-
-    def _go_on_loading(self, program: Program, rest: Iterator[WeightBucket], peer: Peer) -> None:
-        if not (held := self.held(peer.id, program.target)) or held.standing is not Standing.LOADING:
-            return
-        if weights := next(rest, None):
-            self._errand(peer, program, Brief([], weights=[weights]), partial(self._go_on_loading, program, rest))
-        else:
-            self._errand(peer, program, Brief([messages.Build(program.target)]), partial(_loaded, held))
+    def _errands(self, peers: Sequence[Peer], program: Program, brief: Brief, then: Then) -> None:
+        self.offer(
+            [Assignment((), worker=peer.id, program=program, brief=lambda *_: brief, then=then) for peer in peers]
+        )
 
     def set_aside(self, worker: WorkerId, program: Program, reason: str) -> None:
         """Give it no more of this target, and tell the user and the worker why."""
@@ -129,6 +123,7 @@ class Dispatcher(Front):
             log.warning("%s is set aside for %s: %s", peer, program.name, reason)
             self.host.monitor.workers[worker].unused = reason
             self.replicas.unload(peer, program.target, reason)
+            self.driver.post(partial(self._loader.forget, peer))
 
     def forget(self, target: int) -> None:
         self.ahead.forget(target=target)
@@ -301,7 +296,7 @@ class Dispatcher(Front):
                 task.error = None if excused else printable(answer.error)
                 return ev.Rejected(peer.id, answer.lease, printable(answer.error))
         elif task.then:
-            self.driver.post(partial(_unless_gone, task.then, peer))
+            self.driver.post(partial(_unless_gone, task.then, peer, answer))
         elif not task.closed:
             task.reply, task.busy = bundle.from_bucket(pending.bucket), answer.busy
         task.carried += self._carried(task, peer, len(pending.bucket.data) if pending.bucket else 0)
@@ -355,6 +350,7 @@ class Dispatcher(Front):
                 self.host.joined(peer)
             case ev.Lost():
                 self.host.lost(peer)
+                self._loader.forget(peer)
                 self._not_finite.pop(peer, None)
                 self._told.pop(peer, None)
                 self.ahead.forget(worker=peer.id)
@@ -376,15 +372,10 @@ class Dispatcher(Front):
             )
 
 
-def _nothing(_: Peer) -> None:
+def _nothing(*_: object) -> None:
     pass
 
 
-def _loaded(held: HeldTarget, _: Peer) -> None:
-    if held.standing is Standing.LOADING:
-        held.standing = Standing.LOADED
-
-
-def _unless_gone(then: Callable[[Peer], None], peer: Peer) -> None:
+def _unless_gone(then: Then, peer: Peer, answer: messages.Answer) -> None:
     if not peer.gone:
-        then(peer)
+        then(peer, answer)

@@ -56,6 +56,8 @@ class Forms:
         program = held.program(self.number, self._report.name, replaced)
         if held is not self._sent:
             self._report.before_sending(held, program)
+            if self._workforce:
+                self._workforce.uses(held.state.installed_modules)
         self._sent = held
         return program
 

@@ -1,16 +1,13 @@
 """The targets' tensors on their way to workers: what has changed in them, and the actions that bring a worker up."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-import torch
-import xxhash
 from torch import Tensor
 
 from paramserver.core.holdings import HeldTarget
 from paramserver.protocol import messages
-from paramserver.protocol.tensors import buckets, bundle, devices, numerics
-from paramserver.protocol.tensors.buckets import SLICE, Item
+from paramserver.protocol.tensors import buckets, bundle, numerics
 from paramserver.protocol.tensors.bundle import Bundle
 from paramserver.server.aggregator import Expected
 from paramserver.server.chain_sum import layout_for
@@ -23,9 +20,6 @@ from paramserver.shares.program import Program
 
 SMALLEST_BUCKET, USUAL_BUCKET = 64 << 10, 512 << 10
 FEWEST_BUCKETS, MOST_BUCKETS = 8, 64
-
-FIRST_COPY_STEP = 4 << 20
-"""Bytes of a target's first copy that are under way at once, so that neither machine holds a second model for it."""
 
 WATCHING = 1e-4
 """Seconds for each of a target's tensors that it costs to watch forward's reads. Quicker weights are waited for."""
@@ -131,28 +125,14 @@ class Replicas:
         load = messages.Load(program.target, program.name, tensors, differentiable, program.in_main_memory)
         return Brief([load], buckets.pack(bundle.to_items(Bundle(program.code, ()))))
 
-    def first_copy(self, peer: Peer, views: Mapping[int, Tensor]) -> Iterator[WeightBucket]:
-        """From the live tensors, while the script goes on. One counts as held only if it was not changed meanwhile."""
-        held, items, room = self.holdings.of[peer.id].revisions, list[Item](), FIRST_COPY_STEP
-        for key, view in views.items():
-            whole, digest = buckets.sliceable(view), xxhash.xxh3_128()
-            rows = max(1, FIRST_COPY_STEP // 4 // max(1, whole[:1].nbytes))
-            for start in range(0, max(1, len(whole)), rows):
-                # Another target's share may have brought it, or the script may have dropped it.
-                if key in held or key not in self._tensors:
-                    break
-                values = whole[start : start + rows].clone(memory_format=torch.contiguous_format)
-                digest.update(devices.condensed(values))
-                items.append(Item(key, SLICE, (torch.tensor(start, device="cpu"), values)))
-                mirrored = self.publisher.mirror and key in self.publisher.mirror.tensors
-                if start + rows >= len(whole) and digest.digest() == self.changes.digest(key) and not mirrored:
-                    held[key] = self.holdings.revisions[key]
-                if (room := room - values.nbytes) <= 0:
-                    bucket = self.publisher.bucket_of(items, shares_memory=not peer.remote)
-                    items, room = [], FIRST_COPY_STEP
-                    yield bucket
-        if items:
-            yield self.publisher.bucket_of(items, shares_memory=not peer.remote)
+    def never_had(self, peer: Peer, key: int) -> bool:
+        return key in self._tensors and key not in self.holdings.of[peer.id].revisions
+
+    def holds_if_current(self, peer: Peer, key: int, fingerprint: bytes) -> None:
+        """The worker has this tensor with that fingerprint, from outside the publisher."""
+        mirrored = self.publisher.mirror and key in self.publisher.mirror.tensors
+        if fingerprint == self.changes.digest(key) and not mirrored:
+            self.holdings.of[peer.id].revisions[key] = self.holdings.revisions[key]
 
     def unload(self, peer: Peer, target: int, reason: str) -> None:
         """The worker drops the target, and the tensors that no other of its targets has."""

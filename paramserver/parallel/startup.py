@@ -14,7 +14,7 @@ from typing import Any
 from paramserver import settings as options
 from paramserver.checkpoint.run_directory import RunDir
 from paramserver.core.modes import MODES
-from paramserver.launch import context, ranks
+from paramserver.launch import context, invitation, ranks
 from paramserver.launch.hosting import Host, check_workers
 from paramserver.launch.interrupts import Interrupts
 from paramserver.launch.trust import ServerKey
@@ -111,16 +111,21 @@ class ParallelServer:
         self.version, self.totals = 0, Totals()
         self._directory: RunDir | None = None
         self._joined = False
-        key = _key_for(settings, launch)
+        key = printed = _key_for(settings, launch)
+        if not (launch and launch.command == "run") and invitation.may_be_kept():
+            printed = key.for_one_run()
+        keys = replace(key.keys, also_admits=printed.keys.worker_public)
         admission = Admission(None, MODES["sync"], 0, settings.timeout)
         with ExitStack() as undo:
             host = self._host = Host(
-                settings, launch, self, keys=key.keys, admission=admission, largest_bucket=limits.CALL_BYTES
+                settings, launch, self, keys=keys, admission=admission, largest_bucket=limits.CALL_BYTES
             )
             undo.push(lambda kind, error, traceback: host.close(error))
             self.workforce = Workforce(host, even=settings.shares == "even", before_first_call=self._begin)
             undo.callback(self.workforce.close)
-            host.invite(key.text, ["--trust", key.text], trusted=True)
+            host.invite(
+                printed.text, ["--trust", printed.text], trusted=True, note=invitation.ONE_RUN * (printed != key)
+            )
             undo.pop_all()
         # So that a signal ends the script by an exception, and the run can say how it ended.
         self._interrupts = Interrupts(active=launch is not None)
@@ -244,7 +249,7 @@ class ParallelServer:
 
 
 def _key_for(settings: options.Settings, launch: context.Launch | None) -> ServerKey:
-    """A launcher hands its workers the KEY, by ways that others may read, so it gets one for that run only."""
+    """A launcher that hands its workers the KEY gets one for that run only."""
     if not (launch and launch.command == "run"):
         return ServerKey.of_user()
     if not launch.trust_is_given:

@@ -22,6 +22,7 @@ from paramserver.protocol.tensors import internals
 from paramserver.shares import withholding
 from paramserver.shares.doubt import ACCUMULATE, Elsewhere, TooSmall, Unready
 from paramserver.shares.options import Options
+from paramserver.shares.reachable import State
 
 
 class Target(Entry):
@@ -117,6 +118,8 @@ class Target(Entry):
 def wrap(
     target: Any, options: Options, workforce: Workforce | None, at_end: Callable[[Callable[[], None]], None]
 ) -> Any:
+    if workforce:
+        workforce.uses(lambda: State({"": target}).installed_modules())
     entries = Entries(target, options, partial(Target, workforce=workforce), beside_the_call=workforce is not None)
     if workforce:
         workforce.at_first_steps(entries.stepped)

@@ -5,7 +5,7 @@ import statistics
 import threading
 import time
 import weakref
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -92,6 +92,11 @@ class Workforce:
         rate = statistics.median(rates) if 2 * len(rates) >= len(peers) > 0 else None
         compresses = self.compresses or self._host.compression.automatic
         return Network(max(1, len(peers)), rate, cores=torch.get_num_threads(), compresses=compresses)
+
+    def uses(self, modules: Callable[[], Iterable[str]]) -> None:
+        """Of installed packages, so that workers can get those ready."""
+        if not self._host.closed_to_others:
+            self._host.supplies.uses(modules())
 
     def at_first_steps(self, method: Callable[..., None]) -> None:
         """It is given the optimizer after each of the next few steps, and told which is the `last`."""

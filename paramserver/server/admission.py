@@ -31,12 +31,12 @@ class Admission:
     def __post_init__(self) -> None:
         self._owners: dict[int, bytes] = {}
         self._new_ids = count()
-        self._run = secrets.token_bytes(16)
+        self.run = secrets.token_bytes(16)
 
     def welcome(self, hello: Hello, connected: int) -> Welcome | Goodbye | str:
         """The welcome, or the reason to refuse."""
         # A process that holds an earlier run's code must not count as one of this run's workers, even for a moment.
-        if hello.python and hello.run not in (b"", self._run):
+        if hello.python and hello.run not in (b"", self.run):
             return Goodbye()
         if connected >= limits.WORKERS:
             return f"the run already has {limits.WORKERS} workers, which is the limit."
@@ -51,7 +51,7 @@ class Admission:
         worker = self._id_for(hello)
         seed = int.from_bytes(hashlib.sha256(f"{self.seed} {worker}".encode()).digest()[:4]) >> 1
         return Welcome(
-            worker, seed, self.mode.name, self.timeout, shares_memory, self.clip_norm, self.shared_weights, self._run
+            worker, seed, self.mode.name, self.timeout, shares_memory, self.clip_norm, self.shared_weights, self.run
         )
 
     def _mismatch(self, hello: Hello) -> str | None:

@@ -123,7 +123,8 @@ class Chains:
             self._send_directly(leases, weights, now)
             return
         # Those of an earlier lease can still be on their way, if that brought nothing else.
-        self._forwarded = self._forwarded[-1:] if self._unconfirmed > 0 else []
+        unanswered = [each for each in self._forwarded[:-1] if any(m.leases.get(at) for m, at in each[0].items())]
+        self._forwarded = unanswered + self._forwarded[-1:] if self._unconfirmed > 0 else []
         self._forwarded.append((leases, weights))
         self._unconfirmed += len(weights)
         for member in chain.members:

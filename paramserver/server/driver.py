@@ -56,6 +56,7 @@ class Brief(NamedTuple):
     """Of a direct push."""
     chains: bool = False
     """Whether it may go along a chain with the leases that are granted beside it."""
+    first_copy: bool = False
     relay: tuple[Relay, int] | None = None
     """For its exchanges, with its place there."""
 
@@ -409,7 +410,7 @@ class Driver:
             size = sum(
                 reduction.aggregator.expected[key].like.nbytes for each in reduction.chain_layout for key in each
             )
-        chain = self.routes.chain_for(list(leases), size)
+        chain = self.routes.chain_for(list(leases), size, of_newcomers=brief.first_copy)
         # The server sums from the last share to the first, and only a chain of the last shares gives the same bits.
         if chain and self._engine.scheduler.rules.even and list(chain.members) != list(leases)[-len(chain.members) :]:
             return None

@@ -28,7 +28,7 @@ from paramserver.protocol.transport.shared_memory import SegmentGone
 from paramserver.protocol.transport.transfers import Channel, Incoming
 from paramserver.server.admission import Admission, name_of
 from paramserver.server.chains import Chain, ChainEnded, Chains
-from paramserver.server.inquiries import Inquiries
+from paramserver.server.inquiries import Inquiries, Question
 from paramserver.server.link_schedule import LinkSchedule
 from paramserver.server.peer import Peer
 from paramserver.server.publisher import WeightBucket
@@ -53,6 +53,10 @@ _FROM_WORKERS = (
     | messages.ScriptWarning
     | messages.Goodbye
 )
+
+
+class PortInUse(Error):
+    pass
 
 
 class FromPeer(NamedTuple):
@@ -116,7 +120,7 @@ class Listener(Inbox):
             self._router, self._admissions = sockets.listen(self._context, ip, keys)
         except (zmq.ZMQError, socket.gaierror) as error:
             self._context.destroy(0)
-            raise Error(_cannot_bind(bind, error)) from None
+            raise (PortInUse if error.errno == zmq.EADDRINUSE else Error)(_cannot_bind(bind, error)) from None
         self.address = Address(ip.host, bind_address(self._router.get_string(zmq.LAST_ENDPOINT)).port)
         system.ports_kept_from_forks.add(self.address.port)
         self._orders: Mailbox[Callable[[], None]] = Mailbox()
@@ -194,6 +198,8 @@ class Listener(Inbox):
                 if now - checked >= _TICK:
                     self._check_liveness(now, absent=now - checked > SILENCE / 2)
                     self.chains.check(now)
+                    if self.inquiries.supplies:
+                        self.inquiries.supplies.forget_lapsed(now)
                     checked = now
         except BaseException as error:
             self.put(error)
@@ -248,7 +254,7 @@ class Listener(Inbox):
                 self._hear(peer, message, data)
             elif isinstance(message, messages.Hello):
                 self._greet(route, message, str(frames[0].get("Peer-Address")).removeprefix("::ffff:"))
-            elif isinstance(message, messages.Inquiry | messages.Probe):
+            elif isinstance(message, Question):
                 self._transmit(route, *self.inquiries.answer(route, message, data))
             elif not isinstance(message, messages.Chunk):
                 self._transmit(route, messages.Expired())
@@ -275,7 +281,8 @@ class Listener(Inbox):
         channel.shares_memory = welcome.shares_memory
         now = time.perf_counter()
         peer = Peer(route, welcome.worker, name_of(hello), hello.process, hello.machine, host, channel, now, now)
-        self._peers[route], peer.device = peer, printable(hello.device)
+        peer.device, peer.standby, peer.caches = printable(hello.device), hello.standby, hello.caches
+        self._peers[route] = peer
         silences = self._silences.setdefault(hello.process, Silences(self._admission.timeout))
         back = f"is back, with a timeout of {silences.timeout:.0f} s" if silences.came_back(now) else "is back"
         self._send(peer, welcome)

@@ -24,6 +24,9 @@ class Peer:
     heard: float
     spoke: float
     device: str = "cpu"
+    standby: bytes = b""
+    caches: bool = False
+    """These three are as in its Hello."""
     silent: bool = False
     unreachable: bool = False
     gone: bool = False

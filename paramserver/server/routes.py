@@ -23,7 +23,7 @@ class Routes:
         self._listener = listener
         self._wanted: tuple[Peer, ...] = ()
 
-    def chain_for(self, peers: Sequence[Peer], size: int) -> Chain | None:
+    def chain_for(self, peers: Sequence[Peer], size: int, *, of_newcomers: bool = False) -> Chain | None:
         """The chain for a step that moves `size` bytes to or from each, if it is ready. If not, one starts to form."""
         if size <= INLINE or len(peers) < 2:
             return None
@@ -31,7 +31,8 @@ class Routes:
         ready = chains.ready
         members = ready.members if ready else ()
         # A worker's first answers stay direct, where a fault shows whose it is.
-        known = [peer for peer in peers if peer.remote and peer.rates and peer.answers and peer.direct_until <= now]
+        known = [peer for peer in peers if peer.remote and peer.rates and peer.direct_until <= now]
+        known = [peer for peer in known if peer.answers or of_newcomers]
         rates = sorted(peer.rate or 0.0 for peer in known)
         least = SLOW_LINK * rates[len(rates) // 2] if rates else 0.0
         wanted = tuple(peer for peer in known if peer in members or (peer.rate or 0.0) >= least)
@@ -40,7 +41,7 @@ class Routes:
         if len(wanted) > 1 and set(wanted) != set(members) and (repeated or not ready) and now >= chains.paused_until:
             self._listener.form_chain(wanted)
             return None
-        return ready if set(members) <= set(peers) else None
+        return ready if set(members) <= set(peers) and (of_newcomers or all(each.answers for each in members)) else None
 
     def would_chain(self, peer: Peer, size: float) -> bool:
         """Whether a chain will carry steps of this size to the worker, once it has formed."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import io
 import pickle  # noqa: TID251
 from collections.abc import Iterator, Mapping, Sequence
@@ -38,6 +39,18 @@ def _naming_what_is_missing(header: rebuild.Header) -> Iterator[None]:
     except ModuleNotFoundError as error:
         advice = packages.how_to_install(error.name or "", header.packages)
         raise ModuleNotFoundError(f"it lacks the module {error.name}. {advice}", name=error.name) from error
+
+
+def import_packages(code: bytes) -> list[str]:
+    """Those that a target cannot be unpickled without. Returns how their versions differ from the server's."""
+    header: rebuild.Header = pickle.loads(code)
+    try:
+        with _naming_what_is_missing(header):
+            for name in header.modules:
+                importlib.import_module(name)
+    except ImportError as error:
+        raise type(error)("; ".join([str(error), *packages.differences(header.packages)])) from error
+    return packages.differences(header.packages)
 
 
 class Executor:

@@ -74,6 +74,21 @@ class Namespace(Attributes):
 
 
 @functools.lru_cache(maxsize=4096)
+def names_mentioned(code: CodeType) -> frozenset[str]:
+    """All by which this code and the code inside it could reach a module's attribute, strings included."""
+    names = set(code.co_names)
+    constants = list(code.co_consts)
+    for each in constants:
+        if isinstance(each, CodeType):
+            names |= names_mentioned(each)
+        elif isinstance(each, tuple | frozenset):
+            constants += each
+        elif isinstance(each, str):
+            names.add(each)
+    return frozenset(names)
+
+
+@functools.lru_cache(maxsize=4096)
 def names_used(code: CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The globals that this code and the code inside it read or write, and the modules that they import."""
     used: list[str] = []

@@ -10,10 +10,13 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from paramserver.shares import wheels
+
 
 class Package(NamedTuple):
     distribution: str
     version: str
+    is_published: bool
 
 
 def is_own(name: str | None) -> bool:
@@ -77,7 +80,8 @@ def installed_home(function: Any) -> str | None:
 @functools.cache
 def _package(name: str) -> Package | None:
     with contextlib.suppress(importlib.metadata.PackageNotFoundError, ValueError):
-        return Package(name, importlib.metadata.version(name))
+        found = importlib.metadata.distribution(name)
+        return Package(name, found.version, wheels.is_published(found))
     return None
 
 
@@ -96,21 +100,23 @@ def versions(modules: Iterable[str]) -> dict[str, Package]:
     return found
 
 
-def _release(version: str) -> str:
+def release(version: str) -> str:
     """Without the build, as in 2.6.0+cpu, which rightly differs between machines."""
     return version.partition("+")[0]
 
 
 def how_to_install(module: str, wanted: Mapping[str, Package]) -> str:
     if package := wanted.get(module.partition(".")[0]):
-        name, version = package.distribution, _release(package.version)
+        name, version = package.distribution, release(package.version)
+        if not package.is_published:
+            return f"The server has {name} from a folder or a URL. Install it on the worker from the same."
         return f"The server has {name} {version}. On the worker, run: pip install {name}=={version}"
     return "Install it on the worker. If it is one of the script's own files, import it at the top of the script."
 
 
 def differences(wanted: Mapping[str, Package]) -> list[str]:
     return [
-        f"{name} is {_release(here.version)} on the worker and {_release(version)} on the server"
-        for name, version in wanted.values()
-        if (here := _package(name)) and _release(here.version) != _release(version)
+        f"{name} is {release(here.version)} on the worker and {release(version)} on the server"
+        for name, version, _ in wanted.values()
+        if (here := _package(name)) and release(here.version) != release(version)
     ]

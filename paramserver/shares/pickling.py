@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from paramserver.protocol.tensors import devices, internals
 from paramserver.protocol.tensors.buckets import NAMES
 from paramserver.protocol.tensors.bundle import Bundle
-from paramserver.shares import caches, packages, randomness, rebuild
+from paramserver.shares import caches, environment, packages, randomness, rebuild
 from paramserver.shares import reachable as states
 from paramserver.shares.compute import Conditions, Piece
 from paramserver.shares.doubt import Doubt, raised, refuse_past_limits
@@ -48,8 +48,13 @@ class _Later:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO, references: References, device: torch.device, inputs: References) -> None:
+    def __init__(
+        self, file: io.BytesIO, state: states.State, references: References, device: torch.device, inputs: References
+    ) -> None:
         super().__init__(file)
+        self.modules: set[str] = set()
+        """The installed ones that unpickling will import."""
+        self._mentioned = state.names.mentioned
         self._references, self._device, self._inputs = references, device, inputs
         self._registered = contextlib.ExitStack()
         self._own: set[str] = set()
@@ -62,6 +67,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def persistent_id(self, thing: Any) -> tuple[str, int] | None:
         if (kind := type(thing)) is str or kind is bool:
             return None
+        if kind is dict and environment.is_copy(thing):
+            raise Doubt("it holds a copy of the whole environment, which is never sent", environment.READ_BY_NAME)
         self.seen.add(id(thing))
         if kind is torch.device and thing.type == self._device.type:
             return "device", 0
@@ -73,6 +80,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return collections.OrderedDict, ()
         if isinstance(thing, types.ModuleType):
             return self._reduce_module(thing)
+        if isinstance(thing, type | types.FunctionType) and packages.is_importable(thing):
+            self.modules.add(thing.__module__)
         if isinstance(thing, type):
             return self._reduce_class(thing)
         if isinstance(thing, types.FunctionType):
@@ -89,8 +98,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return rebuild.autocast, (self._device, thing.fast_dtype, *internals.autocast_switches(thing))
         if isinstance(thing, caches.Cache) and not packages.is_importable(thing):
             return caches.Copy, (), caches.contents(thing), None, None, caches.Copy.fill
-        if thing is os.environ:
-            return getattr, (os, "environ")
+        if isinstance(thing, os._Environ):
+            return getattr, (os, "environ" if thing is os.environ else "environb")
         if isinstance(thing, functools.cached_property):
             return rebuild.cached_property, (thing.func, thing.attrname)
         if states.refuses_pickling(thing):
@@ -108,9 +117,12 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _reduce_module(self, module: types.ModuleType) -> Any:
         if packages.is_installed(module):
+            self.modules.add(module.__name__)
             return NotImplemented
-        names = {name: value for name, value in vars(module).items() if name[:2] != "__" or name == "__path__"}
-        return types.ModuleType, (module.__name__,), names, None, None, rebuild.set_attributes
+        names = {name for name in vars(module) if name[:2] != "__"}
+        used = names & self._mentioned | {"__path__"}
+        sent = {name: value for name, value in vars(module).items() if name in used}
+        return types.ModuleType, (module.__name__,), (sent, sorted(names - used)), None, None, rebuild.fill_module
 
     def _reduce_class(self, kind: type) -> Any:
         self._by_value(kind.__module__)
@@ -183,12 +195,8 @@ def target(
     """The code, and the references by which a call's arguments can name what is in it."""
     refuse_past_limits("what it holds", tensors)
     file = io.BytesIO()
-    cloudpickle.dump(
-        rebuild.Header(packages.versions({"torch", *state.packages}), held, device.type, devices.stream_of(device)),
-        file,
-    )
     references = _GLOBALS | {id(tensor): ("held", index) for index, tensor in enumerate(tensors)}
-    pickler, shared = _Pickler(file, references, device, {}), list[Any]()
+    pickler, shared = _Pickler(file, state, references, device, {}), list[Any]()
 
     def pickled() -> list[Any]:
         shared.extend(each for each in state.objects if id(each) in pickler.seen and id(each) not in references)
@@ -204,7 +212,9 @@ def target(
         pickler.dump(
             rebuild.Contents(state.roots, state.generators, later(pickled), attributes, later(left_out), state.imported)
         )
-    return file.getvalue(), references | {id(each): ("shared", index) for index, each in enumerate(shared)}
+    used, stream = packages.versions({"torch", *state.packages}), devices.stream_of(device)
+    header = cloudpickle.dumps(rebuild.Header(used, held, device.type, stream, sorted(pickler.modules)))
+    return header + file.getvalue(), references | {id(each): ("shared", index) for index, each in enumerate(shared)}
 
 
 def request(pieces: Sequence[Piece], conditions: Conditions, references: References, device: torch.device) -> Bundle:
@@ -217,7 +227,7 @@ def request(pieces: Sequence[Piece], conditions: Conditions, references: Referen
     for piece in pieces:
         own = {id(tensor): ("input", index) for index, tensor in enumerate(piece.inputs)}
         with _explained("an argument", piece.arguments):
-            _Pickler(file, references, device, own).dump(piece.arguments.roots)
+            _Pickler(file, piece.arguments, references, device, own).dump(piece.arguments.roots)
     tensors = [tensor.detach() for piece in pieces for tensor in piece.inputs]
     refuse_past_limits("its arguments", tensors)
     return Bundle(file.getvalue(), tensors)

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 from paramserver.protocol.tensors import internals
 from paramserver.shares import caches, packages, randomness
-from paramserver.shares.holders import Attributes, Entries, Namespace, names_used
+from paramserver.shares.holders import Attributes, Entries, Namespace, names_mentioned, names_used
 
 WRAPPERS: weakref.WeakSet[Any] = weakref.WeakSet()
 """The functions that `parallel` returned. Inside a target, each stands for what it wraps."""
@@ -80,13 +80,21 @@ def refuses_pickling(thing: Any) -> bool:
     return type(thing).__name__ == "ConvertOutputsToFp32"
 
 
+class Names(dict[int, str]):
+    """By the id of each object and holder."""
+
+    mentioned: set[str]
+    """What the script's code names and what the objects hold as strings. Only so much of its modules travels."""
+
+
 class State:
     def __init__(self, roots: dict[str, Any], known: Container[int] = ()) -> None:
         """`roots` are by the name that messages use. Objects whose ids are `known` belong to another State."""
         self.roots = roots
         self.objects: list[Any] = []
-        self.names: dict[int, str] = {}
-        """By the id of each object and holder."""
+        self.names = Names()
+        self.names.mentioned = self._mentioned = set(getattr(known, "mentioned", ()))
+        self._own_modules: list[types.ModuleType] = []
         self.mappings: list[MutableMapping[Any, Any]] = []
         self.collections: list[Any] = []
         self.arrays: list[Any] = []
@@ -112,6 +120,9 @@ class State:
         self._hold(roots, "", "{1}")
         while self._queue:
             self._visit(*self._queue.popleft())
+            for module in () if self._queue else self._own_modules:
+                for key in [key for key in vars(module) if key in self._mentioned and key[:2] != "__"]:
+                    self._reach(vars(module)[key], f"{module.__name__}.{key}")
         self.buffers: dict[str, tuple[dict[str, Any], str]] = {
             self.name_of(buffers, key): (buffers, key)
             for module in self.modules
@@ -121,6 +132,9 @@ class State:
 
     def name_of(self, holder: Any, key: Any) -> str:
         return self._formats.get(id(holder), "{0}[{1!r}]").format(self.names.get(id(holder), ""), key)
+
+    def installed_modules(self) -> set[str]:
+        return {name for name in self.packages if name in sys.modules and not packages.is_own(name)}
 
     def _reach(self, thing: Any, name: str) -> None:
         if type(thing) not in PLAIN and id(thing) not in self.names and id(thing) not in self._known:
@@ -132,6 +146,8 @@ class State:
         for index, thing in enumerate(things):
             if type(thing) not in PLAIN:
                 self._reach(thing, f"{name}[{index}]")
+            elif type(thing) is str:
+                self._mentioned.add(thing)
 
     def _hold(self, holder: Any, name: str, form: str = "{0}.{1}", skip: Container[Any] = ()) -> None:
         if id(holder) in self._formats:
@@ -143,6 +159,8 @@ class State:
                 self._reach(key, f"a key of {name}")
             if type(value) not in PLAIN and key not in skip:
                 self._reach(value, form.format(name, key))
+            elif type(value) is str and key not in skip:
+                self._mentioned.add(value)
 
     def _visit(self, thing: Any, name: str) -> None:
         kind = type(thing)
@@ -165,7 +183,8 @@ class State:
         elif isinstance(thing, types.ModuleType):
             self.packages.add(thing.__name__)
             if not packages.is_installed(thing):
-                self._hold(Namespace(thing), thing.__name__, skip=[key for key in vars(thing) if key[:2] == "__"])
+                self._hold(Namespace(thing), thing.__name__, skip=vars(thing))
+                self._own_modules.append(thing)
         elif isinstance(thing, randomness.GENERATORS):
             self.draws_by_name |= not isinstance(thing, torch.Generator)
             if not randomness.is_global(thing):
@@ -206,6 +225,7 @@ class State:
         used, imported = names_used(function.__code__)
         self._hold(Entries(function.__globals__, used), "", "{1}")
         self.packages.update(imported)
+        self._mentioned |= names_mentioned(function.__code__)
         for top in {each.partition(".")[0] for each in imported if packages.is_own(each)}:
             for each, module in list(sys.modules.items()):
                 if each.partition(".")[0] == top != "__main__":

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from paramserver.protocol.tensors.devices import Precision
 from paramserver.shares import randomness
 from paramserver.shares.compute import Conditions
+from paramserver.shares.doubt import Doubt
 from paramserver.shares.following.tags import Tag
 from paramserver.shares.packages import Package
 
@@ -44,6 +45,8 @@ class Header(NamedTuple):
     device_type: str
     """What the server computes on."""
     stream: str
+    modules: list[str]
+    """Those that unpickling imports."""
 
 
 class Contents(NamedTuple):
@@ -89,6 +92,20 @@ def same(thing: Any) -> Any:
 
 def set_attributes(thing: Any, attributes: dict[str, Any]) -> None:
     vars(thing).update(attributes)
+
+
+def fill_module(module: types.ModuleType, state: tuple[dict[str, Any], list[str]]) -> None:
+    attributes, withheld = state
+
+    def missing(name: str) -> Any:
+        if name not in withheld:
+            raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
+        raise Doubt(
+            f"it reads {module.__name__}.{name} by a name that it computes, and only what it names is sent",
+            f"Write {module.__name__}.{name} in its code, or pass the value in.",
+        )
+
+    vars(module).update(attributes, __getattr__=missing)
 
 
 def closure(code: types.CodeType, module: str) -> types.FunctionType:

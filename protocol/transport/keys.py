@@ -51,7 +51,10 @@ def why_refused(address: Address, keys: "Keys") -> Error:
             cause = "runs a script that uses parallel(), so it takes a KEY and no token"
             return OtherKind(address, cause, f"Its workers need no script. Use what it printed: {command} --trust KEY")
         case True, True:
-            remedy = "It is another server's, or has been replaced. Copy the KEY from the command that it printed."
+            remedy = (
+                "It is another server's, has been replaced, or was for one run only. Use the KEY that "
+                "`paramserver key` prints there."
+            )
             return WrongToken(address, "does not accept this KEY", remedy)
     remedy = "Copy the command that it printed, or the token file in its run directory."
     return WrongToken(address, "does not accept this token", remedy)
@@ -118,6 +121,8 @@ class Keys:
     worker_public: bytes = field(repr=False)
     trusted: bool = False
     """Whether the server's secret is its alone, so that a worker may run its code."""
+    also_admits: bytes = field(default=b"", repr=False)
+    """The public key of the workers that have a KEY for this run only."""
 
     @classmethod
     def from_token(cls, token: str) -> "Keys":

@@ -66,7 +66,7 @@ def listen(context: Context, address: Address, keys: Keys) -> tuple[Socket, Sock
 
 def answer_admission(admissions: Socket, keys: Keys) -> None:
     version, request, *_, key = admissions.recv_multipart()
-    admitted = z85.encode(key) == keys.worker_public
+    admitted = z85.encode(key) in (keys.worker_public, keys.also_admits)
     admissions.send_multipart([version, request, b"200" if admitted else b"400", b"", b"", b""])
 
 

@@ -4,6 +4,7 @@ import contextlib
 import json
 import time
 from collections import deque
+from collections.abc import Iterator
 from itertools import pairwise
 from statistics import median
 from types import TracebackType
@@ -27,7 +28,7 @@ QUEUED_SECONDS = 0.04
 """The most that a probe keeps in flight beyond the round trip, which is all that it can delay a worker's message."""
 
 _SMALLEST_PIECE = 4 << 10
-_ASK_EVERY = 2.0
+_FETCHING = 60.0
 
 
 class StatusClient:
@@ -35,7 +36,10 @@ class StatusClient:
         """Returns once the server has accepted the keys. `address` has its name resolved."""
         self.address, self._patience = address, patience
         self._asked_at, self._answered = 0.0, True
+        self._question: messages.Message | None = None
         self._loss: str | None = None
+        self.answer: messages.Message | None = None
+        """The latest to a question of `loss`."""
         self._context = sockets.Context()
         try:
             for _ in range(HANDSHAKES_FOR_WRONG_TOKEN):
@@ -54,6 +58,9 @@ class StatusClient:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self.close()
+
+    def close(self) -> None:
         sockets.hang_up(self._dealer, self._monitor)
         self._context.destroy(0)
 
@@ -64,15 +71,18 @@ class StatusClient:
             raise self._gone() from None
 
     def _receive(self) -> messages.Message:
+        return self._receive_with_data()[0]
+
+    def _receive_with_data(self) -> tuple[messages.Message, memoryview | None]:
         if not self._dealer.poll(int(self._patience * 1000)):
             raise self._gone()
         try:
-            message, _ = sockets.read(self._dealer.recv_multipart(copy=False))
+            message, data = sockets.read(self._dealer.recv_multipart(copy=False))
         except ProtocolError as error:
             raise self._foreign(str(error)) from None
         if isinstance(message, messages.Refusal):
             raise Error(f"The server at {self.address} refused: {printable(message.reason)}")
-        return message
+        return message, data
 
     def _gone(self) -> Error:
         return Error(f"The server at {self.address} has stopped answering. Check that it is still running.")
@@ -82,7 +92,7 @@ class StatusClient:
             f"The server at {self.address} sent {printable(what)}. Install the same paramserver on both machines."
         )
 
-    def loss(self, silence: float) -> str | None:
+    def loss(self, silence: float, question: messages.Message, every: float) -> str | None:
         """Without waiting: how the server was lost, if the connection ended or a question stayed open for `silence` s.
 
         Neither shows that its run has ended. A loss is final, so a late answer cannot undo what was done about it.
@@ -90,16 +100,45 @@ class StatusClient:
         if self._loss:
             return self._loss
         now = time.perf_counter()
-        self._answered |= bool(list(sockets.waiting(self._dealer)))
+        for frames in sockets.waiting(self._dealer):
+            self._answered = True
+            with contextlib.suppress(ProtocolError):
+                self.answer = sockets.read(frames)[0]
         if self._monitor.poll(0):
             self._loss = "The connection to the server has ended"
         elif not self._answered and now - self._asked_at >= silence:
             self._loss = f"The server has not answered for {silence:g} s"
-        elif self._answered and now - self._asked_at > _ASK_EVERY:
-            self._asked_at, self._answered = now, False
+        elif (self._answered and now - self._asked_at > every) or question != self._question:
+            self._asked_at, self._answered, self._question = now if self._answered else self._asked_at, False, question
             with contextlib.suppress(Error):
-                self._send(messages.Probe())
+                self._send(question)
         return self._loss
+
+    def needs(self) -> messages.Needs:
+        """Of a `parallel` run, without taking it."""
+        deadline = time.perf_counter() + 5 * self._patience
+        while time.perf_counter() < deadline:
+            self._send(messages.Offer(b"", ""))
+            if not isinstance(answer := self._receive(), messages.Needs):
+                raise self._foreign(f"a {type(answer).__name__} message")
+            if answer.ready:
+                return answer
+            time.sleep(0.05)
+        raise Error(f"The server at {self.address} is still starting. Try again in a moment.")
+
+    def fetch(self, digest: str) -> Iterator[tuple[memoryview, int]]:
+        """The pieces of a wheel, each with the size of all."""
+        offset, size, self._patience = 0, None, _FETCHING
+        while size is None or offset < size:
+            self._send(messages.Fetch(digest, offset))
+            answer, piece = self._receive_with_data()
+            if not isinstance(answer, messages.Fetched) or ((size := answer.size) is not None and not piece):
+                raise Error(f"The server at {self.address} could not pack a package. Its log says why.")
+            if size is None or piece is None:
+                time.sleep(0.05)
+            else:
+                offset += len(piece)
+                yield piece, size
 
     def status(self) -> tuple[str, dict[str, Any]]:
         """The server's release, and its figures."""

@@ -28,7 +28,7 @@ class Backend(types.ModuleType):
 
     def __init__(self):
         super().__init__(f"torch.{NAME}")
-        self.default_generators = (torch.Generator(),)
+        self.default_generators = (torch.Generator(),) * self.device_count()
         self.pace = 0.0
         """Seconds for each row of a matrix product."""
         self.limit, self.allocated, self.busy_until = float("inf"), 0, 0.0

@@ -11,7 +11,10 @@ from paramserver.launch import cli, context
 from paramserver.protocol import system
 
 
-def start_child(arguments, environment):
+def start_child(arguments, environment, python=None):
+    if python:
+        return start_anew(arguments, environment, python=python)
+
     def become():
         try:
             # Popen returns once its own pipe is closed, as exec would do.
@@ -32,5 +35,5 @@ def start_child(arguments, environment):
     return subprocess.Popen([sys.executable], stdin=subprocess.PIPE, start_new_session=True, preexec_fn=become)
 
 
-context.start_child = start_child
+start_anew, context.start_child = context.start_child, start_child
 sys.exit(cli.main(sys.argv[1:]))

@@ -64,12 +64,12 @@ def test_torchrun_on_two_hosts_spreads_a_parallel_script(lab, lan):
     assert spread(first) == (STEPS, 50) and hosts[1].bytes()[0] > STEPS * 200 * 200 * 4
     # Only rank 0 goes on with the script, and to the libraries there it is the only one.
     assert "ranks 1" in first and "ranks " not in second
-    assert "--trust" not in first + second and not (lab.folder / "private-key").exists()
+    assert "--trust" not in first + second
     assert_matches_plain_pytorch(lab)
 
 
 @pytest.mark.slow
-def test_torchrun_restarts_a_parallel_script_with_another_key_and_join_resumes_it(lab, lan):
+def test_torchrun_restarts_a_parallel_script_and_join_resumes_it(lab, lan):
     script = plain_loop.write(lab, settings={"shares": "even"}, join={}, pauses=[7])
     options = ["--nproc-per-node", 3, "--max-restarts", 1, "--monitor-interval", 0.02]
     job = lab.start(*TORCHRUN, *options, script, host=lan(1).hosts[0])

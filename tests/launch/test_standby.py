@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from paramserver.launch.trust import ServerKey
+from paramserver.protocol.messages import Probe
 from paramserver.protocol.transport.addresses import server_address
 from paramserver.protocol.transport.keys import Keys
 from paramserver.protocol.transport.status_client import StatusClient
@@ -39,7 +40,7 @@ def wait_for_count(process, text, count):
 
 def test_workers_in_empty_folders_last_through_a_kill_a_freeze_and_a_pulled_cable_and_serve_the_next_run(lab, lan):
     home, *hosts = lan(3).hosts
-    key = lab.start("paramserver", "key").finish().strip()
+    key = lab.key()
     folders = [lab.folder / name for name in ("one", "other")]
     for folder in folders:
         folder.mkdir()
@@ -139,7 +140,7 @@ def test_a_worker_outlasts_runs_that_crash_it_hang_it_fail_or_use_join(lab, lan)
     (host,) = lan(1).hosts
     script, how = lab.script(HARMS_WORKERS), {"options": ["--shares", "even"], "bind": "127.0.0.1:5555", "host": host}
     server = lab.parallel_server(script, "crashes", **how)
-    worker = lab.start(*FORKING, "worker", "--server", server.address, "--trust", server.key, host=host)
+    worker = lab.start(*FORKING, "worker", "--server", server.address, "--trust", lab.key(), host=host)
     worker.wait_for("status 3. That is 3 in a row, so this worker waits for the next run")
     (lab.folder / "end-crashes").touch()
     assert server.wait() == 1 and server.output.count(") joined") == 3
@@ -170,8 +171,8 @@ def test_a_worker_outlasts_runs_that_crash_it_hang_it_fail_or_use_join(lab, lan)
 
 IMPATIENT = f"""
     import runpy
-    from paramserver.launch import standby
-    standby._SILENCE = 2.0
+    from paramserver.launch import pool
+    pool.SILENCE = 2.0
     runpy.run_path({str(FORKING[1])!r})
 """
 
@@ -226,10 +227,10 @@ def test_a_late_answer_does_not_take_back_a_loss(lab):
     server = lab.parallel_server(lab.script(ENDS_WHEN_TOLD))
     with StatusClient(server_address(server.address), Keys.from_key(server.key), DEADLINE) as client:
         server.signal(signal.SIGSTOP)
-        loss = until(lambda: client.loss(0.1), "the silence to be noticed")
+        loss = until(lambda: client.loss(0.1, Probe(), 2), "the silence to be noticed")
         server.signal(signal.SIGCONT)
         assert client._dealer.poll(DEADLINE * 1000)
-        assert client.loss(DEADLINE) == loss
+        assert client.loss(DEADLINE, Probe(), 2) == loss
 
 
 def test_a_worker_that_is_stopped_within_the_targets_code_says_goodbye(lab):

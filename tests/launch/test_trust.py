@@ -120,9 +120,9 @@ def test_a_mistake_gets_one_message_that_keeps_the_secret(capsys, line, said):
 OTHER_PYTHON = """
     import sys
     from paramserver.launch import cli
-    from paramserver.monitor import commands
-    from paramserver.launch import one_run
-    one_run.PYTHON = commands.PYTHON = "3.99"
+    from paramserver.launch import environments, supervisor
+    from paramserver.shares import requirements
+    environments.PYTHON = supervisor.PYTHON = requirements.PYTHON = "3.99"
     sys.exit(cli.main(sys.argv[1:]))
 """
 
@@ -138,11 +138,10 @@ def test_whoever_does_not_fit_is_told_why_and_the_run_goes_on(lab):
     lab.start("paramserver", "key", "--new").finish()
     server, joiner = lab.parallel_server(script), lab.server(*Momentum.argv())
     here, there = ["--server", server.address], ["--server", joiner.address]
-    assert server.key == lab.start("paramserver", "key").finish().strip()
     for argv, said in [
         (
             ["worker", *here, "--trust", replaced],
-            "does not accept this KEY. It is another server's, or has been replaced",
+            "does not accept this KEY. It is another server's, has been replaced",
         ),
         (["worker", *here, "--token", server.key, *Momentum.argv()], f"worker --server {server.address} --trust KEY"),
         (["status", *here, "--token", TOKEN], "takes a KEY and no token"),
@@ -150,9 +149,11 @@ def test_whoever_does_not_fit_is_told_why_and_the_run_goes_on(lab):
         (["worker", *here, "--trust", server.key, "--once", "--device", "cuda:99"], "It finds: cpu"),
     ]:
         assert said in error_of(lab.start("paramserver", *argv))
-    for command in (["worker", "--once"], ["check"]):
-        other = lab.start("python", lab.script(OTHER_PYTHON, "other.py"), *command, *here, "--trust", server.key)
-        assert f"has Python 3.99 and the server has Python {PYTHON}" in error_of(other)
+    other = ["python", lab.script(OTHER_PYTHON, "other.py")]
+    refusing = lab.start(*other, "worker", "--once", "--no-install", *here, "--trust", server.key)
+    assert f"has Python 3.99 and the server has Python {PYTHON}" in error_of(refusing)
+    checked = lab.start(*other, "check", *here, "--trust", lab.key()).finish()
+    assert f"a worker will first install Python {PYTHON}" in checked and "Yes, this machine can join" in checked
 
     both = {"PARAMSERVER_TOKEN": TOKEN, "PARAMSERVER_TRUST": server.key.upper()}
     lab.start("paramserver", "worker", *there, *Momentum.argv(), env=both).finish()
@@ -198,7 +199,8 @@ class Peer:
                 return message
 
     def welcome(self):
-        self.receive(messages.Hello)
+        while isinstance(self.receive(messages.Hello | messages.Offer), messages.Offer):
+            self._emit(messages.Needs(b"run", messages.VERSION, PYTHON, True, [], [], [], True), None)
         self.send(messages.Welcome(0, 0, "sync", DEADLINE, False, run=b"run"))
 
     def send_code(self, mark):

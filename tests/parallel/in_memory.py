@@ -33,10 +33,12 @@ from paramserver.server.peer import Peer
 from paramserver.settings import Settings
 from paramserver.shares import randomness
 from paramserver.shares.options import Options
+from paramserver.worker.cache import TensorCache
 from paramserver.worker.call_worker import CallWorker
 from paramserver.worker.connection import Received
 from paramserver.worker.weights import WeightQueue
 
+KEYS = SimpleNamespace(trusted=True)
 OPEN = []
 """For conftest.py to close."""
 
@@ -136,7 +138,8 @@ class Worker:
 
 class ScriptedLoop(CallWorker):
     def __init__(self, link, worker, cluster):
-        super().__init__(link, SimpleNamespace(share_with=lambda _: None), torch.device(cluster.device))
+        cache = TensorCache(cluster.cache)
+        super().__init__(link, SimpleNamespace(share_with=lambda _: None), torch.device(cluster.device), cache)
         self.worker, self.cluster = worker, cluster
 
     def _executor(self, target, job):
@@ -201,6 +204,7 @@ class Listener(Inbox):
     def connect(self, number):
         channel = Channel(None, 0, admits_all=True, peer_admits_all=True)
         peer = Peer(b"", number, f"worker-{number}", b"", f"machine-{number}", "", channel, 0.0, 0.0)
+        peer.caches = bool(self.cluster.cache)
         worker, self.links[number] = self.cluster.workers[number], Link(self, peer)
         worker.loop = ScriptedLoop(self.links[number], worker, self.cluster)
         self.links[number].turns = Turns(worker.loop.serve)
@@ -287,7 +291,8 @@ class UnevenWorkforce(Workforce):
 
 
 class Cluster:
-    def __init__(self, workers=2, device="cpu"):
+    def __init__(self, workers=2, device="cpu", cache=0):
+        self.cache = cache
         self.device = device
         """The workers'."""
         self.workers = {number: Worker() for number in range(workers)}
@@ -295,8 +300,9 @@ class Cluster:
         self.exchanges = 0
         """That workers took part in."""
         self.listener, figures = Listener(self), SimpleNamespace(version=0, totals=Totals())
+        admission = SimpleNamespace(run=b"")
         with mock.patch.object(hosting, "Listener", lambda *_: self.listener):
-            self.host = hosting.Host(Settings(), None, figures, keys=None, admission=None, largest_bucket=0)
+            self.host = hosting.Host(Settings(), None, figures, keys=KEYS, admission=admission, largest_bucket=0)
         self.workforce = UnevenWorkforce(self.host, self)
         self.workforce.accounting.called = lambda *_, whole_because, **__: self.records.append(whole_because)
         OPEN.append(self)

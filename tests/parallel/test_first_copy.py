@@ -4,14 +4,14 @@ import pytest
 import torch
 from torch import nn
 
-from paramserver.parallel import replicas
+from paramserver.parallel import first_copy
 from paramserver.server.publisher import Publisher
 from tests.parallel.in_memory import Cluster
 
 
 @pytest.mark.parametrize("changed_after", [None, 1, 3, 6])
 def test_a_worker_ends_up_with_the_servers_values(monkeypatch, changed_after):
-    monkeypatch.setattr(replicas, "FIRST_COPY_STEP", 4096)
+    monkeypatch.setattr(first_copy, "STEP", 4096)
     torch.manual_seed(0)
     engine, table, sent = Cluster(workers=1), nn.Embedding(256, 16, dtype=torch.float64), []
     table.requires_grad_(False)

@@ -7,6 +7,8 @@ import gc
 import sys
 from importlib.machinery import PathFinder, SourceFileLoader
 
+import usual_priority  # noqa: F401
+
 
 class UncollectedLoader(SourceFileLoader):
     def exec_module(self, module):

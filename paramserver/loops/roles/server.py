@@ -13,6 +13,7 @@ from paramserver.checkpoint.resuming import LoopTracker
 from paramserver.checkpoint.run_directory import RunDir
 from paramserver.core.modes import MODES
 from paramserver.core.work import Rules
+from paramserver.launch import invitation
 from paramserver.launch.context import Launch
 from paramserver.launch.hosting import Host, check_workers
 from paramserver.launch.interrupts import Interrupts
@@ -76,7 +77,10 @@ class ServerRole(Role):
             host.monitor.shapes = [(tuple(store.model[i].shape), store.model[i].dtype) for i in store.trained()]
             token = [f"--token={self.token}"] if self.token.startswith("-") else ["--token", self.token]
             script = [Path(launch.argv[0]).as_posix(), *launch.argv[1:]] if launch else ["SCRIPT"]
-            host.invite(self.token, [*token, *script])
+            # One that the user chose may admit to their later runs too.
+            withheld = bool(settings.token) and invitation.may_be_kept()
+            note = "TOKEN is the one that you gave, which stays out of a log that may be kept." * withheld
+            host.invite(self.token, [*(["--token", "TOKEN"] if withheld else token), *script], note=note)
             if earlier == self.token:
                 log.info("This is a new run with the same token, so workers that are still waiting will join it.")
             undo.pop_all()

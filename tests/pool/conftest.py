@@ -1,0 +1,3 @@
+from tests.parallel.conftest import engine, said
+
+__all__ = ["engine", "said"]
