@@ -1,5 +1,6 @@
 """The run directory: one server at a time, and a token that outlives it."""
 
+import contextlib
 import errno
 import os
 import secrets
@@ -36,7 +37,7 @@ def remedy(error: OSError) -> str:
 class RunDir:
     def __init__(self, path: Path | None) -> None:
         self.path = path or new_path()
-        self._new = not self.path.exists()
+        self._new = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
         self._lock = filelock.FileLock(self.path / "lock", thread_local=False)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -77,6 +78,9 @@ class RunDir:
     def close(self, *, unused: bool = False) -> None:
         self._lock.release()
         if unused and self._new:
-            for name in ("lock", "token", "token.new"):
+            for name in ("lock", "token", "token.new", "page-address"):
                 (self.path / name).unlink(missing_ok=True)
-            self.path.rmdir()
+            # The script or another run may have put files there meanwhile.
+            with contextlib.suppress(OSError):
+                for folder in self._new:
+                    folder.rmdir()

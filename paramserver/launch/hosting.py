@@ -123,7 +123,6 @@ class Host:
     def record(self, directory: Path, version: int, settings: Settings) -> Reporter:
         """Its files and its page appear once workers have been invited, so a run that cannot begin leaves none."""
         self.reporter = Reporter(self.monitor, directory, version, settings)
-        log.info("Run directory: %s", directory, extra=UNLISTED)
         self._start_record()
         if settings.trace:
             self.trace.open(directory)

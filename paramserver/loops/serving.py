@@ -143,8 +143,11 @@ class Serving(Front):
         if not all(map(math.isfinite, totals.metrics.get(LOSS, ()))):
             raise ProtocolError("NaN or Inf in the loss or its gradient")
         transfer = self._transfer(peer, pending.pushed_bytes)
+        held = 0.0
         if seat := self._seats.get(answer.lease):
-            transfer += max(0.0, totals.waited - seat[0].held[seat[1]])
+            held = seat[0].held[seat[1]]
+            transfer += max(0.0, totals.waited - held)
+        self._monitor.answered(peer.id, pending.lease.granted_at, answer.busy, held)
         followed = [
             Turn(samples, weight, [Term(printable(term[0]), *term[1:]) for term in terms], mixes and printable(mixes))
             for samples, weight, terms, mixes in totals.followed

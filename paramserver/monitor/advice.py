@@ -113,6 +113,8 @@ def _times(gain: float) -> str:
 class Advisor:
     def __init__(self, monitor: Monitor) -> None:
         self.given: dict[str, str] = {}
+        self.current: str | None = None
+        """With the latest figures, for as long as it holds."""
         self._monitor = monitor
         self._suspect: str | None = None
         self._looked_at, self._updates = time.perf_counter(), 0
@@ -132,6 +134,7 @@ class Advisor:
         if advice and advice.limit == self._suspect and advice.limit not in self.given:
             self.given[advice.limit] = advice.text
             log.info("%s", advice.text, extra=UNLISTED)
+        self.current = advice.text if advice and advice.limit in self.given else None
         self._suspect = advice.limit if advice else None
 
     def _link(self, timing: Timing, steps_in_loop: int | None, measure: Measure) -> LinkTime | None:

@@ -37,7 +37,8 @@ def listed(names: Sequence[str]) -> str:
 
 
 def figure(value: float | None) -> str:
-    return "NaN" if value is None else f"{value:.4g}"
+    """JSON has only null for both."""
+    return "NaN or Inf" if value is None else f"{value:.4g}"
 
 
 def columns(rows: Sequence[Sequence[str]], right: Container[int]) -> list[str]:

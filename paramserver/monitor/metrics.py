@@ -20,15 +20,15 @@ from paramserver.protocol.errors import UsageError
 
 log = logging.getLogger("paramserver")
 
+BOARD = "tensorboard"
+
 _DRAW_EVERY = 1.0
 """Seconds. TensorBoard's writer has a thread, and waking it for each update costs more than the events do."""
 
 
-def last_version(directory: Path) -> int:
-    """Where a run that has no checkpoint of ours goes on counting."""
-    with contextlib.suppress(OSError), (directory / lines.NAME).open("rb") as file:
-        return next((line.version for _, _, line in lines.backwards(file) if line), 0)
-    return 0
+def check(*, tensorboard: bool) -> None:
+    if tensorboard and not importlib.util.find_spec("tensorboard"):
+        raise UsageError("--tensorboard needs the tensorboard package. Run: pip install tensorboard")
 
 
 class Metrics:
@@ -39,8 +39,6 @@ class Metrics:
 
     def __init__(self, directory: Path, version: int, tensorboard: bool) -> None:
         """Lines after `version` are dropped: those updates were lost, and will be made again."""
-        if tensorboard and not importlib.util.find_spec("tensorboard"):
-            raise UsageError("--tensorboard needs the tensorboard package. Run: pip install tensorboard")
         self.path = directory / lines.NAME
         self.last: Line | None = None
         self._start = 0
@@ -134,7 +132,7 @@ class Metrics:
             if not self._board:
                 from torch.utils.tensorboard import SummaryWriter
 
-                folder = str(self.path.with_name("tensorboard"))
+                folder = str(self.path.with_name(BOARD))
                 self._board = SummaryWriter(folder, purge_step=self._board_from, max_queue=1000, flush_secs=5)
             for version, when, values, logged in undrawn:
                 for name, value in values.items():

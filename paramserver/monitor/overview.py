@@ -3,6 +3,7 @@
 import re
 import zlib
 from collections.abc import Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -54,6 +55,8 @@ class Shown(NamedTuple):
 
     def details(self) -> dict[str, Any]:
         record = self.record
+        if record and self.state.name == "killed" and not record.starts[-1].ending:
+            record = record.killed()
         start = record.starts[-1] if record else None
         return {
             "id": self.id,
@@ -65,11 +68,22 @@ class Shown(NamedTuple):
             "status": record and record.status,
             "worker_command": record and record.worker_command,
             "logged": list(record.logged.items()) if record else [],
+            "averaged": list(self.tail.logged_means()),
             "events": events(record) if record else [],
         }
 
     def curves(self, curves: Curves) -> dict[str, Any]:
-        return curves.describe(self.elapsed) | {"stamp": self.tail.stamp}
+        restarts = [(start.version, start.seconds_before) for start in self.trainings() if start.version]
+        return curves.describe(self.elapsed) | {"stamp": self.tail.stamp, "restarts": restarts}
+
+    def trainings(self) -> list[Start]:
+        """The starts whose updates are in the run, or else the latest."""
+        starts, until, kept = self.record.starts if self.record else [], self.tail.version, []
+        for start in reversed(starts):
+            if start.version < until:
+                kept.append(start)
+            until = min(until, start.version)
+        return kept[::-1] or starts[-1:]
 
 
 def events(record: Record) -> list[dict[str, Any]]:
@@ -94,21 +108,29 @@ def arguments(start: Start) -> dict[str, str]:
     return {name: " ".join(values) if values else "yes" for name, values in found.items()}
 
 
-def _tried(starts: Sequence[Start | None]) -> list[dict[str, str] | None]:
-    """Each run's arguments and settings. A script may have an option with the name of one of ours."""
-    given = [arguments(start) if start else None for start in starts]
-    taken = {name for each in given for name in each or ()}
-    for start, each in zip(starts, given, strict=True):
-        for name, value in start.settings.items() if start else ():
-            if each is not None and name not in _INCIDENTAL and value is not None:
-                each[f"paramserver {flag(name)}" if flag(name) in taken else flag(name)] = str(value)
-    return given
+def _tried(runs: Sequence[Sequence[Start]]) -> list[dict[str, str] | None]:
+    """Each run's arguments and settings. One that changed when the run was resumed has each of its values."""
+    taken = {name for starts in runs for start in starts for name in arguments(start)}
+
+    def of_start(start: Start) -> dict[str, str]:
+        # A script may have an option with the name of one of ours.
+        return arguments(start) | {
+            f"paramserver {flag(name)}" if flag(name) in taken else flag(name): str(value)
+            for name, value in start.settings.items()
+            if name not in _INCIDENTAL and value is not None
+        }
+
+    def of_run(starts: Sequence[dict[str, str]]) -> dict[str, str]:
+        names = dict.fromkeys(name for start in starts for name in start)
+        return {name: ", then ".join(v for v, _ in groupby(start.get(name, "-") for start in starts)) for name in names}
+
+    return [of_run(list(map(of_start, starts))) or None for starts in runs]
 
 
 def overview(runs: Sequence[Shown], opened: str | None = None, problems: Sequence[str] = ()) -> dict[str, Any]:
     """`opened` is the id of the run whose details are wanted. Of the arguments, only those that differ are kept."""
     rows = [run.row() for run in runs]
-    tried = _tried([run.record.starts[-1] if run.record else None for run in runs])
+    tried = _tried([run.trainings() for run in runs])
     known = list(filter(None, tried))
     names = dict.fromkeys(name for each in known for name in each)
     differing = [name for name in names if len({each.get(name) for each in known}) > 1]

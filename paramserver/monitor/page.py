@@ -30,7 +30,7 @@ log = logging.getLogger("paramserver")
 _FILES = {
     "": ("index.html", "text/html"),
     "page.css": ("page.css", "text/css"),
-    **{name: (name, "text/javascript") for name in ("page.js", "charts.js", "details.js", "text.js")},
+    **{name: (name, "text/javascript") for name in ("page.js", "table.js", "charts.js", "details.js", "text.js")},
 }
 _HEADERS = {
     "Cache-Control": "no-store",

@@ -1,9 +1,9 @@
 """The file in which a run directory describes itself. docs/monitoring.md lists its keys."""
 
 import dataclasses
+import math
 import os
 import platform
-import signal
 import socket
 import sys
 import time
@@ -13,7 +13,7 @@ from typing import Any
 
 import msgspec
 
-from paramserver.monitor import console
+from paramserver.monitor import endings
 from paramserver.monitor.redaction import Redactor, names_a_secret
 from paramserver.protocol import system
 from paramserver.protocol.errors import Error
@@ -36,7 +36,7 @@ class DamagedRecord(Error):
 
 class Ending(msgspec.Struct):
     state: str
-    """finished, failed, stopped or killed."""
+    """finished, failed, stopped, killed or exited."""
     reason: str
     time: datetime
 
@@ -63,6 +63,8 @@ class Start(msgspec.Struct):
     host: str
     process: int
     workers: list[dict[str, Any]] = []
+    waits: list[tuple[float, float]] = []
+    """From when to when it could not train."""
     ending: Ending | None = None
 
 
@@ -75,12 +77,29 @@ class Record(msgspec.Struct):
     logged: dict[str, float | None]
     status: dict[str, Any] | None
     worker_command: str | None
+    resumable: bool = True
+    """False for a run whose script has not called `join`, and which has no checkpoint of ours."""
 
     def elapsed(self, when: float) -> float:
-        """Seconds of the run at this time, without those for which it was down or that it had to repeat."""
+        """Seconds of the run at this time, without those for which it was down or waited, or that it had to repeat."""
         # A line's time is rounded to a millisecond.
-        begun = [start for start in self.starts if start.time.timestamp() <= when + 1e-3] or self.starts[:1]
-        return max(0.0, begun[-1].seconds_before + when - begun[-1].time.timestamp())
+        start = ([start for start in self.starts if start.time.timestamp() <= when + 1e-3] or self.starts[:1])[-1]
+        began = start.time.timestamp()
+        waited = sum(max(0.0, min(until, when) - max(since, began)) for since, until in start.waits)
+        return max(0.0, start.seconds_before + when - began - waited)
+
+    def killed(self) -> "Record":
+        """With the ending that its process had no time to write."""
+        start = msgspec.structs.replace(self.starts[-1], ending=Ending("killed", endings.KILLED, self.written))
+        event = Event(self.written, True, f"Killed. {endings.KILLED}")
+        return msgspec.structs.replace(self, starts=[*self.starts[:-1], start], events=[*self.events, event])
+
+    def not_finite(self) -> str | None:
+        """A sentence, if training has diverged. Under `join` that raises, but `parallel` leaves it to the script."""
+        loss = self.logged.get("loss", 0.0)
+        if "loss (logged)" not in self.results and (loss is None or not math.isfinite(loss)):
+            return "The loss is NaN or Inf."
+        return "The weights are NaN." if (self.status or {}).get("parallel", {}).get("nan_weights") else None
 
 
 class _Header(msgspec.Struct):
@@ -145,21 +164,3 @@ def this_start(version: int, seconds_before: float, settings: Settings, redactor
         host=socket.gethostname(),
         process=os.getpid(),
     )
-
-
-def ending_for(error: BaseException | None, redactor: Redactor) -> Ending:
-    match error:
-        case None | SystemExit(code=None | 0):
-            state, reason = "finished", "The script ran to its end."
-        case KeyboardInterrupt():
-            state, reason = "stopped", "It was interrupted."
-        case SystemExit(code=int(code)) if code - 128 in set(signal.Signals):
-            state, reason = "stopped", f"It was told to stop, by {signal.Signals(code - 128).name}."
-        case SystemExit(code=int(code)):
-            state, reason = "failed", f"The script exited with status {code}."
-        case Error() | SystemExit():
-            state, reason = "failed", str(error)
-        case _:
-            what = f"{type(error).__name__}: {error}".removesuffix(": ")
-            state, reason = "failed", f"{console.users_line(error)}{what}"
-    return Ending(state, printable(redactor.text(reason)), moment())

@@ -1,7 +1,7 @@
 """What a run has reached, from the end of its metrics.jsonl."""
 
-from collections.abc import Mapping
-from itertools import islice
+from collections.abc import Mapping, Sequence
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +11,9 @@ from paramserver.monitor.lines import Line
 
 AVERAGED = 100
 """One batch's loss is too noisy to compare. So it is the mean of the last tenth of the updates, up to this many."""
+
+OFTEN = 5
+"""A figure that was logged this often in those updates is taken to be one batch's, as the loss is."""
 
 
 class Tail(NamedTuple):
@@ -31,18 +34,40 @@ class Tail(NamedTuple):
         for line in reversed(self.lines):
             logged = {**logged, **line.logged} if line.logged else logged
         values: dict[str, list[float | None]] = {}
-        recent = [line for line in self.lines if line.version >= self.version * 0.9]
+        recent = self._recent()
         for line in recent:
             own = {} if line.own_loss is None else {"loss": line.loss}
             for name, value in (own | line.metrics).items():
                 values.setdefault(name, []).append(value)
         means = {name: _mean(each) for name, each in values.items()}
-        # Under `parallel` the training loss is the logged one, and is as noisy.
-        losses = [line.logged["loss"] for line in recent if line.logged and "loss" in line.logged]
-        if losses and "loss" not in means:
-            logged = {**logged, "loss": _mean(losses)}
+        logged = {**logged, **self.logged_means()}
         first: dict[str, float | None] = {"loss": None} if "loss" in means or "loss" in logged else {}
         return first | {label(name, means): value for name, value in logged.items()} | means
+
+    def _recent(self) -> list[Line]:
+        return [line for line in self.lines if line.version >= self.version * 0.9]
+
+    def logged_means(self) -> dict[str, float | None]:
+        """Of the figures that are as noisy as the loss. One that only rises or falls, as a learning rate, is not."""
+        recent, means = self._recent(), {}
+        for name, values in _logged(recent).items():
+            is_loss = name == "loss" and all(line.own_loss is None for line in recent)
+            if is_loss or (len(values) >= min(OFTEN, len(recent)) and None not in values and _wavers(self.lines, name)):
+                means[name] = _mean(values)
+        return means
+
+
+def _logged(group: Sequence[Line]) -> dict[str, list[float | None]]:
+    found: dict[str, list[float | None]] = {}
+    for line in group:
+        for name, value in (line.logged or {}).items():
+            found.setdefault(name, []).append(value)
+    return found
+
+
+def _wavers(group: Sequence[Line], name: str) -> bool:
+    values = [value for line in group if line.logged and (value := line.logged.get(name)) is not None]
+    return len({before < after for before, after in pairwise(values) if before != after}) > 1
 
 
 def _mean(values: list[float | None]) -> float | None:

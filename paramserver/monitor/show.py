@@ -11,7 +11,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal
 
-from paramserver.monitor import formatting, lines, record, results, states
+from paramserver.monitor import earlier, formatting, lines, record, results, states
 from paramserver.monitor.curves import Curves
 from paramserver.monitor.overview import Shown, overview
 from paramserver.monitor.page import open_page
@@ -39,7 +39,7 @@ def _find(given: Path, problems: list[str]) -> Iterator[Path]:
     if os.path.isfile(given) and _is_run(given.parent):
         given = given.parent
     if _is_run(given):
-        yield given
+        yield from (*earlier.folders(given), given)
         return
     try:
         inside = sorted(given.iterdir())
@@ -51,9 +51,13 @@ def _find(given: Path, problems: list[str]) -> Iterator[Path]:
         return
     for folder in filter(os.path.isdir, inside):
         if _is_run(folder):
-            yield folder
+            yield from (*earlier.folders(folder), folder)
         else:
             problems.append(_no_run(folder, os.listdir(folder) if os.access(folder, os.R_OK) else None))
+
+
+def _name(folder: Path) -> str:
+    return f"{folder.parent.name}/{folder.name}" if earlier.number(folder) else folder.name
 
 
 def _no_run(folder: Path, contents: Sequence[object] | None) -> str:
@@ -108,10 +112,10 @@ class Runs:
                 problems: list[str] = []
                 found = {path.resolve(): path for given in self._paths for path in _find(given, problems)}
                 self._directories = {key: self._directories.get(key) or _Directory(found[key]) for key in found}
-                names = [key.name for key in found]
+                names = list(map(_name, found))
                 runs = [
-                    each.look(printable(key.name if names.count(key.name) == 1 else str(each.path)), problems)
-                    for key, each in self._directories.items()
+                    each.look(printable(name if names.count(name) == 1 else str(each.path)), problems)
+                    for name, each in zip(names, self._directories.values(), strict=True)
                 ]
                 self._seen = runs, [printable(problem) for problem in dict.fromkeys(problems)]
                 self._looked_at = time.perf_counter()
@@ -141,7 +145,7 @@ def table(shown: Mapping[str, Any]) -> list[str]:
         found = dict(run["results"])
         figures = [formatting.figure(found[name]) if name in found else "-" for name in shown["figures"]]
         given = ["?"] * len(shown["arguments"]) if run["arguments"] is None else run["arguments"]
-        seconds = "-" if run["seconds"] is None else formatting.duration(run["seconds"])
+        seconds = formatting.duration(run["seconds"]) if run["seconds"] else "-"
         rows.append([run["name"], run["state"], f"{run['version']:,}", seconds, *figures, *(a or "-" for a in given)])
     cells = [[printable(cell, 80) for cell in row] for row in rows]
     said = [run for run in shown["runs"] if run["state"] not in ("finished", "unknown") and run["reason"]]

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 import psutil
 
+from paramserver.monitor import endings
 from paramserver.monitor.formatting import counted, duration
 from paramserver.monitor.record import WRITE_EVERY, Record
 from paramserver.protocol import system
 
-ENDED = ("finished", "failed", "stopped", "killed", "unknown")
+ENDED = ("finished", "failed", "stopped", "killed", "exited", "unknown")
 
 
 class RunState(NamedTuple):
@@ -50,18 +51,24 @@ def of_record(record: Record | None, directory: Path, *, ours: bool = False) -> 
     if not record:
         return RunState("unknown", "It has no record of how it went. Release 0.1.0 kept none.")
     start, age = record.starts[-1], time.time() - record.written.timestamp()
+    diverged = record.not_finite()
     if start.ending and start.ending.state == "finished":
+        # Release 0.2.0 recorded such a run as finished.
+        if diverged:
+            return RunState("failed", f"{diverged} {start.ending.reason}")
         return RunState("finished", start.ending.reason)
     if start.ending:
         return RunState(start.ending.state, start.ending.reason, _resuming(directory, record))
+    going = of_status(record.status)
+    if diverged and going.name in ("training", "script"):
+        going = RunState("diverged", diverged, "Unless it recovers, stop it, and try a lower learning rate.")
     # A container may share the host's name and not its processes, so a record that is fresh counts for more.
     if ours or age < 1.5 * WRITE_EVERY:
-        return of_status(record.status)
+        return going
     if start.host == socket.gethostname() and not _alive(start.process, start.time.timestamp()):
-        reason = "Its process ended without a word: it was killed, ran out of memory, or the machine went down."
-        return RunState("killed", reason, _resuming(directory, record))
+        return RunState("killed", endings.KILLED, _resuming(directory, record))
     if age < 10 * WRITE_EVERY:
-        return of_status(record.status)
+        return going
     reason = f"It has written nothing for {duration(age)}, and did not say that it ended."
     return RunState("unreachable", reason, f"See whether process {start.process} on {start.host} is still running.")
 
@@ -76,7 +83,7 @@ def _alive(process: int, by: float) -> bool:
 
 
 def _resuming(directory: Path, record: Record) -> str:
-    if not any(directory.glob("checkpoint*.pt")):
+    if not (record.resumable and any(directory.glob("checkpoint*.pt"))):
         return ""
     if not record.starts[-1].settings.get("role"):
         return f"To resume, start again with run_dir={str(directory.absolute())!r}"

@@ -8,16 +8,19 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from paramserver.core.ledger import Ledger
 from paramserver.core.modes import Mode, Pushes
 from paramserver.core.work import Kind
+from paramserver.monitor import journal
 from paramserver.monitor.pace import EpochLoops, Pace
+from paramserver.monitor.waits import Waits
 from paramserver.protocol.codecs import coding
 from paramserver.protocol.tensors.average import LOSS, Totals
+from paramserver.protocol.text import printable
 from paramserver.server.compression import Compression, Shapes
 from paramserver.server.peer import Peer
 
@@ -26,6 +29,9 @@ RECENT_UPDATES = 3
 """Speeds are measured over the latest updates that cover both of these."""
 
 DEPARTED = 32
+
+Spent = tuple[int, float, float]
+"""A worker, and the seconds that one of its leases spent computing and on the link."""
 
 
 class Figures(Protocol):
@@ -51,15 +57,16 @@ class WorkerRecord:
     seconds_waiting: float = 0.0
     unused: str | None = None
     """Why it gets no share."""
+    heard_at: float = 0.0
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self, step: dict[str, float] | None = None) -> dict[str, Any]:
         return {
             "id": self.peer.id,
             "name": self.peer.name,
             "remote": self.peer.remote,
-            "unused": self.unused,
+            "unused": None if self.peer.gone else self.unused,
             "silent": self.peer.silent,
-            "share": self.share,
+            "share": 0 if self.unused or self.peer.gone else self.share,
             "pushes": self.pushes,
             "samples": self.samples,
             "samples_per_second": self.speed,
@@ -70,6 +77,7 @@ class WorkerRecord:
             "seconds_busy": self.seconds_busy,
             "seconds_loading": self.seconds_loading,
             "seconds_waiting": self.seconds_waiting,
+            "step_seconds": step,
         }
 
 
@@ -94,6 +102,13 @@ class Timing(NamedTuple):
     server: float
     work: float
     """All the workers' time together."""
+
+    def of_worker(self, worker: int, spent: Sequence[Spent]) -> dict[str, float]:
+        """Seconds a step. A transfer that computing hides is no part of the link's."""
+        computing = min(self.seconds, sum(busy for whose, busy, _ in spent if whose == worker))
+        link = min(self.seconds - computing, sum(link for whose, _, link in spent if whose == worker))
+        parts = {"computing": computing, "link": link, "waiting": self.seconds - computing - link}
+        return {name: seconds / self.steps for name, seconds in parts.items()}
 
     def split(self) -> dict[str, float]:
         """Seconds a step. What overlaps is counted once, so the parts add up to the whole."""
@@ -121,15 +136,25 @@ class Monitor:
         self.departed: deque[dict[str, Any]] = deque(maxlen=DEPARTED)
         self.fresh: deque[UpdateRecord] = deque()
         """Not yet written to the metrics."""
+        self.preparing: dict[str, str] = {}
+        """What each machine is installing or downloading, by its name. Any thread may change it."""
+        self.waits = Waits()
+        self.resumable = True
+        """Whether the next record is of a run with checkpoints."""
+        self.unrecorded = journal.mark()
+        """The log's lines from here on are the next record's."""
+        self.announced: dict[str, str] = {}
+        """Where the log has said that the record and the page are."""
         self.updates = 0
         self.shapes: Shapes = []
         self.parallel: Callable[[], dict[str, Any]] | None = None
         """Gives the figures that only `parallel` has."""
+        self.best_change: Callable[[], str | None] = lambda: None
+        """Under `parallel`, for the target that takes most time."""
         self.counted = 0
         """The version under `parallel`, where no weights of ours have one."""
         self.waited = 0.0
         """Seconds for which a parallel script has waited for its workers."""
-        self.preparing: dict[str, str] = {}
         self.connections: Callable[[], list[Peer]] = list
         """The I/O thread's, which the driver may not have heard of yet."""
         self._in_call = self._awaiting = False
@@ -138,7 +163,9 @@ class Monitor:
         self._samples = 0
         self._latest = figures.totals
         self._pushes: list[tuple[float, float]] = []
-        self._timings: deque[Timing] = deque(maxlen=512)
+        self._timings: deque[tuple[Timing, list[Spent]]] = deque(maxlen=512)
+        self._spent: deque[Spent] = deque(maxlen=4096)
+        """Since the latest update."""
         self._timed_codec = compression.name
         self._began: float | None = None
         """When work on the next update began."""
@@ -159,6 +186,7 @@ class Monitor:
     def state(self, state: str) -> None:
         if state != self._state:
             self._pace.restart(time.perf_counter())
+            self.waits.begin() if state == "waiting" else self.waits.end()
         self._state = state
 
     def timed(self, epochs: Generator[int, None, None], total: int | None) -> Generator[int, None, None]:
@@ -189,6 +217,17 @@ class Monitor:
         self.departed.append(self.workers.pop(peer.id).describe())
         self._timings.clear()
         self._began = None
+
+    def answered(self, worker: int, granted_at: float, busy: float, held: float) -> None:
+        """`held` is the time for which its exchanges waited for other machines."""
+        record, now = self.workers[worker], time.perf_counter()
+        self._spent.append((worker, busy, max(0.0, now - max(granted_at, record.heard_at) - busy - held)))
+        record.heard_at = now
+
+    def _timed(self, timing: Timing | None) -> None:
+        spent = [self._spent.popleft() for _ in range(len(self._spent))]
+        if timing:
+            self._timings.append((timing, spent))
 
     def accepted(
         self, worker: int, samples: int, busy: float, loading: float, staleness: int, granted_at: float
@@ -235,8 +274,8 @@ class Monitor:
         self._latest = Totals({name: (value, 1.0) for name, value in update.values.items()})
         self.fresh.append(update)
         self._pace.advanced(time.perf_counter())
-        if timing:
-            self._timings.append(timing)
+        self.waits.end()
+        self._timed(timing)
 
     def updated(self, totals: Totals, samples: int, steps: int, shapes: Shapes, stepping_since: float) -> None:
         now, pushes, self._pushes = time.perf_counter(), self._pushes, []
@@ -249,26 +288,31 @@ class Monitor:
         if self._timed_codec != self.compression.name:
             self._timed_codec = self.compression.name
             self._timings.clear()
+        timing = None
         if self._began is not None and pushes:
             work, loading = map(math.fsum, zip(*pushes, strict=True))
             workers = max(1, len(self.workers))
             # A round waits for its slowest worker. Without rounds, the workers' times lie side by side.
             busy, loading = max(pushes) if self.mode.policy.rounds else (work / workers, loading / workers)
             timing = Timing(now - self._began, steps, samples, busy, loading, now - stepping_since, work)
-            self._timings.append(timing)
+        self._timed(timing)
         self._began = now
 
     def recent(self) -> Timing | None:
         """The latest updates with the present workers and codec, summed."""
-        chosen: list[Timing] = []
+        return self._recent()[0]
+
+    def _recent(self) -> tuple[Timing | None, list[Spent]]:
+        chosen, spent = list[Timing](), list[Spent]()
         seconds = 0.0
-        for timing in reversed(self._timings.copy()):
+        for timing, leases in reversed(self._timings.copy()):
             if seconds >= RECENT_SECONDS and len(chosen) >= RECENT_UPDATES:
                 break
             chosen.append(timing)
+            spent += leases
             seconds += timing.seconds
         total = Timing(*map(sum, zip(*chosen, strict=True))) if chosen else None
-        return total if total and total.steps and total.seconds > 0 else None
+        return total if total and total.steps and total.seconds > 0 else None, spent
 
     def loop_progress(self) -> tuple[int, int | None]:
         """Steps done in the latest loop, and how many it has, where that is known."""
@@ -339,14 +383,20 @@ class Monitor:
         known = {record.peer for record in records}
         records += [WorkerRecord(peer, 0.0) for peer in self.connections() if peer not in known and not peer.gone]
         gone = [record for record in records if record.peer.gone]
+        progress, (timing, spent) = self.progress(), self._recent()
+        timing = timing if progress["step_seconds"] else None
+        described = {id(each): each.describe(timing and timing.of_worker(each.peer.id, spent)) for each in records}
+        preparing = self.preparing.copy().items()
         return {
-            **self.progress(),
+            **progress,
             "mode": self.mode.name,
             "compress": self.compression.name,
             "loss": totals.loss,
             "metrics": totals.metrics,
             "exchange_bytes": self.exchange_bytes(),
             "steps_per_exchange": self.steps_per_exchange,
-            "workers": [record.describe() for record in records if record not in gone],
-            "departed": (departed + [record.describe() for record in gone])[-DEPARTED:],
+            "workers": [described[id(record)] for record in records if record not in gone],
+            "departed": (departed + [described[id(record)] for record in gone])[-DEPARTED:],
+            "preparing": [{"name": printable(name), "doing": printable(doing)} for name, doing in preparing],
+            "best_change": self.best_change(),
         }

@@ -1,16 +1,19 @@
 """What the monitor is told of a parallel script: its calls, its updates, and how much of the work is spread."""
 
+import contextlib
 import gc
 import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from paramserver.core.planner import Planner
 from paramserver.launch.hosting import Host
+from paramserver.monitor.speedup import Speedup
 from paramserver.monitor.status import RECENT_SECONDS, Timing, UpdateRecord
 
 RECENT_CALLS = 8
@@ -20,8 +23,22 @@ _TARGETS = 64
 _REASONS = 12
 """Of one target. A reason can quote an error, which may differ on every call."""
 
+_WATCHED = 4
+"""Parameters at each end of an optimizer's, of which the smallest is looked at for NaN. That soon reaches them all."""
+
+
+class Spreading(NamedTuple):
+    """Of one target, lately."""
+
+    parts: list[str]
+    """Those that are spread, unless the whole is."""
+    fraction: float
+    """Of its time, that they take."""
+    best_change: str | None
+
 
 class _Call(NamedTuple):
+    name: str
     began: float
     ended: float
     samples: int
@@ -44,7 +61,14 @@ class Accounting:
         self._calls: defaultdict[str, Counter[str | None]] = defaultdict(Counter)
         self._recent: deque[_Call] = deque(maxlen=256)
         self._own = self._training_calls = self._since_update = 0
-        self._speedup: tuple[float, bool] | None = None
+        self.speedup = Speedup()
+        self.spreading: dict[str, Spreading] = {}
+        self._step: Counter[str] = Counter()
+        """The samples of each target, since the latest step that `speedup` was given."""
+        self._step_began: float | None = None
+        self._step_was_spread, self._optimizer, self._sending = False, 0, 0.0
+        self._watched: list[Tensor] = []
+        self._watched_at, self._nan_weights = 0.0, False
         self.in_join = False
         """A `join` reports the updates meanwhile."""
         self._by_hand = False
@@ -59,7 +83,7 @@ class Accounting:
             register_optimizer_step_pre_hook(self._before_step),
             register_optimizer_step_post_hook(self._after_step),
         ]
-        self.monitor.parallel = self.figures
+        self.monitor.parallel, self.monitor.best_change = self.figures, self._best_change
 
     def calling(self) -> None:
         if self._by_hand and self._since_update:
@@ -85,8 +109,12 @@ class Accounting:
             counts = self._calls[name]
             listed = whole_because is None or whole_because in counts or len(counts) <= _REASONS
             counts[whole_because if listed else "of other reasons"] += 1
-        self._recent.append(_Call(self._call_began, time.perf_counter(), samples, spread))
+        self._recent.append(_Call(name, self._call_began, time.perf_counter(), samples, spread))
         self._own += samples - spread
+        self._step[name] += samples
+        self._step_was_spread |= spread > 0
+        if not (training or self._training_calls):
+            self._time_step()
         if training:
             self._training_calls += 1
             # Not at the first, which may only be giving a lazy module its shapes.
@@ -96,8 +124,6 @@ class Accounting:
             self._since_update += samples
         if planner and (training or not self._training_calls):
             self._planner = planner if planner.own_pace or not self._planner else self._planner
-            if planner.speedup:
-                self._speedup = planner.speedup, planner.gain.comparisons > 0
         self.monitor.called()
         self._tick()
 
@@ -111,6 +137,8 @@ class Accounting:
         self._idle_since, self._by_hand, self.steps = time.perf_counter(), False, self.steps + 1
         self._host.trace.add("optimizer", began, self._idle_since)
         self._tell(optimizer)
+        self._sending, self._optimizer = self._sending + time.perf_counter() - self._idle_since, id(optimizer)
+        self._watch(optimizer)
         # With a closure, the step's own time cannot be told from that of backward.
         if began > self._call_began:
             self._server += self._idle_since - began
@@ -118,6 +146,28 @@ class Accounting:
             self._stepped.clear()
             self._update()
         self._stepped.add(id(optimizer))
+
+    def _watch(self, optimizer: Optimizer) -> None:
+        first, last = optimizer.param_groups[0]["params"], optimizer.param_groups[-1]["params"]
+        ends = ([each for each in end if each.requires_grad] for end in (first[:_WATCHED], last[-_WATCHED:]))
+        self._watched = [min(end, key=Tensor.numel).detach() for end in ends if end]
+        if self._idle_since - self._watched_at >= RECENT_SECONDS:
+            self._look_at_weights()
+
+    def _look_at_weights(self) -> None:
+        self._watched_at = time.perf_counter()
+        # After a device's assert, or with a kind of tensor that has no such operation, nothing can be told.
+        with contextlib.suppress(RuntimeError, TypeError):
+            self._nan_weights = any(each.isnan().any() for each in self._watched)
+
+    def _time_step(self) -> None:
+        now, spread = time.perf_counter(), self._step_was_spread
+        if self._step_began is not None:
+            # Without workers, no weights would be sent ahead.
+            seconds = now - self._step_began - (0.0 if spread else self._sending)
+            self.speedup.add((self._optimizer, *self._step.items()), seconds, spread=spread)
+        self._step.clear()
+        self._step_began, self._step_was_spread, self._sending = now, False, 0.0
 
     def _update(self) -> None:
         if self._host.reporter and not self.in_join:
@@ -132,6 +182,7 @@ class Accounting:
                 seconds, 1, samples, busy, 0.0 if self._by_hand else self._loading or 0.0, self._server, busy
             )
         self._updated_at = self._idle_since = now
+        self._time_step()
         self._since_update, self._server, self._waited, self._loading = 0, 0.0, self.monitor.waited, None
         self.monitor.stepped(UpdateRecord(version, epoch, samples, values, time.time()), timing)
         self._tick()
@@ -145,29 +196,45 @@ class Accounting:
             hook.remove()
         if self._by_hand and self._since_update:
             self._update()
+        self._look_at_weights()
+        self._watched = []
+
+    def _recent_calls(self) -> list[_Call]:
+        calls = list(self._recent.copy())
+        recent = [call for call in calls[:-RECENT_CALLS] if call.ended > calls[-1].ended - RECENT_SECONDS]
+        return recent + calls[-RECENT_CALLS:]
+
+    def _best_change(self) -> str | None:
+        seconds: defaultdict[str, float] = defaultdict(float)
+        for call in self._recent_calls():
+            seconds[call.name] += call.ended - call.began
+        longest = self.spreading.get(max(seconds, key=seconds.__getitem__, default=""))
+        return longest.best_change if longest else None
+
+    def _target(self, name: str, counts: dict[str | None, int]) -> dict[str, Any]:
+        parts, fraction, _ = self.spreading.get(name, ([], 1.0, None))
+        return {"name": name, "spread": counts.pop(None, 0), "whole": counts, "parts": parts, "fraction": fraction}
 
     def figures(self) -> dict[str, Any]:
         """It may be called on any thread."""
-        calls = list(self._recent.copy())
-        recent = [call for call in calls[:-RECENT_CALLS] if call.ended > calls[-1].ended - RECENT_SECONDS]
-        recent += calls[-RECENT_CALLS:]
+        recent = self._recent_calls()
         latest = ([call for call in recent if call.spread] or recent)[-1:]
         samples, spread = sum(call.samples for call in recent), sum(call.spread for call in recent)
         seconds = recent[-1].ended - recent[0].began if recent else 0.0
         per_sample = self._planner and self._planner.own_pace
-        speedup, timed = (spread and self._speedup) or (None, False)
-        targets = [(name, dict(counts)) for name, counts in self._calls.copy().items()]
+        speedup = self.speedup.times() if spread else None
         return {
             "spread": spread / samples if samples else None,
             "speedup": speedup,
-            "speedup_timed": timed,
+            "speedup_timed": speedup is not None,
+            "nan_weights": self._nan_weights,
             "samples_per_second": samples / seconds if seconds else None,
             "server": {
                 "share": sum(call.samples - call.spread for call in latest),
                 "samples": self._own,
                 "samples_per_second": 1 / per_sample if per_sample else None,
             },
-            "targets": [{"name": name, "spread": each.pop(None, 0), "whole": each} for name, each in targets],
+            "targets": [self._target(name, dict(counts)) for name, counts in self._calls.copy().items()],
         }
 
 

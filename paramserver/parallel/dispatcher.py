@@ -299,6 +299,8 @@ class Dispatcher(Front):
             self.driver.post(partial(_unless_gone, task.then, peer, answer))
         elif not task.closed:
             task.reply, task.busy = bundle.from_bucket(pending.bucket), answer.busy
+        if task.size:
+            self.host.monitor.answered(peer.id, task.granted_at, answer.busy, task.held)
         task.carried += self._carried(task, peer, len(pending.bucket.data) if pending.bucket else 0)
         return ev.Pushed(peer.id, answer.lease, 1.0, answer.busy, complete=complete)
 

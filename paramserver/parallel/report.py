@@ -33,6 +33,7 @@ class Report:
         self.methods: list[Report] = []
         """Those that the script calls itself."""
         self._said: set[str] = set()
+        self._warnings: dict[str, str] = {}
 
     def once(self, topic: str) -> bool:
         new = topic not in self._said
@@ -55,13 +56,19 @@ class Report:
         # The numbers in a quoted error differ from call to call.
         return re.sub(r"\d+", "", cause) if " raised " in cause else self._reason(cause)
 
+    def warning_of(self, cause: str) -> str | None:
+        return self._warnings.get(self._topic(cause))
+
     def has_warned_of(self, cause: str) -> bool:
-        return self._topic(cause) in self._said
+        return self._topic(cause) in self._warnings
 
     def warn(self, doubt: Doubt) -> None:
-        if self.once(self._topic(doubt.cause)):
+        if not self.has_warned_of(doubt.cause):
             why = doubt.told(of_a_library=self._of_a_library, trains=torch.is_grad_enabled())
-            log.warning("%s is computed on the server alone, because %s", self.name, why)
+            self._warnings[self._topic(doubt.cause)] = text = (
+                f"{self.name} is computed on the server alone, because {why}"
+            )
+            log.warning("%s", text)
 
     def never_called(self, *, yet: bool) -> None:
         if self.once("never called"):

@@ -1,6 +1,7 @@
 """Gives this process its part when its script first calls `parallel`, and ends a server with the script."""
 
 import atexit
+import contextlib
 import logging
 import sys
 import threading
@@ -16,9 +17,9 @@ from paramserver.checkpoint.run_directory import RunDir
 from paramserver.core.modes import MODES
 from paramserver.launch import context, invitation, ranks
 from paramserver.launch.hosting import Host, check_workers
-from paramserver.launch.interrupts import Interrupts
+from paramserver.launch.interrupts import Interrupts, Terminated
 from paramserver.launch.trust import ServerKey
-from paramserver.monitor import console, figures, metrics
+from paramserver.monitor import console, figures
 from paramserver.parallel import applicable
 from paramserver.parallel.estimating import Estimate
 from paramserver.parallel.workforce import Workforce
@@ -100,7 +101,7 @@ def _report() -> None:
 
 
 class ParallelServer:
-    """It listens at once. Its records begin with the first call, since a `join` before that may say where they go."""
+    """It listens and keeps a record at once. A `join` may yet take that record back, to resume or to move it."""
 
     def __init__(self, settings: options.Settings, launch: context.Launch | None) -> None:
         check_workers(settings, launch, trusted=True)
@@ -110,7 +111,11 @@ class ParallelServer:
         """What one `join` sets must not reach the next, which would resume from another model's run_dir."""
         self.version, self.totals = 0, Totals()
         self._directory: RunDir | None = None
-        self._joined = False
+        self._joined = self._called = False
+        self._logged: dict[str, float] = {}
+        """In a record that was taken back."""
+        self.unseen_ending: BaseException | None = None
+        """Of a `join`, where Python will not show it to an exit handler."""
         key = printed = _key_for(settings, launch)
         if not (launch and launch.command == "run") and invitation.may_be_kept():
             printed = key.for_one_run()
@@ -129,10 +134,20 @@ class ParallelServer:
             undo.pop_all()
         # So that a signal ends the script by an exception, and the run can say how it ended.
         self._interrupts = Interrupts(active=launch is not None)
-        figures.takers.append(self._log_first)
         atexit.register(self._close_at_exit)
         if launch:
             launch.parallel = self
+        self._record_at_once()
+
+    def _record_at_once(self) -> None:
+        self._host.monitor.waits.begin()
+        try:
+            self.record()
+        except Error as error:
+            # The working folder need not be writable, if a `join` is going to name another.
+            if self._directory or self.settings.run_dir:
+                self.close(error)
+                raise
 
     def _changes(self, script: Mapping[str, Any]) -> dict[str, Any]:
         flags = self._launch.flags if self._launch else {}
@@ -158,17 +173,25 @@ class ParallelServer:
         if changes.keys() - _OF_ONE_TARGET and not self._joined:
             self.settings = self._without_join
             if self._host.reporter:
-                self.record()
+                self.record(self._host.monitor.version if self._holds_directory() else 0)
+
+    def _holds_directory(self) -> bool:
+        return self._directory is not None and self.settings.run_dir in (None, self._directory.path)
 
     def directory(self) -> Path:
         """The run directory that the settings name now, which this server holds until it needs another."""
-        wanted = self.settings.run_dir
-        if self._directory is None or wanted not in (None, self._directory.path):
-            earlier, self._directory = self._directory, RunDir(wanted)
+        if not (self._directory and self._holds_directory()):
+            earlier, self._directory = self._directory, RunDir(self.settings.run_dir)
             if earlier:
-                self._host.end_record(None)
-                earlier.close()
+                earlier.close(unused=self._end_record())
         return self._directory.path
+
+    def _end_record(self) -> bool:
+        """Returns whether it was taken back."""
+        logged = self._host.reporter.withdraw() if self._host.reporter else None
+        self._logged |= logged or {}
+        self._host.end_record(None)
+        return logged is not None
 
     def join(self, script: Mapping[str, Any]) -> options.Settings:
         """The settings of a loop that runs here as it does alone. It calls `record` once it knows its version."""
@@ -179,28 +202,28 @@ class ParallelServer:
             self._host.end_record(None)
             self._directory.close()
             self._directory = None
-        self._joined = True
+        self._joined, self.unseen_ending = True, None
         self._interrupts.release()
         return replace(self.settings, run_dir=self.directory())
 
-    def record(self, version: int | None = None) -> None:
-        """Begin the metrics, the record and the page. Without a checkpoint's `version`, they go on from their end."""
+    def record(self, version: int = 0, *, resumable: bool = False) -> None:
+        """Begin the metrics, the record and the page. Only `join` can say that the script resumes a run."""
         directory = self.directory()
-        self._host.end_record(None)
-        self._stop_awaiting_log()
-        self._host.record(directory, metrics.last_version(directory) if version is None else version, self.settings)
-
-    def _log_first(self, values: dict[str, float]) -> None:
-        self.record()
-        figures.takers[-1](values)
-
-    def _stop_awaiting_log(self) -> None:
-        if self._log_first in figures.takers:
-            figures.takers.remove(self._log_first)
+        self._end_record()
+        self._host.monitor.resumable = resumable
+        # A trace has no way back, and nothing to show before the first call.
+        self._host.record(directory, version, replace(self.settings, trace=self.settings.trace and self._called))
+        logged, self._logged = self._logged, {}
+        # What was logged before a checkpoint was loaded is not of its weights.
+        if not version:
+            figures.log(**logged)
 
     def _begin(self) -> None:
+        self._called = True
         if not self._host.reporter:
             self.record()
+        elif self.settings.trace:
+            self._host.trace.open(self.directory())
         if not self._joined and self.settings.checkpoint_every != options.Settings.checkpoint_every:
             log.warning(
                 "--checkpoint-every has no effect, since parallel() writes no checkpoints. Keep the script's own, or "
@@ -230,7 +253,8 @@ class ParallelServer:
 
     def _close_at_exit(self) -> None:
         # A notebook keeps the last error of any cell, which did not end it.
-        self.close(None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
+        raised = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None) or self.unseen_ending
+        self.close(raised or (Terminated() if self._interrupts.terminated else None))
 
     def close(self, error: BaseException | None) -> None:
         global current
@@ -238,8 +262,11 @@ class ParallelServer:
             return
         current = None
         atexit.unregister(self._close_at_exit)
-        self._stop_awaiting_log()
         self._interrupts.release()
+        if self._directory and not self._host.reporter:
+            # A `join` has failed between taking the record back and beginning its own.
+            with contextlib.suppress(Error):
+                self.record()
         with ExitStack() as steps:
             if self._directory:
                 steps.callback(self._directory.close)

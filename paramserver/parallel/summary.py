@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from paramserver.monitor.console import log
 from paramserver.monitor.formatting import counted, listed
+from paramserver.parallel.accounting import Spreading
 from paramserver.parallel.report import Report
 from paramserver.parallel.spreadable import Outcome
 
@@ -23,9 +24,16 @@ class Summary:
         family: Report,
         parts: Callable[[], tuple[list[str], float]],
         advice: Callable[[str | None], str],
+        improvement: Callable[[], str | None],
     ) -> None:
-        """`advice` is given the reason why little is spread, or None. A `family` of entries gives each reason once."""
-        self._family = family
+        """`advice` is given the reason why little is spread, or None. A `family` of entries gives each reason once.
+
+        `improvement` is for a target that is spread, and is no part of the log.
+        """
+        self.spreading = Spreading([], 1.0, None)
+        self._family, self._improvement = family, improvement
+        self._shown: object = None
+        self._shown_at = 0.0
         self._report, self._parts, self._advice = report, parts, advice
         self._calls: list[tuple[str | None, int, int]] = []
         self._began, self._trains = 0.0, False
@@ -35,13 +43,21 @@ class Summary:
     def add(self, outcome: Outcome, *, training: bool) -> None:
         if training and not self._trains:
             self._trains, self._calls, self._said = True, [], set()
-        if training != self._trains or len(self._said) >= _LINES:
+        if training != self._trains:
             return
         self._began = self._began if self._calls else time.perf_counter()
         self._calls.append((outcome.cause, outcome.size, outcome.by_workers))
         if len(self._calls) >= (FEWEST_CALLS if time.perf_counter() - self._began > SECONDS else CALLS):
             self._say()
             self._calls = []
+
+    def _remedy(self, cause: str) -> str | None:
+        advice = self._advice(cause)
+        return (
+            f"{self._report.name} stays on the server, because {cause}. {advice}"
+            if advice
+            else self._report.warning_of(cause)
+        )
 
     def _say(self) -> None:
         report, spread = self._report, [each for each in self._calls if not each[0]]
@@ -51,7 +67,14 @@ class Summary:
         state = cause or tuple(names)
         # A later reason has to last, since the server is timed alone now and then.
         lasts, self._before = not (cause and self._said) or state == self._before, state
-        if state in self._said or not lasts:
+        if not lasts:
+            return
+        if state != self._shown or time.perf_counter() - self._shown_at >= SECONDS:
+            self._shown, self._shown_at = state, time.perf_counter()
+            self.spreading = (
+                Spreading([], 1.0, self._remedy(cause)) if cause else Spreading(names, fraction, self._improvement())
+            )
+        if state in self._said or len(self._said) >= _LINES:
             return
         self._said.add(state)
         calls = f"{len(spread)} of its last {counted(len(self._calls), 'call')}"

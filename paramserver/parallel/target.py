@@ -24,6 +24,8 @@ from paramserver.shares.doubt import ACCUMULATE, Elsewhere, TooSmall, Unready
 from paramserver.shares.options import Options
 from paramserver.shares.reachable import State
 
+_FORECAST_ERROR = 0.2
+
 
 class Target(Entry):
     def __init__(
@@ -39,7 +41,7 @@ class Target(Entry):
         family = root.report if isinstance(root, Target) else report
         if root:
             (family.methods if options.asked_for else family.children).append(report)
-        self._summary = Summary(report, family, named, self._advice)
+        self._summary = Summary(report, family, named, self._advice, self._improvement)
         self.is_plain = workforce is None and options.max_share is None and options.keep is None
 
     def nested(self) -> None:
@@ -91,6 +93,7 @@ class Target(Entry):
             workforce.accounting.called(report.name, outcome.size, training=training, **how)  # type: ignore[arg-type]
             if training or not workforce.accounting.steps:
                 self._summary.add(outcome, training=training)
+                workforce.accounting.spreading[report.name] = self._summary.spreading
 
     def _advice(self, cause: str | None) -> str:
         way, workforce = self._parts and self._parts.latest, self._workforce
@@ -107,6 +110,21 @@ class Target(Entry):
         # Where the forecast is wrong already, as for workers that share the server's cores, it can rule nothing out.
         change, is_wrong = outlook.best_change(step, network), outlook.gain(step, network) >= outlook.HELPS
         return "" if is_wrong and not change else estimate.advice(change, helps=False)
+
+    def _improvement(self) -> str | None:
+        way, workforce = self._parts and self._parts.latest, self._workforce
+        if not (way and workforce and (profile := way.selection.profile)):
+            return None
+        timing, measured = workforce.accounting.monitor.recent(), workforce.accounting.speedup.times()
+        if not (timing and measured):
+            return None
+        use, loading = outlook.Use(profile, way.selection.findings, way.selection.calls), timing.split()["loading"]
+        step = outlook.Step([use], max(0.0, measured * timing.seconds / timing.steps - loading - use.seconds), loading)
+        # A forecast that misses the present gain says nothing of another.
+        if abs(outlook.gain(step, network := workforce.network()) / measured - 1) > _FORECAST_ERROR:
+            return None
+        change = outlook.best_change(step, network)
+        return estimate.advice(change, helps=True) if change and change.gain >= outlook.HELPS * measured else None
 
     def stepped(self, optimizer: Optimizer) -> None:
         if isinstance(self.target, nn.Module) and not self.report.is_used:

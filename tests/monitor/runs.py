@@ -19,11 +19,11 @@ def write_lines(folder, versions, loss=lambda version: 1 / version, samples=8, m
             file.write(json.dumps(line | {"loss": loss(version), "metrics": {}}) + "\n")
 
 
-def begin(folder, *arguments, version=0, status=None, worker_command=(), **settings):
+def begin(folder, *arguments, version=0, status=None, worker_command=(), resumable=True, **settings):
     folder.mkdir(parents=True, exist_ok=True)
     argv = ["train.py", *arguments]
     with mock.patch.multiple(sys, argv=argv, orig_argv=["python", *argv]):
-        recorder = Recorder(folder, version, Settings(**settings))
+        recorder = Recorder(folder, version, Settings(**settings), resumable=resumable)
         recorder.status = lambda: status
         recorder.start(worker_command=worker_command)
     return recorder

@@ -12,7 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import paramserver
 from paramserver.monitor.curves import Curves
-from paramserver.monitor.metrics import Metrics, last_version
+from paramserver.monitor.metrics import Metrics
 from tests.cases import Momentum, reference
 from tests.harness import TOKEN, until
 from tests.monitor.observing import WATCHED, start
@@ -160,7 +160,7 @@ def test_an_update_with_no_loss_takes_the_logged_one_and_is_written_once(tmp_pat
         before, seen = seen, metrics.path.read_bytes() if version > 1 else b""
         assert seen.startswith(before)
     metrics.close()
-    assert [line["loss"] for line in lines(tmp_path)] == [0.5, 1.0, 1.5] and last_version(tmp_path) == 3
+    assert [line["loss"] for line in lines(tmp_path)] == [0.5, 1.0, 1.5]
     assert [curve["name"] for curve in Curves(tmp_path).describe(float)["curves"]] == ["loss"]
 
 

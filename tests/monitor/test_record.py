@@ -132,7 +132,7 @@ def test_a_record_with_no_ending_is_going_on_killed_or_unreachable(tmp_path):
 
 def test_a_damaged_record_is_set_aside_and_a_later_format_is_left_alone(tmp_path):
     (tmp_path / record.NAME).write_text('{"format": 2, "wri')
-    write_run(tmp_path)
+    write_run(tmp_path, version=1)
     assert (tmp_path / f"{record.NAME}.damaged").exists() and "is damaged" in record.read(tmp_path).events[1].text
     (tmp_path / record.NAME).write_text('{"format": 99}')
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}

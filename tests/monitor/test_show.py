@@ -98,7 +98,7 @@ def test_every_format_opens_with_no_torch():
     done = subprocess.run(command, capture_output=True, text=True, timeout=DEADLINE, check=True)
     old, new = (re.split(r"\s\s+", line) for line in done.stdout.splitlines()[1:3])
     assert old == ["format-1", "unknown", "8", "1.2 s", "0.9024", "-", "-", "-"] and not done.stderr
-    assert new[:3] + new[5:] == ["record-2", "finished", "6", "0.25", "0.5", "NaN"]
+    assert new[:3] + new[5:] == ["record-2", "finished", "6", "0.25", "0.5", "NaN or Inf"]
 
 
 @pytest.mark.parametrize(("fixture", "version", "starts"), [("format-1", 8, 1), ("record-2", 6, 2)])

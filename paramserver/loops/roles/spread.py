@@ -8,6 +8,7 @@ from paramserver.launch.interrupts import Interrupts
 from paramserver.loops.roles.alone import Alone
 from paramserver.loops.roles.server import say_how_to_resume
 from paramserver.parallel.startup import ParallelServer
+from paramserver.protocol.errors import Error
 from paramserver.server.training_state import TrainingState
 from paramserver.settings import Settings
 from paramserver.worker.loops.loading import Feed, Turn
@@ -19,8 +20,8 @@ class Spread(Alone):
     ) -> None:
         """The run directory and its records are the server's, which outlives the loop."""
         super().__init__(store, settings, interrupts, owns_directory=False)
-        self._path = server.directory()
-        server.record(store.version)
+        self._server, self._path = server, server.directory()
+        server.record(store.version, resumable=True)
         self._accounting = server.workforce.accounting
         self._accounting.in_join, self._accounting.monitor.figures = True, store
 
@@ -36,6 +37,11 @@ class Spread(Alone):
 
     def close(self, error: BaseException | None) -> None:
         self._accounting.in_join = False
-        super().close(error)
+        self._server.unseen_ending = error if isinstance(error, SystemExit) else None
+        try:
+            super().close(error)
+        except Error as failure:
+            self._server.unseen_ending = error or failure
+            raise
         if error and self._store.version:
             say_how_to_resume(self._tracker, self._path, by_command=context.current is not None)

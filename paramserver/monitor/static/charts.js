@@ -74,7 +74,7 @@ export class Chart {
     new ResizeObserver(() => this.#draw()).observe(this.picture);
   }
 
-  // Each of `series` has a run's name, colour, points and epochs.
+  // Each of `series` has a run's name, colour, points, epochs and restarts.
   show(series, { byTime, value, marked, compared }) {
     patch(this.value, value);
     const same = (one, place) => ["points", "colour", "name"].every((key) => one[key] === this.#series[place][key]);
@@ -125,6 +125,7 @@ export class Chart {
       ),
       svg("text", { class: "axis", x: (left + right) / 2, y: height - 3, "text-anchor": "middle" }, unit + hidden),
       ...this.#epochMarks(x, top, bottom, right),
+      ...this.#restartMarks(x, top, bottom, right),
       ...this.#series
         .filter(({ points }) => points.some((point) => point.length > 3))
         .map(({ points, colour }) => {
@@ -167,6 +168,15 @@ export class Chart {
     return marks.length ? [svg("text", { class: "epoch", x: 0, y: top - 9 }, "epoch"), ...marks] : [];
   }
 
+  #restartMarks(x, top, bottom, right) {
+    const places = (this.#series.find(({ id }) => id === this.marked)?.restarts ?? []).map(x).filter((at) => at <= right);
+    const label = (at) => ({ class: "restart", y: top + 12, ...(at + 60 < right ? { x: at + 4 } : { x: at - 4, "text-anchor": "end" }) });
+    return [
+      ...places.map((at) => svg("line", { class: "restart", x1: at, x2: at, y1: top, y2: bottom })),
+      ...places.slice(-1).map((at) => svg("text", label(at), "restart")),
+    ];
+  }
+
   #read() {
     this.readOut.hidden = this.#pointer === null || !this.#drawn;
     this.#drawn?.marker.replaceChildren();
@@ -191,7 +201,7 @@ export class Chart {
     const rows = this.compared
       ? found.slice(0, READ_OUT_RUNS).map(({ name, colour, point }) =>
           line(
-            html("i", { class: colour }),
+            html("i", { class: `stroke ${colour}` }),
             html("b", {}, figure(point[2])),
             html("span", { class: "name" }, name),
             faint(this.byTime ? duration(point[1]) : whole(point[0])),

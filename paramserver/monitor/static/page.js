@@ -2,29 +2,42 @@
 
 import { Chart } from "./charts.js";
 import * as details from "./details.js";
-import { STATES, byId, clock, duration, figure, hasEnded, html, known, patch, percent, whole } from "./text.js";
+import { table } from "./table.js";
+import { STATES, byId, clock, figure, hasEnded, html, patch, percent } from "./text.js";
 
 const REFRESH_MS = 1000;
 const COLOURS = 10;
+const STROKES = 4;
 const RUNS_AT_FIRST = 20;
 const CHARTS_AT_FIRST = 12;
-const LISTED_AT_FIRST = 200;
 
 let overview = null;
 let answeredAt = null;
 let unreachable = false;
 let endings = 0;
-const view = { opened: null, byTime: false, allCharts: false, allRuns: false, sort: null };
+const view = { opened: null, byTime: false, allCharts: false, allRuns: false, sort: null, seek: false };
+const seen = new Set();
+// The runs that are drawn. Each has a number that no other has, for its colour and stroke.
 const ticked = new Map();
-const colours = new Map();
 const curves = new Map();
 const charts = new Map();
 
 const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 const newestFirst = (runs) => [...runs].sort((a, b) => (b.began ?? 0) - (a.began ?? 0));
 const compared = () => overview.runs.length > 1;
-const drawn = () => overview.runs.filter(({ id }) => !compared() || ticked.get(id));
-const colour = (id) => `run-${compared() ? colours.get(id) % COLOURS : 0}`;
+const drawn = () => overview.runs.filter(({ id }) => !compared() || ticked.has(id));
+
+function colour(id) {
+  const number = compared() ? ticked.get(id) : 0;
+  return number === undefined ? null : `run-${number % COLOURS} stroke-${Math.floor(number / COLOURS) % STROKES}`;
+}
+
+function tick(id) {
+  const taken = new Set(ticked.values());
+  let number = 0;
+  while (taken.has(number)) number += 1;
+  ticked.set(id, number);
+}
 
 async function get(route, seconds = 10) {
   const response = await fetch(route, { signal: AbortSignal.timeout(1000 * seconds) });
@@ -35,83 +48,18 @@ async function get(route, seconds = 10) {
 function adopt(fresh) {
   [overview, answeredAt, unreachable] = [fresh, Date.now() / 1000, false];
   newestFirst(fresh.runs).forEach(({ id }, place) => {
-    if (!ticked.has(id)) ticked.set(id, place < RUNS_AT_FIRST);
-    if (!colours.has(id)) colours.set(id, colours.size);
+    if (!seen.has(id) && place < RUNS_AT_FIRST) tick(id);
+    seen.add(id);
   });
-}
-
-function table() {
-  const result = (run, name) => new Map(run.results).get(name);
-  const columns = [
-    { label: "Run", of: (run) => run.name },
-    { label: "State", of: (run) => run.state, text: true },
-    { label: "Updates", of: (run) => run.version, show: whole },
-    { label: "Time", of: (run) => run.seconds, show: (seconds) => known(seconds, duration) },
-    ...overview.figures.slice(0, view.allCharts ? undefined : CHARTS_AT_FIRST).map((label) => ({
-      label,
-      of: (run) => result(run, label),
-      show: (value) => (value === undefined ? "–" : figure(value)),
-    })),
-    ...overview.arguments.map((label, place) => ({
-      label,
-      of: (run) => (run.arguments ? run.arguments[place] : undefined),
-      show: (value) => (value === undefined ? "?" : (value ?? "–")),
-      text: true,
-    })),
-  ];
-  const runs = newestFirst(overview.runs);
-  const sorted = columns.find(({ label }) => label === view.sort?.label);
-  const order = (a, b) => (Number.isFinite(a - b) ? a - b : String(a).localeCompare(b, "en", { numeric: true }));
-  if (sorted) {
-    const missing = (run) => sorted.of(run) == null;
-    runs.sort((a, b) => missing(a) - missing(b) || view.sort.way * order(sorted.of(a), sorted.of(b)));
-  }
-  const heading = (column) =>
-    html(
-      "th",
-      { class: column.text && "text", "aria-sort": column === sorted && (view.sort.way > 0 ? "ascending" : "descending") },
-      html("button", { "data-sort": column.label }, column.label),
-    );
-  const row = (run) => {
-    const box = { type: "checkbox", class: colour(run.id), "data-tick": run.id, "aria-label": `Draw ${run.name}` };
-    return html(
-      "tr",
-      { "data-key": run.id, class: run.id === view.opened && "opened" },
-      html(
-        "td",
-        {},
-        html("input", { ...box, checked: ticked.get(run.id) && "" }),
-        html("button", { "data-open": run.id, "aria-expanded": String(run.id === view.opened) }, run.name),
-      ),
-      html("td", { class: "text" }, html("span", { class: `state ${run.state}`, title: run.reason }, STATES[run.state])),
-      ...columns.slice(2).map(({ of, show, text }) => html("td", { class: text && "text" }, show(of(run)))),
-    );
-  };
-  const listed = view.allRuns ? runs : runs.slice(0, LISTED_AT_FIRST);
-  return html(
-    "section",
-    { "aria-label": "Runs" },
-    html(
-      "div",
-      { class: "scroll" },
-      html("table", {}, html("thead", {}, html("tr", {}, ...columns.map(heading))), html("tbody", {}, ...listed.map(row))),
-    ),
-    listed.length < runs.length && html("button", { id: "all-runs" }, `List all ${whole(runs.length)} runs`),
-    html(
-      "p",
-      { class: "faint" },
-      "The loss and the figures of run.step are recent means, and any other is the latest. Choose a run for its details.",
-    ),
-  );
 }
 
 function showCharts(opened) {
   const series = new Map();
   for (const run of drawn()) {
-    const { curves: own = [], epochs = [] } = curves.get(run.id) ?? {};
+    const { curves: own = [], epochs = [], restarts = [] } = curves.get(run.id) ?? {};
     const end = [0, 1].map((axis) => Math.max(0, ...own.map(({ points }) => points.at(-1)[axis])));
     for (const { name, points, logged } of own) {
-      const one = { id: run.id, name: run.name, colour: colour(run.id), points, epochs, logged, end };
+      const one = { id: run.id, name: run.name, colour: colour(run.id), points, epochs, restarts, logged, end };
       series.set(name, [...(series.get(name) ?? []), one]);
     }
   }
@@ -127,7 +75,7 @@ function showCharts(opened) {
     if (parent.children[place] !== node) parent.insertBefore(node, parent.children[place] ?? null);
   });
   for (const name of names) {
-    const kind = series.get(name)[0].logged && name !== "loss" ? "latest" : "recent mean";
+    const kind = series.get(name)[0].logged && !overview.details?.averaged.includes(name) ? "latest" : "recent mean";
     charts.get(name).show(series.get(name), {
       byTime: view.byTime,
       value: results.has(name) ? `${kind} ${figure(results.get(name))}` : "",
@@ -139,6 +87,8 @@ function showCharts(opened) {
   const banded = names.some((name) => series.get(name).some(({ points }) => points.some(({ length }) => length > 3)));
   const band = banded ? "Each line is a mean over a few updates, and its band holds their extremes." : "";
   patch(byId("hint"), sampled ? `Still reading ${sampled} of the runs. So far their curves are samples.` : band);
+  const count = drawn().length;
+  patch(byId("drawn"), compared() && (count === 1 ? drawn()[0].name : `The ${count} ticked runs`));
   byId("controls").hidden = !names.length;
   byId("more").hidden = names.length === all.length;
   patch(byId("more"), `Show all ${all.length} charts`);
@@ -176,14 +126,16 @@ function show() {
     lost ? silence : single && reason,
     problems.length > 0 && html("section", { id: "problems", "data-key": "problems", class: "note" }, ...problems),
   );
-  patch(byId("runs"), compared() && table());
-  patch(
-    byId("progress"),
-    ...(opened ? [!single && html("h2", {}, opened.name), !single && reason] : []),
-    ...(single ? details.progress(opened, overview.details, live) : []),
-  );
+  const figures = overview.figures.slice(0, view.allCharts ? undefined : CHARTS_AT_FIRST);
+  const width = document.querySelector("main").clientWidth;
+  patch(byId("runs"), compared() && table(overview, newestFirst(overview.runs), figures, view, colour, width));
+  const progress = opened ? details.progress(opened, overview.details, live) : [];
+  patch(byId("progress"), ...(single ? progress : []));
+  patch(byId("chosen"), ...(opened && !single ? [details.heading(opened), reason, ...progress] : []));
   showCharts(opened);
   patch(byId("details"), ...(opened ? details.cards(opened, overview.details, live) : []));
+  if (opened && view.seek) byId("chosen").scrollIntoView();
+  view.seek &&= !opened;
 }
 
 async function load() {
@@ -232,19 +184,24 @@ async function awaitEnding() {
 }
 
 addEventListener("click", ({ target }) => {
-  const { axis, sort, open, tick } = target.dataset;
+  const { axis, sort, open, tick: box } = target.dataset;
   if (axis) {
     view.byTime = axis === "time";
     for (const button of byId("axis").children) button.setAttribute("aria-pressed", button === target);
-  } else if (sort !== undefined) view.sort = { label: sort, way: view.sort?.label === sort ? -view.sort.way : 1 };
-  else if (open) view.opened = view.opened === open ? null : open;
-  else if (tick) ticked.set(tick, target.checked);
-  else if (target.id === "more") view.allCharts = true;
+  } else if (sort) view.sort = { key: sort, way: view.sort?.key === sort ? -view.sort.way : 1 };
+  else if (open) Object.assign(view, { opened: open, seek: true });
+  else if (box) target.checked ? tick(box) : ticked.delete(box);
+  else if (target.id === "back") {
+    view.opened = null;
+    scrollTo(0, 0);
+  } else if (target.id === "more") view.allCharts = true;
   else if (target.id === "all-runs") view.allRuns = true;
   else return;
   show();
-  if (open || tick) load();
+  if (open || box) load();
 });
+
+addEventListener("resize", () => overview && show());
 
 refresh();
 awaitEnding();

@@ -41,23 +41,27 @@ export const STATES = {
   training: "Training",
   script: "In the script",
   stalled: "Stalled",
+  diverged: "Diverged",
   finished: "Finished",
   failed: "Failed",
   stopped: "Stopped",
   killed: "Killed",
+  exited: "Exited",
   unreachable: "Unreachable",
   unknown: "No record",
 };
 
-export const hasEnded = (state) => ["finished", "failed", "stopped", "killed", "unknown"].includes(state);
+export const hasEnded = (state) => ["finished", "failed", "stopped", "killed", "exited", "unknown"].includes(state);
 
 export const whole = (value) => Math.round(value).toLocaleString("en");
 export const percent = (part) => `${Math.round(100 * part)}%`;
 export const rate = (value) => (value >= 100 ? whole(value) : value.toFixed(1));
 export const known = (value, show) => (value == null ? "–" : show(value));
+// The script may log a figure with the name of one of the page's own.
+export const apart = (name, own) => (own.includes(name) ? `${name} (logged)` : name);
 
 export function figure(value, digits = 4) {
-  if (value === null) return "NaN";
+  if (value === null) return "NaN or Inf";
   const rounded = Number(value.toPrecision(digits));
   const size = Math.abs(value);
   return size && (size < 1e-3 || size >= 1e6) ? rounded.toExponential() : String(rounded);
