@@ -8,8 +8,8 @@ RECENT = 32
 ALONE = 4
 """The latest steps of a kind without workers, which stand for it. The first ones are slow from warming up."""
 
-FEWEST = 3
-"""Of each way, since one or two steps may be any kind of slow."""
+FEWEST = 2
+"""Of each way, since one step may be slow for any reason. The planner times no fewer alone."""
 
 _KINDS = 32
 

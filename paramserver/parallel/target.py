@@ -42,6 +42,7 @@ class Target(Entry):
         if root:
             (family.methods if options.asked_for else family.children).append(report)
         self._summary = Summary(report, family, named, self._advice, self._improvement)
+        self._change: str | None = None
         self.is_plain = workforce is None and options.max_share is None and options.keep is None
 
     def nested(self) -> None:
@@ -124,7 +125,10 @@ class Target(Entry):
         if abs(outlook.gain(step, network := workforce.network()) / measured - 1) > _FORECAST_ERROR:
             return None
         change = outlook.best_change(step, network)
-        return estimate.advice(change, helps=True) if change and change.gain >= outlook.HELPS * measured else None
+        # One long pause, as for an evaluation, can look like slow loading.
+        lasts, self._change = change and self._change == change.kind, change and change.kind
+        worthwhile = lasts and change and change.gain >= outlook.HELPS * measured
+        return estimate.advice(change, helps=True) if worthwhile else None
 
     def stepped(self, optimizer: Optimizer) -> None:
         if isinstance(self.target, nn.Module) and not self.report.is_used:

@@ -33,7 +33,8 @@ def write_run(folder, *arguments, updates=20, loss=lambda version: 1 / version, 
     """An epoch has ten updates, and ends by logging."""
     recorder = begin(folder, *arguments, **how)
     for version in range(recorder.version + 1, updates + 1):
-        recorder.update(version, (version - 1) // 10, 8, {"loss": loss(version)}, time.time())
+        values = {"loss": loss(version)} if loss else {}
+        recorder.update(version, (version - 1) // 10, 8, values, time.time())
         if logged and version % 10 == 0:
             paramserver.log(**logged)
     recorder.close(error)

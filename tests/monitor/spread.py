@@ -8,6 +8,7 @@ import torch
 
 import paramserver
 from paramserver.monitor import pace, progress
+from paramserver.parallel import startup
 
 pace.STALLED_AFTER = 1
 progress.FIRST_LINE = progress.LINE_EVERY = 0.5
@@ -23,6 +24,11 @@ def rolled(x):
     return x - x.roll(1, 0)
 
 
+def prepare():
+    if (doing := Path("preparing")).exists():
+        startup.current.workforce.accounting.monitor.preparing["attic"] = doing.read_text()
+
+
 model, roll = paramserver.parallel(Paced(4, 1)), paramserver.parallel(rolled)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 for step in itertools.count():
@@ -35,6 +41,7 @@ for step in itertools.count():
         roll(torch.randn(4, 2))
         paramserver.log(val_accuracy=0.75)
     while Path("evaluate").exists():
+        prepare()
         time.sleep(0.01)
     if Path("stop").exists():
         break

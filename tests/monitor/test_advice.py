@@ -5,10 +5,16 @@ import re
 import shutil
 
 import pytest
+import torch
 
+from paramserver.monitor import record
 from paramserver.monitor.advice import LinkTime, advise
 from paramserver.monitor.status import Timing
+from tests.harness import until
 from tests.monitor.observing import WATCHED, ask, start, stop
+from tests.parallel.comparing import batches, float64, train
+from tests.parallel.in_memory import Cluster
+from tests.parallel.test_parts import Mixing
 
 
 def timing(computing=0.0, loading=0.0, server=0.0, network=0.0):
@@ -80,6 +86,47 @@ def test_a_second_machine_on_a_slow_link_is_explained_and_local_steps_cut_its_by
     assert [each["samples"] / each["pushes"] for each in (before, after)] == [8, 160]
     # A push is one copy of the model either way, and the moves of local steps pack better than gradients.
     assert 0.5e6 < after["bytes_up"] / after["pushes"] < 1.1e6 > before["bytes_up"] / before["pushes"] > 0.7e6
+
+
+def test_the_status_names_the_part_that_is_spread_or_the_remedy():
+    cluster = Cluster(workers=1)
+    with float64():
+        train(cluster.parallel(Mixing()), data=batches(8))
+        rolled = cluster.parallel(lambda x: x.roll(1, 0))
+        for _ in range(8):
+            rolled(torch.ones(8, 2))
+    in_part, whole = cluster.workforce.accounting.spreading.values()
+    assert "Mixing.body" in in_part.parts and 0 < in_part.fraction <= 1
+    assert not whole.parts and "server alone, because `roll`" in whole.best_change
+
+
+@pytest.mark.slow
+def test_a_run_that_is_spread_is_told_the_change_that_would_help_most(lab):
+    """It compares timings, so it wants an idle machine."""
+    script = lab.script("""
+        import time, torch, paramserver
+        from paramserver.parallel import summary
+        summary.SECONDS = 1
+        class Paced(torch.nn.Linear):
+            def forward(self, x):
+                time.sleep(0.005 * len(x))
+                return super().forward(x)
+        model = paramserver.parallel(Paced(4, 1))
+        optimizer = torch.optim.SGD(model.parameters())
+        while True:
+            time.sleep(0.04)
+            model(torch.randn(32, 4)).square().mean().backward()
+            optimizer.step()
+    """)
+    lab.bare_worker(lab.parallel_server(script, options=["--run-dir", "run", "--page", "off"]))
+
+    def advised():
+        written = record.read(lab.folder / "run")
+        return written and written.status["best_change"] and written.status
+
+    status = until(advised, "the advice", timeout=40)
+    assert "more loader processes" in status["best_change"]
+    assert status["parallel"]["speedup"] == pytest.approx((160 + 40) / (80 + 40), rel=0.15)
 
 
 LARGE = ["--width", 1000, "--steps", 200, "--compute", 0.03]

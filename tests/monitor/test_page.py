@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import math
 import os
 import re
 import shutil
@@ -14,6 +15,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from paramserver import settings
+from paramserver.monitor import record
 from paramserver.protocol.transport.addresses import Address
 from tests.harness import TOKEN, require, until
 from tests.monitor.observing import WATCHED, ask, start, status_when, stop
@@ -169,14 +171,17 @@ def test_a_parallel_run_shows_how_its_work_is_spread(lab, visit):
     expect(page.locator("#curves h2")).to_have_text(["loss", "val_accuracy"])
     expect(page.locator("[data-name=val_accuracy]")).to_have_text("0.75")
 
+    (lab.folder / "preparing").write_text(f"installing {MARKUP}")
     (lab.folder / "evaluate").touch()
     in_state(page, "In the script", "no parallel call lately")
+    expect(page.locator("#preparing li")).to_have_text(f"atticinstalling {MARKUP}")
     lab.bare_worker(server, options=["--name", MARKUP])
     expect(page.locator("#workers tbody td:first-child")).to_have_text(["The server", f"0 · {MARKUP}"])
     (lab.folder / "evaluate").unlink()
     expect(page.locator("#workers [data-label=Share]")).to_have_text(["8", "8"])
     expect(page.locator("#parallel dd").last).to_have_text(re.compile(r"\d\.\d\d times"))
     expect(page.locator("#parts")).to_contain_text("Waiting for workers")
+    expect(page.locator("#workers .legend").last).to_have_text(re.compile(r"Computing [1-9]\d?%Link \d+%Waiting \d+%"))
     expect(page.locator("#parallel dd").first).to_have_text(re.compile("49%|50%"))
     expect(page.locator("#parallel")).to_contain_text("reads across the samples of the batch")
     server.wait_for(r"update \d+, loss [\d.e-]+, [\d,.]+ samples/s, 1 worker with (49|50)% of the work")
@@ -190,15 +195,17 @@ def test_a_parallel_run_shows_how_its_work_is_spread(lab, visit):
     server.signal(signal.SIGTERM)
     in_state(page, "Stopped", "SIGTERM")
     server.wait()
-    before = (lab.folder / "run/metrics.jsonl").read_text().splitlines()
+    assert "paramserver show" in server.output
+    before = (lab.folder / "run/metrics.jsonl").read_text()
+    lines = [json.loads(line) for line in before.splitlines()]
+    assert [line["version"] for line in lines] == list(range(1, len(lines) + 1))
+    assert all(line["samples"] in (16, 20) and line["loss"] > 0 for line in lines[:-1])
     (lab.folder / "stop").touch()
     lab.parallel_server(script, options=options).finish()
-    lines = [json.loads(line) for line in (lab.folder / "run/metrics.jsonl").read_text().splitlines()]
-    assert [line["version"] for line in lines] == list(range(1, len(before) + 2))
-    assert all(line["samples"] in (16, 20) and line["loss"] > 0 for line in lines[: len(before) - 1])
-    assert not any(server.key.encode() in path.read_bytes() for path in (lab.folder / "run").iterdir())
+    assert (lab.folder / "run/earlier-1/metrics.jsonl").read_text() == before
+    assert not any(server.key.encode() in path.read_bytes() for path in lab.folder.glob("run/**/*.json*"))
     table = lab.start("paramserver", "show", "run").finish()
-    assert re.search(rf"run +finished +{len(lines)} .* 0.75", table), table
+    assert re.search(rf"run/earlier-1 +stopped +{len(lines)} .* 0.75\nrun +finished +1 .* 0.75", table), table
 
 
 def test_three_runs_share_the_charts(lab, visit):
@@ -228,6 +235,48 @@ def test_three_runs_share_the_charts(lab, visit):
     fits_narrow_screens(page)
     command.signal(signal.SIGINT)
     command.finish()
+
+
+def test_many_runs_show_their_endings_and_whole_names_at_any_width(lab, visit):
+    runs, long = lab.folder / "runs", "resnet18-cifar100-cosine-warmup-mixup-seed-04"
+    for number in range(6):
+        write_run(runs / f"20260114-09301{number}-7ea7", "--lr", f"0.{number}", logged={"Time": (3 * number) % 7})
+    write_run(runs / long, "--lr", "0.1", "--data", f"/data/{long}/train", updates=10, error=KeyboardInterrupt())
+    write_run(runs / long, "--lr", "0.5", "--data", f"/data/{long}/train", version=10, loss=lambda _: 0.5)
+    write_run(runs / "stopped", error=KeyboardInterrupt())
+    write_run(runs / "failed", error=KeyError("val"))
+    write_run(runs / "nan", loss=None, logged={"loss": math.inf}, resumable=False)
+    for name, ending in (("killed", None), ("exited", record.Ending("exited", "It called exit.", record.moment()))):
+        written = record.read(write_run(runs / name))
+        written.starts[-1].ending, written.starts[-1].process = ending, 2**22 + 1
+        written.written = record.moment(written.written.timestamp() - 10)
+        record.write(runs / name, written)
+    page = visit(show(lab)[1], viewport={"width": 1280, "height": 800})
+    expect(page.locator("#runs .state")).to_have_text(
+        ["Exited", "Killed", "Failed", "Failed", "Stopped", *["Finished"] * 7]
+    )
+    expect(page.locator("#runs tr", has_text="nan").locator("[data-label=loss]")).to_have_text("NaN or Inf")
+    expect(lines := page.locator(".chart").first.locator("polyline")).to_have_count(11)
+    assert len(set(lines.evaluate_all("(all) => all.map((line) => getComputedStyle(line).stroke)"))) == 11
+    page.get_by_role("button", name="Time (logged)").click()
+    expect(page.locator("[data-label='Time (logged)']")).to_have_text([*"012356", *"\N{EN DASH}" * 6])
+
+    for width, scheme in ((1280, "light"), (390, "dark")):
+        page.set_viewport_size({"width": width, "height": 800})
+        page.emulate_media(color_scheme=scheme)
+        expect(page.locator("#runs .stacked")).to_have_count(int(width < 1000))
+        boxes = page.locator("html, #runs .scroll, #runs td, #runs th")
+        assert boxes.evaluate_all("(all) => all.every((box) => box.scrollWidth <= box.clientWidth)")
+        for name, said in ((long, "restart"), ("killed", "Killed. Its process"), ("nan", "The loss is NaN or Inf")):
+            page.get_by_role("button", name=name, exact=True).click()
+            expect(page.locator("#chosen h2")).to_have_text(name)
+            expect(page.locator("#chosen h2")).to_be_in_viewport()
+            expect(page.locator("main")).to_contain_text(said)
+            expect(page.get_by_label(f"Draw {name}")).to_be_checked()
+            expect(page.locator("#drawn")).to_have_text("The 12 ticked runs")
+            keep(page, f"{name} at {width}")
+            page.get_by_text("Back to all runs").click()
+            expect(page.locator("#runs th").first).to_be_in_viewport()
 
 
 def test_a_long_runs_spike_can_be_read_off_by_finger(lab, visit):
@@ -300,7 +349,7 @@ def test_a_busy_port_moves_the_page_and_off_opens_none(lab):
         status_when(server, lambda status: status["version"])
     without = lab.server(WATCHED, options=["--page", "OFF"])
     without.wait_for("Waiting for workers")
-    assert "page" not in without.output.replace(str(lab.folder), "")
+    assert " page" not in without.output
 
 
 def test_an_address_of_another_machine_costs_only_the_page(lab, lan):

@@ -101,6 +101,14 @@ def test_every_format_opens_with_no_torch():
     assert new[:3] + new[5:] == ["record-2", "finished", "6", "0.25", "0.5", "NaN or Inf"]
 
 
+def test_a_directory_with_an_earlier_run_opens(show):
+    rows = show(FIXTURES / "earlier-runs")[1]
+    assert [[row[column] for column in ("run", "state", "updates", "time", "--lr")] for row in rows.values()] == [
+        ["earlier-runs/earlier-1", "finished", "3", "3.0 s", "0.1"],
+        ["earlier-runs", "failed", "2", "2.0 s", "9"],
+    ]
+
+
 @pytest.mark.parametrize(("fixture", "version", "starts"), [("format-1", 8, 1), ("record-2", 6, 2)])
 def test_a_run_goes_on_in_a_directory_of_every_format(tmp_path, fixture, version, starts):
     folder = shutil.copytree(FIXTURES / fixture, tmp_path / "run")

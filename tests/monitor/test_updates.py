@@ -15,6 +15,7 @@ from paramserver.monitor.status import Monitor
 from paramserver.parallel import accounting
 from paramserver.protocol.tensors.average import Totals
 from paramserver.server.compression import Compression
+from paramserver.server.peer import Peer
 from paramserver.server.trace import Trace
 from paramserver.settings import Settings
 
@@ -31,10 +32,10 @@ class Script:
         self.accounting = accounting.Accounting(self, lambda optimizer: None)
         self.reporter.start()
 
-    def call(self, samples=8, seconds=1, training=True, why="there was no worker"):
+    def call(self, samples=8, seconds=1, training=True, why="there was no worker", spread=0):
         self.accounting.calling()
         self.now += seconds
-        self.accounting.called("Net", samples, training=training, whole_because=why)
+        self.accounting.called("Net", samples, training=training, whole_because=None if spread else why, spread=spread)
 
     def end(self):
         if open_one := vars(self).pop("accounting", None):
@@ -75,6 +76,76 @@ def test_the_logged_loss_is_compared_by_its_recent_mean(script, tmp_path):
         paramserver.log(rate=step, loss=step)
     script.end()
     assert list(record.read(tmp_path).results.items()) == [("loss", 19), ("rate", 20)]
+
+
+def test_a_batchs_accuracy_is_compared_by_its_recent_mean_and_a_rare_figure_by_its_latest(script, tmp_path):
+    sgd = optimizer()
+    for step in range(1, 111):
+        script.call(), sgd.step()
+        paramserver.log(accuracy=step % 2, **({"val": step % 20} if step % 10 == 0 else {}))
+    script.end()
+    assert record.read(tmp_path).results == {"accuracy": 0.5, "val": 10}
+
+
+def test_the_gain_is_of_whole_steps_and_only_once_they_were_timed_both_ways(script):
+    sgd = optimizer()
+
+    def gain_after(steps, seconds, *, samples=8, spread=4):
+        for _ in range(steps):
+            script.now += 2
+            script.call(samples, seconds, spread=spread), sgd.step()
+        return script.reporter.status()["parallel"]["speedup"]
+
+    assert gain_after(5, 2) is None
+    gain_after(1, 60, spread=0), gain_after(3, 4, spread=0)
+    assert gain_after(40, 2) == (2 + 4) / (2 + 2)
+    script.call(1000, 500, training=False, spread=500)
+    assert gain_after(2, 2) == 1.5
+    assert gain_after(40, 1, samples=16) is None
+
+
+def test_each_workers_step_is_split_and_one_that_left_has_no_share(script):
+    monitor, sgd = script.monitor, optimizer()
+    near, far = (Peer(b"", number, "", b"", "", "", SimpleNamespace(shares_memory=False), 0, 0) for number in (0, 1))
+    monitor.joined(near), monitor.joined(far)
+    for _ in range(3):
+        granted_at = script.now
+        for peer, later, busy, held in ((near, 5, 2, 2), (far, 3, 4, 0)):
+            script.call(seconds=later)
+            monitor.answered(peer.id, granted_at, busy, held), monitor.accepted(peer.id, 4, busy, 0, 0, granted_at)
+        script.now += 2
+        sgd.step()
+    monitor.preparing["attic\x1b"] = "installing peft 0.17.1"
+    status = script.reporter.status()
+    assert [worker["step_seconds"] for worker in status["workers"]] == [
+        {"computing": 2, "link": 1, "waiting": 7},
+        {"computing": 4, "link": 4, "waiting": 2},
+    ]
+    assert status["preparing"] == [{"name": r"attic\x1b", "doing": "installing peft 0.17.1"}]
+    far.gone = True
+    status = script.reporter.status()
+    assert (status["workers"][0]["share"], status["departed"][0]["share"]) == (4, 0)
+
+
+def test_waiting_for_workers_is_no_part_of_the_runs_time(script, tmp_path, monkeypatch):
+    began, sgd = time.time(), optimizer()
+    monkeypatch.setattr(time, "time", lambda: began + script.now)
+    for _ in range(150):
+        script.monitor.state = "waiting"
+        script.now += 84
+        script.call(seconds=2), sgd.step()
+    times, written = script.lines("time"), record.read(tmp_path)
+    setup = written.elapsed(began)
+    assert [written.elapsed(times[step]) - setup for step in (99, 149)] == pytest.approx([200, 300], abs=0.5)
+    assert len(written.starts[-1].waits) <= 100
+
+
+def test_the_change_that_would_help_most_is_the_longest_targets(script):
+    script.accounting.spreading = {name: accounting.Spreading([], 1.0, f"change {name}") for name in ("Net", "aux")}
+    script.call(seconds=2)
+    script.accounting.calling()
+    script.accounting.called("aux", 8, training=True, whole_because=None)
+    assert script.reporter.status()["best_change"] == "change Net"
 
 
 def test_optimizers_that_step_together_make_one_update_and_those_that_alternate_two(script):

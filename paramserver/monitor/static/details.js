@@ -9,7 +9,7 @@ const PARALLEL_PARTS = {
   server: "The optimizer",
   network: "Waiting for workers",
 };
-const OF_A_MACHINE = { computing: "Computing", link: "Link", waiting: "Waiting" };
+const OF_A_MACHINE = { computing: "Computing", loading: "Script", link: "Link", waiting: "Waiting" };
 const OWN_FIGURES = ["Epoch", "Updates", "Samples/s", "Workers", "Time", "Time left"];
 const NOT_MEASURED = "The gain shows once a few steps have run with workers, and a few like them on the server alone.";
 const NO_CURVE = "For a curve, give the figure to `paramserver.log(loss=loss)` in the script.";
@@ -129,7 +129,8 @@ function bar(parts, step) {
 }
 
 const total = (parts) => parts.reduce((sum, [, seconds]) => sum + seconds, 0);
-const serversStep = (step) => step && { computing: step.computing + step.loading + step.server, waiting: step.network };
+const serversStep = (step) =>
+  step && { computing: step.computing + step.server, loading: step.loading, waiting: step.network };
 
 function stepOf(seconds) {
   const parts = Object.entries(seconds ?? {});
@@ -206,7 +207,9 @@ function split(status) {
       html("b", {}, percent(seconds / step)),
     );
   const title = `${status.parallel ? "The server's step" : "A step"} takes ${duration(step)}`;
-  return card("parts", title, bar(parts, step), html("ul", {}, ...parts.map(row)));
+  const section = card("parts", title, bar(parts, step), html("ul", {}, ...parts.map(row)));
+  section.classList.toggle("parallel", Boolean(status.parallel));
+  return section;
 }
 
 function events(list) {
