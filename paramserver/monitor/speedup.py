@@ -9,7 +9,7 @@ ALONE = 4
 """The latest steps of a kind without workers, which stand for it. The first ones are slow from warming up."""
 
 FEWEST = 2
-"""Of each way, since one step may be slow for any reason. The planner times no fewer alone."""
+"""Of each way, since one step may be slow for any reason."""
 
 _KINDS = 32
 

@@ -103,8 +103,9 @@ class Accounting:
         whole_because: str | None,
         spread: int = 0,
         planner: Planner | None = None,
+        loading: bool = False,
     ) -> None:
-        """`spread` counts the samples that workers computed."""
+        """`spread` counts the samples that workers computed. Beside one that is `loading`, the server is slower."""
         if name in self._calls or len(self._calls) < _TARGETS:
             counts = self._calls[name]
             listed = whole_because is None or whole_because in counts or len(counts) <= _REASONS
@@ -113,6 +114,7 @@ class Accounting:
         self._own += samples - spread
         self._step[name] += samples
         self._step_was_spread |= spread > 0
+        self._step_began = None if loading else self._step_began
         if not (training or self._training_calls):
             self._time_step()
         if training:

@@ -17,7 +17,7 @@ from paramserver.parallel.parts import Parts
 from paramserver.parallel.report import Report
 from paramserver.parallel.spreadable import Outcome, Spreadable
 from paramserver.parallel.summary import Summary
-from paramserver.parallel.workforce import NO_GAIN, Workforce
+from paramserver.parallel.workforce import NO_GAIN, NOT_READY, Workforce
 from paramserver.protocol.tensors import internals
 from paramserver.shares import withholding
 from paramserver.shares.doubt import ACCUMULATE, Elsewhere, TooSmall, Unready
@@ -91,6 +91,7 @@ class Target(Entry):
         report.count(outcome.size, outcome.by_workers, outcome.cause)
         if workforce and not workforce.closed:
             how = {"whole_because": outcome.cause, "spread": outcome.by_workers, "planner": outcome.planner}
+            how["loading"] = NOT_READY in (outcome.cause or "")
             workforce.accounting.called(report.name, outcome.size, training=training, **how)  # type: ignore[arg-type]
             if training or not workforce.accounting.steps:
                 self._summary.add(outcome, training=training)

@@ -87,7 +87,7 @@ def test_one_cell_serves_two_runs_with_one_command(lab, notebook, port):
     for _ in range(2):
         commands.append(serve(notebook, port, 2))
         worker(lab, commands[-1]).finish()
-        assert notebook.finish().endswith("epoch 1 version 10\n")
+        assert "epoch 1 version 10\nparamserver: To see" in notebook.finish()
     assert commands[0] == commands[1]
     socket.create_server(("127.0.0.1", port)).close()
     assert notebook.manager.is_alive()
@@ -105,7 +105,7 @@ def test_workers_carry_on_when_an_interrupted_cell_is_run_again(lab, notebook, p
     epochs = len(re.findall(r"epoch \d+ version", output)) + 2
     serve(notebook, port, epochs, **settings)
     output = notebook.finish()
-    assert output.endswith(f"epoch {epochs - 1} version {5 * epochs}\n")
+    assert f"epoch {epochs - 1} version {5 * epochs}\nparamserver: To see" in output
     assert ("epoch 0 version 5" in output, "a new run with the same token" in output) == (not resumes, not resumes)
     process.finish()
 

@@ -171,6 +171,7 @@ def test_a_parallel_run_shows_how_its_work_is_spread(lab, visit):
     expect(page.locator("#curves h2")).to_have_text(["loss", "val_accuracy"])
     expect(page.locator("[data-name=val_accuracy]")).to_have_text("0.75")
 
+    expect(page.locator("[data-name=Updates]")).to_have_text(re.compile(r"\d\d"))
     (lab.folder / "preparing").write_text(f"installing {MARKUP}")
     (lab.folder / "evaluate").touch()
     in_state(page, "In the script", "no parallel call lately")

@@ -32,10 +32,12 @@ class Script:
         self.accounting = accounting.Accounting(self, lambda optimizer: None)
         self.reporter.start()
 
-    def call(self, samples=8, seconds=1, training=True, why="there was no worker", spread=0):
+    def call(self, samples=8, seconds=1, training=True, why="there was no worker", spread=0, **how):
         self.accounting.calling()
         self.now += seconds
-        self.accounting.called("Net", samples, training=training, whole_because=None if spread else why, spread=spread)
+        self.accounting.called(
+            "Net", samples, training=training, whole_because=None if spread else why, spread=spread, **how
+        )
 
     def end(self):
         if open_one := vars(self).pop("accounting", None):
@@ -90,12 +92,13 @@ def test_a_batchs_accuracy_is_compared_by_its_recent_mean_and_a_rare_figure_by_i
 def test_the_gain_is_of_whole_steps_and_only_once_they_were_timed_both_ways(script):
     sgd = optimizer()
 
-    def gain_after(steps, seconds, *, samples=8, spread=4):
+    def gain_after(steps, seconds, *, samples=8, spread=4, **how):
         for _ in range(steps):
             script.now += 2
-            script.call(samples, seconds, spread=spread), sgd.step()
+            script.call(samples, seconds, spread=spread, **how), sgd.step()
         return script.reporter.status()["parallel"]["speedup"]
 
+    gain_after(4, 9, spread=0, loading=True)
     assert gain_after(5, 2) is None
     gain_after(1, 60, spread=0), gain_after(3, 4, spread=0)
     assert gain_after(40, 2) == (2 + 4) / (2 + 2)

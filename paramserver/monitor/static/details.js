@@ -11,7 +11,7 @@ const PARALLEL_PARTS = {
 };
 const OF_A_MACHINE = { computing: "Computing", loading: "Script", link: "Link", waiting: "Waiting" };
 const OWN_FIGURES = ["Epoch", "Updates", "Samples/s", "Workers", "Time", "Time left"];
-const NOT_MEASURED = "The gain shows once a few steps have run with workers, and a few like them on the server alone.";
+const NOT_MEASURED = "The gain shows once the server has also run a few such steps alone.";
 const NO_CURVE = "For a curve, give the figure to `paramserver.log(loss=loss)` in the script.";
 const LOGGED_ON_TOP = 3;
 
