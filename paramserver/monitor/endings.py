@@ -1,10 +1,10 @@
 """How a script ended, in the words of its record."""
 
 import dis
+import inspect
 import signal
 import sys
 import threading
-from types import FrameType
 
 from paramserver.monitor import console
 from paramserver.protocol.errors import Error
@@ -16,7 +16,7 @@ class Script:
     """Python shows an exit handler neither a SystemExit nor its status. Only the script's frame tells of one."""
 
     def __init__(self) -> None:
-        frame: FrameType | None = sys._current_frames().get(threading.main_thread().ident or 0)
+        frame = inspect.currentframe()
         while frame and not (frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") == "__main__"):
             frame = frame.f_back
         self._frame = frame

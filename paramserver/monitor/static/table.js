@@ -5,6 +5,7 @@ import { STATES, apart, duration, figure, html, known, whole } from "./text.js";
 const LISTED_AT_FIRST = 200;
 const NAME_PX = 260;
 const COLUMN_PX = 90;
+const LONG = 20;
 
 function columnsOf(overview, figures) {
   return [
@@ -52,9 +53,11 @@ export function table(overview, runs, figures, view, colourOf, width) {
       { "data-key": run.id, class: run.id === view.opened && "opened" },
       html("td", {}, html("div", { class: `name ${colour ?? ""}` }, html("input", box), html("i", { class: "stroke" }), name)),
       html("td", { class: "text" }, html("span", { class: `state ${run.state}`, title: run.reason }, STATES[run.state])),
-      ...columns
-        .slice(2)
-        .map(({ label, of, show, text }) => html("td", { class: text && "text", "data-label": label }, show(of(run)))),
+      ...columns.slice(2).map(({ label, of, show, text }) => {
+        const shown = show(of(run));
+        const kinds = [text && "text", shown.length > LONG && "long"].filter(Boolean).join(" ");
+        return html("td", { class: kinds, "data-label": label }, shown);
+      }),
     );
   };
   const listed = view.allRuns ? runs : runs.slice(0, LISTED_AT_FIRST);
