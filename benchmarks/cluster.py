@@ -54,7 +54,7 @@ def memory_of(pid: int | str = "self") -> dict[str, int]:
     return {name: sizes.get(key, 0) - sizes.get("RssFile", 0) for name, key in (("now", "VmRSS"), ("peak", "VmHWM"))}
 
 
-def _command(*words: object) -> None:
+def command(*words: object) -> None:
     if status := cli.main([str(word) for word in words]):
         sys.exit(status)
 
@@ -111,7 +111,7 @@ class Cluster(ABC):
             time.sleep(0.01)
 
     def status(self) -> dict[str, Any]:
-        asking = self.launch.start("status", 0, partial(_command, "status", "--json", *self.credentials))
+        asking = self.launch.start("status", 0, partial(command, "status", "--json", *self.credentials))
         self.launch.result(asking)
         printed = self.launch.output(asking)
         (self.launch.folder / "status.log").unlink()
@@ -156,7 +156,7 @@ class Parallel(Cluster):
 
     def _work(self, machine: int) -> Figures:
         baseline = memory_of()["now"]
-        _command("worker", "--once", "--threads", 1, "--name", self.name_of(machine), *self.credentials)
+        command("worker", "--once", "--threads", 1, "--name", self.name_of(machine), *self.credentials)
         return {"bytes": memory_of()["peak"] - baseline}
 
     def _serve(self) -> dict[str, Any]:
@@ -168,7 +168,7 @@ class Parallel(Cluster):
 
         settings = {"min_workers": self.job.machines - 1, **self.settings}
         flags = {f"--{name.replace('_', '-')}": value for name, value in settings.items() if value is not None}
-        _command("server", *(flag if value is True else f"{flag}={value}" for flag, value in flags.items()), SCRIPT)
+        command("server", *(flag if value is True else f"{flag}={value}" for flag, value in flags.items()), SCRIPT)
         return recorded
 
     def parallel(self, model: nn.Module, **settings: Any) -> nn.Module:

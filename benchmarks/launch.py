@@ -77,8 +77,11 @@ class Launch:
             for inherited in [each for each in os.environ if each.startswith("PARAMSERVER_")]:
                 del os.environ[inherited]
             # The server keeps its key among the user's files, which a benchmark must leave alone.
-            homes = dict.fromkeys(("XDG_CONFIG_HOME", "XDG_DATA_HOME", "XDG_STATE_HOME", "HOME"), str(self.folder))
-            os.environ.update(homes, PYTHONPATH=_PYTHONPATH, **(variables or {}))
+            homes = dict.fromkeys(
+                ("XDG_CONFIG_HOME", "XDG_DATA_HOME", "XDG_STATE_HOME", "PARAMSERVER_CACHE_DIR", "HOME"),
+                str(self.folder),
+            )
+            os.environ.update(homes | {"PYTHONPATH": _PYTHONPATH} | dict(variables or {}))
             if self.pinned:
                 os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[host]])
             if self.lan:
@@ -171,7 +174,8 @@ def launch(
                 for log in folder.glob("*.log"):
                     shutil.copy(log, kept)
                 for trace in folder.rglob("trace*.json"):
-                    print(f"  trace: {shutil.copy(trace, kept)}", flush=True)
+                    named = kept / f"{trace.parent.name}-{trace.name}"
+                    print(f"  trace: {shutil.copy(trace, named)}", flush=True)
 
 
 def in_own_process(work: Callable[[], Any]) -> Any:

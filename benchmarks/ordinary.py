@@ -83,16 +83,15 @@ def _gpt(**sizes: int) -> nn.Module:
     from transformers import GPT2Config, GPT2LMHeadModel
 
     no_dropout = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
-    return GPT2LMHeadModel(
-        GPT2Config(n_layer=6, use_cache=False, bos_token_id=0, eos_token_id=0, **no_dropout, **sizes)
-    )
+    sizes = {"n_layer": 6} | sizes
+    return GPT2LMHeadModel(GPT2Config(use_cache=False, bos_token_id=0, eos_token_id=0, **no_dropout, **sizes))
 
 
-def _lora() -> nn.Module:
+def lora(**sizes: int) -> nn.Module:
     need("peft")
     from peft import LoraConfig, get_peft_model
 
-    return get_peft_model(_gpt(), LoraConfig(r=8, target_modules=["c_attn"], fan_in_fan_out=True))
+    return get_peft_model(_gpt(**sizes), LoraConfig(r=8, target_modules=["c_attn"], fan_in_fan_out=True))
 
 
 def _minilm() -> nn.Module:
@@ -124,7 +123,7 @@ _RESNET_18 = Ordinary(models.resnet18, _colour_images, cross_entropy, sgd(0.01),
 _ADAMW = partial(torch.optim.AdamW, lr=2e-4)
 _SMALL_GPT = partial(_gpt, n_embd=384, n_head=6, vocab_size=65, n_positions=128)
 _MINILM = partial(Ordinary, _minilm, partial(_passages, 64, models.VOCABULARY), _class_loss, _ADAMW)
-_LORA = partial(Ordinary, _lora, partial(_passages, 32, models.VOCABULARY), _next_token_loss, _ADAMW)
+_LORA = partial(Ordinary, lora, partial(_passages, 32, models.VOCABULARY), _next_token_loss, _ADAMW)
 
 WORKLOADS = {
     "mnist": Ordinary(models.mnist_net, _images, cross_entropy, _ADAMW, 64),

@@ -17,6 +17,7 @@ PAGES: dict[str, dict[str, list[Section]]] = {
         "all": [
             sections.ordinary,
             sections.estimates,
+            sections.standing,
             sections.batch_norm,
             sections.swinging,
             sections.exact,

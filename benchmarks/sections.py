@@ -335,6 +335,33 @@ def _stall(run: Figures | None) -> str:
     return f"{run['seconds']:.2f} s, at worst {run['worst']:.2f}" if run else ""
 
 
+def standing(read: Reader) -> str:
+    one, two = read("standing", "one-worker"), read("standing", "two-workers")
+    if not (one and two):
+        return ""
+    runs = {"first run": one["first"], "second run": one["second"]}
+    rows = [
+        [
+            name,
+            f"{run['copies']:.1%}",
+            f"{run['ready_seconds']:.0f} s",
+            f"{run['seconds']:.0f} s, in step {run['steps']}",
+        ]
+        for name, run in runs.items()
+    ]
+    about = (
+        f"LoRA on {size(two['frozen_bytes'])} of frozen weights, on 1 Gbit, with a core for each machine. A step takes "
+        f"{one['second']['step_seconds']:.1f} s alone. Times are from the first call, to the start of the first step "
+        "that finds the worker ready or gives it a share. In between, the server checks that the model can be cut."
+    )
+    rest = (
+        f"With two workers on a first run, the server sends {two['copies']:.2f} times the weights' size, since it packs "
+        f"them and one worker passes them on. `paramserver pause` frees a worker's memory in {one['pause_seconds']:.1f} s."
+    )
+    headings = ["", "Bytes sent, of the weights' size", "The worker is ready", "It computes a share"]
+    return section("## A worker that stays", about, table(headings, rows), rest, needs=True)
+
+
 def faults(read: Reader) -> str:
     kinds = ("killed", "frozen", "unplugged")
     rows = [

@@ -84,6 +84,12 @@ def _figures(read: Reader) -> Iterator[tuple[str, float, float]]:
         yield "the whole batch's statistics: of share's time", over(run, "ms", "share_ms"), 1.1
     for name in read.contenders("show"):
         yield f"show, {name}: seconds until every curve is drawn", ms(read.contenders("show")[name]) / 1000, 3
+    if run := read("standing", "one-worker"):
+        yield "a second run's bytes, of the frozen weights", run["second"]["copies"], 0.02
+        yield "seconds until a standing worker helps a second run", run["second"]["seconds"], 5
+        yield "seconds until a paused worker's memory is free", run["pause_seconds"], 3
+    if run := read("standing", "two-workers"):
+        yield "copies that the server sends to two new workers", run["copies"], 1.2
     if runs := read.contenders("stalls-parallel"):
         yield "the longest stall of parallel, in seconds", max(run["worst"] for run in runs.values()), 1
 

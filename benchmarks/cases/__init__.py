@@ -21,6 +21,7 @@ from benchmarks.cases import (
     server,
     show,
     soak,
+    standing,
     watching,
 )
 
@@ -33,6 +34,7 @@ class Case(NamedTuple):
 MAIN = {
     "real": Case(real.real, 1500),
     "estimate": Case(estimate.estimate, 330),
+    "standing": Case(standing.standing, 150),
     "batch-norm": Case(following.batch_norm, 120),
     "following": Case(following.following, 90),
     "max-share": Case(pieces.max_share, 70),

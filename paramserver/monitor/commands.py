@@ -200,7 +200,8 @@ def describe(status: Mapping[str, Any]) -> list[str]:
     if rows:
         lines += ["", *formatting.columns([list(columns), *rows], right=range(1, len(columns)))]
     lines += [printable(f"Worker {each['id']} is not used: {each['unused']}") for each in workers if each.get("unused")]
-    for advice in status["advice"]:
+    lines += [printable(f"{each['name']} is {each['doing']}") for each in status["preparing"]]
+    for advice in dict.fromkeys(filter(None, [*status["advice"], status.get("best_change")])):
         lines += ["", printable(advice)]
     return lines
 
@@ -212,8 +213,7 @@ def _listed(figures: Mapping[str, float | None]) -> str:
 def _spread(parallel: Mapping[str, Any]) -> list[str]:
     line = f"Workers computed {parallel['spread'] or 0:.0%} of the recent samples"
     if parallel["speedup"] is not None:
-        about = "" if parallel["speedup_timed"] else "an estimated "
-        line += f", at {about}{parallel['speedup']:.2f} times the speed of the server alone"
+        line += f", at {parallel['speedup']:.2f} times the speed of the server alone"
     lines = [line]
     for target in parallel["targets"]:
         lines.append(printable(f"{target['name']}: {formatting.counted(target['spread'], 'call')} spread"))
