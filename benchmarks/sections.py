@@ -355,8 +355,9 @@ def standing(read: Reader) -> str:
         "that finds the worker ready or gives it a share. In between, the server checks that the model can be cut."
     )
     rest = (
-        f"With two workers on a first run, the server sends {two['copies']:.2f} times the weights' size, since it packs "
-        f"them and one worker passes them on. `paramserver pause` frees a worker's memory in {one['pause_seconds']:.1f} s."
+        f"With two workers on a first run, the server sends {two['copies']:.2f} times the weights' size, since it "
+        "packs them and one worker passes them on. `paramserver pause` frees a worker's memory in "
+        f"{one['pause_seconds']:.1f} s."
     )
     headings = ["", "Bytes sent, of the weights' size", "The worker is ready", "It computes a share"]
     return section("## A worker that stays", about, table(headings, rows), rest, needs=True)
