@@ -28,13 +28,18 @@ PAGES: dict[str, dict[str, list[Section]]] = {
             sections.own_cost,
             sections.faults,
             sections.accuracy,
-        ]
-    },
-    "docs/monitoring.md": {"show": [sections.show], "cost": [sections.watching]},
-    "docs/scaling.md": {
-        "time": [scaling.server, scaling.prediction],
-        "memory": [scaling.memory, scaling.many_samples],
-        "rest": [scaling.sparse, scaling.core, scaling.soak],
+            sections.watching,
+            sections.show,
+        ],
+        "scaling": [
+            scaling.server,
+            scaling.prediction,
+            scaling.memory,
+            scaling.many_samples,
+            scaling.sparse,
+            scaling.core,
+            scaling.soak,
+        ],
     },
 }
 PLOT = ROOT / "docs" / sections.PLOT

@@ -1,4 +1,4 @@
-"""The generated parts of docs/scaling.md: what the server was measured to spend, and what follows for many machines."""
+"""The generated parts of docs/benchmarks.md on one server: what it spends, and what follows for many machines."""
 
 from typing import NamedTuple
 
@@ -68,9 +68,9 @@ def server(read: Reader) -> str:
         if (cost := push_ms(read, codec)) is not None
     ]
     return section(
-        "### Measured",
-        "The server's part of a paced step. Its processor time includes its own share and the optimizer." * bool(rows),
-        table(["Machines", "Sent", "Received", "Processor time", "The step, of the formula's"], rows),
+        "### The server's traffic and processor time",
+        "What the server spends on a step of the sleeping model, with its own share and the optimizer." * bool(rows),
+        table(["Machines", "Sent", "Received", "Processor time", "Measured step / the formula's"], rows),
         f"A direct push and its weights take the server's processor {', and '.join(pushes)}." * bool(pushes),
         needs=rows or pushes,
     )
@@ -85,7 +85,7 @@ def prediction(read: Reader) -> str:
     kinds = [(way, gbit, {"direct_cpu_ms": cpu}) for way, cpu in ways.items() for gbit in (1, 10)]
     kinds += [
         (f"in a chain, {CALLS} calls a step", 1, {"calls": CALLS}),
-        ("GPUs, in a chain (a model's figures)", 1, {"call_ms": GPU_MS}),
+        ("GPUs, in a chain", 1, {"call_ms": GPU_MS}),
     ]
     rows = []
     for label, gbit, how in kinds:
@@ -95,23 +95,23 @@ def prediction(read: Reader) -> str:
             [label, f"{gbit} Gbit", *(f"{ms / 1000:.2f} s, {(1 + n) * alone / ms:.1f}x" for n, ms in steps.items())]
         )
     about = (
-        "**These are the formula's figures, and no run checks them**: none had more than 8 machines, or a GPU. Each is "
-        "a step of the paced workload, then its speed as a multiple of one machine's. A call computes for 1 s, and on "
+        "**These come from the formula, and are not measured**: no such run had over 8 machines, or a GPU. Each is a "
+        "step of the sleeping model, then its speed-up over one machine. A call computes for 1 s, and on "
         f"a GPU is taken to need {GPU_MS} ms. Each further worker was measured to add {size(chain.own_bytes)} to the "
         f"server's link and {duration(chain.worker_cpu_ms)} to its processor, which are charged to every call."
     )
     headings = ["Workers", "Link", *(f"{n:,} worker{'s' * (n > 1)}" for n in counts)]
-    return section("### Predicted", about, table(headings, rows), needs=rows)
+    return section("### Predictions for more machines", about, table(headings, rows), needs=rows)
 
 
 def memory(read: Reader) -> str:
     if not (run := read("gigabyte", "join")):
         return ""
     return (
+        "### A large model\n\n"
         f"With `join`, Adam, 2 workers and a model of {size(run['weight_bytes'])}, the server peaks at "
         f"{size(run['server_bytes'])} while it writes a checkpoint, or {run['server_bytes'] / run['weight_bytes']:.1f} "
-        f"copies of the model, and a worker at {size(run['worker_bytes'])}. [Benchmarks](benchmarks.md#memory) gives "
-        "the peaks of `parallel`."
+        f"copies of the model, and a worker at {size(run['worker_bytes'])}."
     )
 
 
@@ -119,6 +119,7 @@ def many_samples(read: Reader) -> str:
     if not (run := read("many-samples", "join")):
         return ""
     return (
+        "### A large data set\n\n"
         f"With `join` and a shuffled epoch of {run['samples']:,} samples, the server's whole process peaks at "
         f"{size(run['server_bytes'])}. Their order takes {size(run['order_bytes'])} on disk, once, and each checkpoint "
         f"of a tiny model {size(run['checkpoint_bytes'])}."
@@ -136,7 +137,7 @@ def sparse(read: Reader) -> str:
         "SparseAdam, `join` and 2 workers on 1 Gbit."
     )
     return section(
-        "## Sparse tables", about, table(["Rows", "A step", "A worker's push", "Its weights"], rows), needs=rows
+        "### Sparse embeddings", about, table(["Rows", "A step", "A worker's push", "Its weights"], rows), needs=rows
     )
 
 
@@ -147,8 +148,10 @@ def core(read: Reader) -> str:
         for mode in ("sync", "async")
         if read.contenders("core")
     ]
-    about = "The core's processor time for a step, with simulated workers of uneven speed and no tensors."
-    return section("## Decisions", about, table(["Mode", *(f"{n:,} workers" for n in counts)], rows), needs=rows)
+    about = (
+        "The processor time that scheduling takes for a step, with simulated workers of uneven speed and no tensors."
+    )
+    return section("### Scheduling", about, table(["Mode", *(f"{n:,} workers" for n in counts)], rows), needs=rows)
 
 
 def soak(read: Reader) -> str:
@@ -164,4 +167,4 @@ def soak(read: Reader) -> str:
         "32 workers train a tiny MLP for 20,000 updates, half through shared memory and half on sockets. Every 100 "
         "updates one is killed and replaced. These are the server's medians in the second quarter, then in the last."
     )
-    return section("## A long run", about, table(["Mode", "Memory, MB", "Threads", "Open files"], rows), needs=rows)
+    return section("### A long run", about, table(["Mode", "Memory, MB", "Threads", "Open files"], rows), needs=rows)

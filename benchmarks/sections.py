@@ -8,6 +8,8 @@ from benchmarks.tables import Reader, duration, ratio, size, table, time
 
 PLOT = "accuracy-vs-time.png"
 POINTS_BEHIND = 0.3
+LEAST_GAIN = 1.1
+"""A smaller one is within the noise of the measurement."""
 
 
 class Comparison(NamedTuple):
@@ -29,13 +31,25 @@ SWINGING = {
     "swing-4-uneven": "4 machines, one of them 4 times slower",
 }
 EXACT = {
-    "paced-4": _within("paced, 4 machines", "paced-4"),
-    "paced-8": _within("paced, 8 machines", "paced-8"),
-    "uneven": _within("paced, 4 machines, one of them 4 times slower", "paced-4-uneven", alone="paced-4"),
-    "join": _within("paced, 4 machines, with `join`", "paced-4")._replace(ours=("paced-4-join", "join")),
-    "short": _within("paced, 4 machines, C = 0.3 s", "paced-4-short"),
-    "one-machine": _within("MLP, 2 processes on one machine", "one-machine"),
+    "paced-4": _within("4 machines", "paced-4"),
+    "paced-8": _within("8 machines", "paced-8"),
+    "uneven": _within("4 machines, one of them 4 times slower", "paced-4-uneven", alone="paced-4"),
+    "join": _within("4 machines, with `join`", "paced-4")._replace(ours=("paced-4-join", "join")),
+    "short": _within("4 machines, 0.3 s of sleep a step", "paced-4-short"),
+    "one-machine": _within("the MLP, really computed by 2 processes on one machine", "one-machine"),
 }
+IN_THE_README = {
+    "mnist": "MNIST net of pytorch/examples",
+    "resnet-20-share": "ResNet-20, with DDP's kind of BatchNorm",
+    "resnet-18-compressed": "ResNet-18, both with compressed gradients",
+    "minilm": "MiniLM, a small BERT",
+    "minilm-accumulating": "MiniLM, accumulating gradients",
+    "minilm-evaluating": "MiniLM, evaluation only",
+    "lora": "GPT-2 with LoRA",
+    "lora-one": "GPT-2 with LoRA, accumulating batches of one",
+    "llama-accumulating": "small Llama, accumulating gradients",
+}
+"""Labels for a reader who has not seen the table of workloads."""
 _FIRST = f"First {FIRST_STEPS} steps"
 
 
@@ -53,10 +67,6 @@ def _speed(run: Figures | None, key: str) -> str:
     return f"{over(run, 'plain_ms', key):.2f}" if run and run[key] else ""
 
 
-def _limit(read: Reader, workload: str) -> str:
-    return next(filter(None, (_speed(read("real", f"{workload}-{link}"), "limit_ms") for link in LINKS)), "")
-
-
 def _first(run: Figures) -> str:
     return f"{sum(run['first_ms']) / run['first_plain_ms']:.2f}"
 
@@ -67,7 +77,6 @@ def _ordinary_table(read: Reader, link: str) -> str:
             label,
             duration(ms(run, "plain_ms")),
             *(_speed(run, "ms"), _speed(run, "ddp_ms"), _speed(run, "limit_ms")),
-            f"{over(run, 'ms', 'ddp_ms'):.2f}",
             f"{run['spread']:.0%} / {run['by_workers']:.0%}",
             _first(run),
             " / ".join(
@@ -79,20 +88,21 @@ def _ordinary_table(read: Reader, link: str) -> str:
         for name, label in ORDINARY.items()
         if (run := read("real", f"{name}-{link}"))
     ]
-    headings = ["One machine", "paramserver", "DDP", "Limit", "Of DDP's time", "Worker's part", _FIRST, "Loss"]
+    headings = ["One machine", "paramserver", "DDP", "No traffic", "Worker's part", _FIRST, "Loss"]
     return table([f"On {_link(link)}", *headings], rows)
 
 
 def ordinary(read: Reader) -> str:
     tables = [_ordinary_table(read, link) for link in LINKS]
     about = (
-        "With one line and default options. paramserver, DDP and the limit are given as **times as quick as one "
-        "machine**, whose step is in the second column. The worker's part is of the steady calls, then of their "
-        f"samples. The first {FIRST_STEPS} steps, with their checks, are given as a multiple of one machine's time for "
-        "them. The losses are those of paramserver, DDP and one machine. They differ by rounding, which training in "
-        "float32 magnifies. In the ResNets DDP also differs because its BatchNorm sees each share."
+        "**One machine** is the time of a step in plain PyTorch. The next three columns are speed-ups over that, so "
+        "higher is better. **No traffic** is two machines that exchange nothing, which is the most that two could "
+        "gain. **Worker's part** is how many of the calls were spread, and how many of the samples the worker "
+        f"computed. **{_FIRST}** is their time, with start-up checks, as a multiple of one machine's, so lower is "
+        "better. **Loss** is that of paramserver, DDP and one machine. Rounding makes them drift apart in float32. "
+        "Compression changes the loss too, and so does BatchNorm over each share, which DDP always uses."
     )
-    return section("## Ordinary models on two machines", about, *tables, needs=any(tables))
+    return section("## Real models on two machines", about, *tables, needs=any(tables))
 
 
 def estimates(read: Reader) -> str:
@@ -105,8 +115,8 @@ def estimates(read: Reader) -> str:
         if (said := read("estimate", name))
     ]
     about = (
-        "What `paramserver estimate` says of a second machine, beside the gain that was measured above. For the slower "
-        "link it is given Wi-Fi's rate and a cable's round trip, as that link has."
+        "What `paramserver estimate` predicts for a second machine, beside the measured speed-up. For the slower link "
+        "it is given the rate of Wi-Fi and the round trip of a cable, which is what that link has."
     )
     headings = [heading for link in LINKS for heading in (f"Estimate, {_link(link)}", "Measured")]
     return section("## The estimate", about, table(["Workload", *headings], rows), needs=rows)
@@ -120,7 +130,7 @@ def batch_norm(read: Reader) -> str:
     rows = [
         [
             f"{1000 * delay:g} ms",
-            *(_speed(run, "ms"), _speed(run, "share_ms"), f"{over(run, 'ms', 'share_ms'):.2f}"),
+            *(_speed(run, "ms"), _speed(run, "share_ms")),
             " / ".join(f"{each:.0%}" for each in run["spread"]),
             " / ".join(f"{each:.4f}" for each in run["losses"].values()) + f" at step {run['loss_step']}",
         ]
@@ -129,9 +139,9 @@ def batch_norm(read: Reader) -> str:
     ]
     about = (
         'ResNet-20 on 1 Gbit, with the whole batch\'s statistics, which is the default, and with `batch_norm="share"`. '
-        "Speeds are times as quick as one machine. The losses are those of the default, `share` and one machine."
+        "Both are speed-ups over one machine. The losses are those of the default, `share` and one machine."
     )
-    headings = ["Delay each way", "Default", "`share`", "Of `share`'s time", "Calls spread", "Loss"]
+    headings = ["Delay each way", "Default", "`share`", "Calls spread", "Loss"]
     return section("## BatchNorm's exchanges", about, table(headings, rows), needs=rows)
 
 
@@ -139,24 +149,20 @@ def _losses(*runs: Figures | None) -> str:
     return " / ".join(f"{each['score']:.4f}" if each else "-" for each in runs)
 
 
-def _swinging_table(read: Reader, *, losses: bool) -> str:
+def swinging(read: Reader) -> str:
     rows = []
     for case, label in SWINGING.items():
         if ours := read(case, "parallel"):
             ddp, alone = read(case, "ddp"), read(case, "one-process")
             first = f"{mean(ours['first_ms']) / ms(alone):.2f}" if alone and "first_ms" in ours else ""
-            row = [label, ratio(alone, ours), ratio(alone, ddp), ratio(ours, ddp), first]
-            rows.append(row + [_losses(ours, ddp, alone)] * losses)
-    return table(["Paced, on 1 Gbit", "paramserver", "DDP", "Of DDP's time", _FIRST, *["Loss"] * losses], rows)
-
-
-def swinging(read: Reader) -> str:
-    body = _swinging_table(read, losses=True)
+            rows.append([label, ratio(alone, ours), ratio(alone, ddp), first, _losses(ours, ddp, alone)])
     about = (
-        "Sleeps stand in for computing, and they swing by 30% from step to step. The model returns its loss. Speeds "
-        "are times as quick as one machine, and the first steps a multiple of its time for them."
+        "These machines [sleep in place of computing](#the-other-cases), for a time that varies by 30% from step to "
+        "step. The model returns its loss. The figures are speed-ups over one machine, then the time of the first "
+        "steps as a multiple of one machine's, then the losses of paramserver, DDP and one machine."
     )
-    return section("## More machines", about, body, needs=body)
+    body = table(["On 1 Gbit", "paramserver", "DDP", _FIRST, "Loss"], rows)
+    return section("## More machines, of varying speed", about, body, needs=rows)
 
 
 def exact(read: Reader) -> str:
@@ -164,10 +170,13 @@ def exact(read: Reader) -> str:
     for label, *places in EXACT.values():
         if read(*places[0]):
             ours, ddp, alone = (read(*place) for place in places)
-            rows.append([label, time(ours), time(ddp), ratio(ours, ddp), time(alone), _losses(ours, ddp, alone)])
-    body = table(["A step of", "paramserver", "DDP", "Of DDP's time", "One machine", "Loss"], rows)
-    note = "These machines do not swing. The last column is the test loss of the three after the same steps."
-    return section("## Steady machines", body, note, needs=rows)
+            rows.append([label, time(ours), time(ddp), time(alone), _losses(ours, ddp, alone)])
+    body = table(["A step on", "paramserver", "DDP", "One machine", "Loss"], rows)
+    about = (
+        "Unless a row says otherwise, these machines [sleep in place of computing](#the-other-cases), equally long in "
+        "every step. The losses are the test losses of the three after the same steps."
+    )
+    return section("## Machines of steady speed", about, body, needs=rows)
 
 
 def slow_machine_cost(read: Reader) -> tuple[float, float] | None:
@@ -181,7 +190,7 @@ def slow_machine_cost(read: Reader) -> tuple[float, float] | None:
 def awkward(read: Reader) -> str:
     rows = []
     if cost := slow_machine_cost(read):
-        result = f"{cost[0]:.2f} of the two's time, and {cost[1]:.2f} in the first {FIRST_STEPS} steps"
+        result = f"a step takes {cost[0]:.2f} times as long, and {cost[1]:.2f} times in the first {FIRST_STEPS} steps"
         rows.append(["a machine 60 times slower is added to two", result])
     if run := read("dip", "parallel"):
         result = f"{'used again' if run['used'] else 'still unused'} after {run['seconds']:.1f} s"
@@ -207,8 +216,8 @@ def memory(read: Reader) -> str:
         for name, label in (("trained", "trained with plain SGD"), ("frozen", "frozen but for a small head"))
         if (run := read("memory", name))
     ]
-    body = table(["Peak, in copies of a model of", "Plain PyTorch", "The server", "A worker"], rows)
-    return section("## Memory", body, needs=rows)
+    body = table(["The model", "Plain PyTorch", "The server", "A worker"], rows)
+    return section("## Memory", "Peak memory under `parallel`, as a multiple of the model's size.", body, needs=rows)
 
 
 def fastest_hook(read: Reader) -> str | None:
@@ -220,7 +229,7 @@ def fastest_hook(read: Reader) -> str | None:
 
 
 def lossy_runs(read: Reader, *, every_hook: bool) -> dict[str, Figures]:
-    """By label. The plot and the README take only the hook that the table names as the fastest."""
+    """By label. The plot takes only the hook that the table names as the fastest."""
     best = fastest_hook(read)
     hooks = sorted(name for name in read.contenders("compressed") if name.startswith("powersgd-"))
     places = {
@@ -246,13 +255,17 @@ def lossy(read: Reader) -> str:
     verdict = ""
     if best := fastest_hook(read):
         verdict = (
-            f"The fastest hook that ends within {POINTS_BEHIND} points of `--compress auto` is rank "
-            f"{best.removeprefix('powersgd-')}, and `--compress auto` takes "
+            f"The fastest PowerSGD that ends within {POINTS_BEHIND} points of the accuracy of `--compress auto` is "
+            f"rank {best.removeprefix('powersgd-')}, and `--compress auto` takes "
             f"{ratio(read('compressed', 'parallel'), read('compressed', best))} of its time."
         )
+    ours, alone = read("compressed", "parallel"), read("compressed", "one-process")
+    if ours and alone and ms(alone) < ms(ours):
+        verdict = f"{verdict} For this model, one machine is faster than two with `--compress auto`.".strip()
     return section(
         "## Compression and local steps",
-        "The MLP by index, on 2 machines and 100 Mbit. Bytes are those that the first machine receives.",
+        "The MLP, on 2 machines and 100 Mbit. Each machine holds the images, so only their indices are sent. The bytes "
+        "are those that the first machine receives.",
         table(["Contender", "A step", "Bytes a step", "Test accuracy"], rows),
         verdict,
         f"![Test accuracy against seconds of training, for paramserver and its peers]({PLOT})",
@@ -297,37 +310,38 @@ def own_cost(read: Reader) -> str:
             own, plain = duration(ms(run) - ms(run, "plain_ms")), duration(ms(run, "plain_ms"))
             rows.append([label, f"{own}, where the plain loop takes {plain}"])
     for label, place in (
-        ("following the batch and the checks of `parallel`, on the MLP", ("checks", "parallel")),
+        ("tracking operations and checking results under `parallel`: the MLP", ("checks", "parallel")),
         *((f"the same, {label}", ("following", name)) for name, label in ORDINARY.items()),
         ("the checks of `join`, on a worker", ("join-checks", "join")),
     ):
         if run := read(*place):
-            rows.append([label, f"{run['checks_ms'] / ms(run):.1%} of {run['steps']:,} steps"])
+            rows.append([label, f"{run['checks_ms'] / ms(run):.1%} of the time of {run['steps']:,} steps"])
     return section("## What paramserver itself costs", table(["Of", "Cost"], rows), needs=rows)
 
 
 def show(read: Reader) -> str:
     rows, sizes = [], ""
-    for name, label in (("recorded", "with a summary"), ("unrecorded", "with none, as from 0.1.0")):
+    for name, label in (("recorded", "with `metrics.summary`"), ("unrecorded", "without it")):
         if run := read("show", name):
             seconds = (f"{ms(run, key) / 1000:.1f} s" for key in ("table_ms", "ms", "spikes_ms"))
             rows.append([label, *seconds, size(run["bytes"])])
             sizes = f"{run['runs']} runs of {run['updates']:,} updates"
-    method = (
-        "Times are from starting `show`, with Chromium already open and the files in the system's cache. The memory is "
-        "the peak of `show`."
+    about = (
+        "The time from starting `paramserver show` until its page has each thing, and the command's peak memory. "
+        "Chromium is already open, and the files are in the system's cache."
     )
-    return section(table([sizes, "The table", "Every curve", "Every spike", "Memory"], rows), method, needs=rows)
+    body = table([sizes, "The table", "Every curve", "Every spike", "Memory"], rows)
+    return section("## Opening long runs", about, body, needs=rows)
 
 
 def watching(read: Reader) -> str:
     if not (run := read("watching", "join")):
         return ""
     return (
-        "## What it costs\n\n"
-        f"All of this, with TensorBoard and an open page, adds {run['added']:.1%} to a {duration(ms(run))} step of "
-        f"[the benchmarks' MLP](benchmarks.md#method), with a standard error of {run['error']:.1%}. One run with "
-        "`join` turns it on and off in alternate blocks of steps."
+        "## What monitoring costs\n\n"
+        f"The progress bar, the metrics, TensorBoard and an open page together add {run['added']:.1%} to a "
+        f"{duration(ms(run))} step of the MLP, with a standard error of {run['error']:.1%}. One run with `join` turns "
+        "them on and off in alternate blocks of steps."
     )
 
 
@@ -350,17 +364,17 @@ def standing(read: Reader) -> str:
         for name, run in runs.items()
     ]
     about = (
-        f"LoRA on {size(two['frozen_bytes'])} of frozen weights, on 1 Gbit, with a core for each machine. A step takes "
-        f"{one['second']['step_seconds']:.1f} s alone. Times are from the first call, to the start of the first step "
-        "that finds the worker ready or gives it a share. In between, the server checks that the model can be cut."
+        f"One worker serves two runs of LoRA on {size(two['frozen_bytes'])} of frozen weights. A step takes "
+        f"{one['second']['step_seconds']:.1f} s on the server alone. Times count from the script's first call. Between "
+        "the worker being ready and its first share, the server checks that the batch can be split."
     )
     rest = (
         f"With two workers on a first run, the server sends {two['copies']:.2f} times the weights' size, since it "
-        "packs them and one worker passes them on. `paramserver pause` frees a worker's memory in "
-        f"{one['pause_seconds']:.1f} s."
+        "compresses them losslessly and one worker passes them on. `paramserver pause` frees a worker's memory "
+        f"in {one['pause_seconds']:.1f} s."
     )
-    headings = ["", "Bytes sent, of the weights' size", "The worker is ready", "It computes a share"]
-    return section("## A worker that stays", about, table(headings, rows), rest, needs=True)
+    headings = ["", "Sent, as a part of the weights' size", "The worker is ready", "It computes a share"]
+    return section("## A worker's first and second run", about, table(headings, rows), rest, needs=True)
 
 
 def faults(read: Reader) -> str:
@@ -368,7 +382,7 @@ def faults(read: Reader) -> str:
     rows = [
         [label, *(_stall(read(case, kind)) for kind in kinds)]
         for case, label in (
-            ("stalls-parallel", "`parallel`, paced, 4 machines, C = 0.3 s"),
+            ("stalls-parallel", "`parallel`, 4 machines that sleep 0.3 s a step"),
             ("stalls", "`join`, MLP, 2 workers, 1 Gbit"),
         )
         if read.contenders(case)
@@ -403,31 +417,24 @@ def accuracy(read: Reader) -> str:
     return section("## Accuracy of the modes", about, body, needs=rows)
 
 
+def _gain(run: Figures | None) -> str:
+    speed = _speed(run, "ms")
+    return f"{speed} (no gain)" if speed and float(speed) < LEAST_GAIN else speed
+
+
 def headline(read: Reader) -> str:
     """The README's. It repeats rows of the benchmarks' page, from the same results."""
     rows = []
     for name, label in ORDINARY.items():
         runs = [read("real", f"{name}-{link}") for link in LINKS]
-        if any(runs):
-            speeds = [_speed(run, key) for run in runs for key in ("ms", "ddp_ms")]
-            rows.append([label, *speeds, _limit(read, name), " / ".join(_first(run) if run else "-" for run in runs)])
-    contenders = [heading for link in LINKS for heading in (f"paramserver, {_link(link)}", "DDP")]
-    text = [table(["Two machines", *contenders, "Limit", _FIRST], rows), _swinging_table(read, losses=False)]
-    if any(text):
-        text.append(
-            "Those are times as quick as one machine, with default options unless named. The limit is two machines "
-            f"that exchange nothing. The first {FIRST_STEPS} steps, with their checks, are a multiple of one machine's "
-            "time for them. All machines are simulated on one computer: two have a core each, and where there are "
-            "more, sleeps that swing by 30% stand in for computing."
-        )
-    if best := fastest_hook(read):
-        ours, hook = read("compressed", "parallel"), read("compressed", best)
-        text.append(
-            f"With `--compress auto` on 100 Mbit, a step of the MLP takes {duration(ms(ours))} and it ends at "
-            f"{ours['score']:.1f}% accuracy. DDP with PowerSGD at rank {best.removeprefix('powersgd-')} takes "
-            f"{duration(ms(hook))} and ends at {hook['score']:.1f}%."
-        )
-    stalls = [run["worst"] for case in ("stalls", "stalls-parallel") for run in read.contenders(case).values()]
-    if stalls:
-        text.append(f"A worker that was killed, frozen or unplugged cost at most {max(stalls):.2f} s.")
-    return "\n\n".join(filter(None, text))
+        if first := next(filter(None, runs), None):
+            speeds = [cell for run in runs for cell in (_gain(run), _speed(run, "ddp_ms"))]
+            rows.append([IN_THE_README.get(name, label), duration(ms(first, "plain_ms")), *speeds])
+    contenders = [f"{who}, {_link(link)}" for link in LINKS for who in ("paramserver", "DDP")]
+    about = (
+        "The table gives the speed-up of two machines over one, once training is under way: 2 is twice as fast, and "
+        "under 1 is slower than one machine. 125 Mbit is about the rate of Wi-Fi. Each machine is one CPU core of the "
+        "same computer, behind a simulated network link. The cores' speeds vary, so a figure may be off by a tenth, "
+        f'and one under {LEAST_GAIN} is marked "no gain".'
+    )
+    return section(about, table(["Model", "A step on one machine", *contenders], rows), needs=rows)
