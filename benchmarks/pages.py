@@ -16,7 +16,6 @@ PAGES: dict[str, dict[str, list[Section]]] = {
     "docs/benchmarks.md": {
         "all": [
             sections.ordinary,
-            sections.estimates,
             sections.standing,
             sections.batch_norm,
             sections.swinging,

@@ -71,12 +71,17 @@ def _first(run: Figures) -> str:
     return f"{sum(run['first_ms']) / run['first_plain_ms']:.2f}"
 
 
+def _estimate(said: Figures | None, link: str) -> str:
+    return "" if not said else "no" if said[link] == 1 else f"{said[link]:.2f}"
+
+
 def _ordinary_table(read: Reader, link: str) -> str:
     rows = [
         [
             label,
             duration(ms(run, "plain_ms")),
             *(_speed(run, "ms"), _speed(run, "ddp_ms"), _speed(run, "limit_ms")),
+            _estimate(read("estimate", name), link),
             f"{run['spread']:.0%} / {run['by_workers']:.0%}",
             _first(run),
             " / ".join(
@@ -88,42 +93,22 @@ def _ordinary_table(read: Reader, link: str) -> str:
         for name, label in ORDINARY.items()
         if (run := read("real", f"{name}-{link}"))
     ]
-    headings = ["One machine", "paramserver", "DDP", "No traffic", "Worker's part", _FIRST, "Loss"]
+    headings = ["One machine", "paramserver", "DDP", "No traffic", "Estimate", "Worker's part", _FIRST, "Loss"]
     return table([f"On {_link(link)}", *headings], rows)
 
 
 def ordinary(read: Reader) -> str:
     tables = [_ordinary_table(read, link) for link in LINKS]
     about = (
-        "**One machine** is the time of a step in plain PyTorch. The next three columns are speed-ups over that, so "
+        "**One machine** is the time of a step in plain PyTorch. The next four columns are speed-ups over that, so "
         "higher is better. **No traffic** is two machines that exchange nothing, which is the most that two could "
-        "gain. **Worker's part** is how many of the calls were spread, and how many of the samples the worker "
+        "gain. **Estimate** is what `paramserver estimate` predicts, where that was run. "
+        "**Worker's part** is how many of the calls were spread, and how many of the samples the worker "
         f"computed. **{_FIRST}** is their time, with start-up checks, as a multiple of one machine's, so lower is "
         "better. **Loss** is that of paramserver, DDP and one machine. Rounding makes them drift apart in float32. "
         "Compression changes the loss too, and so does BatchNorm over each share, which DDP always uses."
     )
     return section("## Real models on two machines", about, *tables, needs=any(tables))
-
-
-def estimates(read: Reader) -> str:
-    rows = [
-        [
-            label,
-            *(cell for link in LINKS for cell in (_foretold(said[link]), _speed(read("real", f"{name}-{link}"), "ms"))),
-        ]
-        for name, label in ORDINARY.items()
-        if (said := read("estimate", name))
-    ]
-    about = (
-        "What `paramserver estimate` predicts for a second machine, beside the measured speed-up. For the slower link "
-        "it is given the rate of Wi-Fi and the round trip of a cable, which is what that link has."
-    )
-    headings = [heading for link in LINKS for heading in (f"Estimate, {_link(link)}", "Measured")]
-    return section("## The estimate", about, table(["Workload", *headings], rows), needs=rows)
-
-
-def _foretold(gain: float) -> str:
-    return "no" if gain == 1 else f"{gain:.2f}"
 
 
 def batch_norm(read: Reader) -> str:
@@ -278,6 +263,7 @@ def lossy_finetune(read: Reader) -> str:
     if not (ours and hook):
         return ""
     return (
+        "## Compression in a fine-tune\n\n"
         f"In the MiniLM fine-tune on 1 Gbit, `--compress auto` picks `{ours['codec']}` and takes {time(ours)} a step, "
         f"and PowerSGD at rank 4 takes {time(hook)}. After {ours['steps']} steps their test losses are "
         f"{ours['score']:.3f} and {hook['score']:.3f}."
@@ -302,20 +288,17 @@ def own_cost(read: Reader) -> str:
         losses = " and ".join(f"{each:.4f}" for each in run["losses"])
         result = f"{over(run, 'ms', 'plain_ms'):.2f} of the time of accumulating by hand, with losses of {losses}"
         rows.append([f"`max_share`, alone: {ORDINARY[name].removesuffix(', accumulating')}", result])
-    for label, contender in (
-        ("the server's own work for a call of DistilBERT", "parallel"),
-        ("the same, with ten times the tensors", "ten-times"),
-    ):
+    for label, contender in (("DistilBERT", "parallel"), ("DistilBERT with ten times the tensors", "ten-times")):
         if run := read("call", contender):
             own, plain = duration(ms(run) - ms(run, "plain_ms")), duration(ms(run, "plain_ms"))
-            rows.append([label, f"{own}, where the plain loop takes {plain}"])
-    for label, place in (
-        ("tracking operations and checking results under `parallel`: the MLP", ("checks", "parallel")),
-        *((f"the same, {label}", ("following", name)) for name, label in ORDINARY.items()),
-        ("the checks of `join`, on a worker", ("join-checks", "join")),
-    ):
-        if run := read(*place):
-            rows.append([label, f"{run['checks_ms'] / ms(run):.1%} of the time of {run['steps']:,} steps"])
+            rows.append([f"the server's own work for a call of {label}", f"{own}, where the plain loop takes {plain}"])
+    places = {"the MLP": ("checks", "parallel"), **{label: ("following", name) for name, label in ORDINARY.items()}}
+    if runs := {label: run for label, place in places.items() if (run := read(*place))}:
+        costs = "; ".join(f"{run['checks_ms'] / ms(run):.1%} for {label}" for label, run in runs.items())
+        rows.append(["tracking operations and checking results under `parallel`, as a part of the run's time", costs])
+    if run := read("join-checks", "join"):
+        cost = f"{run['checks_ms'] / ms(run):.1%} of the time of {run['steps']:,} steps"
+        rows.append(["the checks of `join`, on a worker", cost])
     return section("## What paramserver itself costs", table(["Of", "Cost"], rows), needs=rows)
 
 
@@ -327,8 +310,8 @@ def show(read: Reader) -> str:
             rows.append([label, *seconds, size(run["bytes"])])
             sizes = f"{run['runs']} runs of {run['updates']:,} updates"
     about = (
-        "The time from starting `paramserver show` until its page has each thing, and the command's peak memory. "
-        "Chromium is already open, and the files are in the system's cache."
+        "The time from starting `paramserver show` until its page has drawn the table, the curves and their spikes, "
+        "and the command's peak memory. Chromium is already open, and the files are in the system's cache."
     )
     body = table([sizes, "The table", "Every curve", "Every spike", "Memory"], rows)
     return section("## Opening long runs", about, body, needs=rows)
