@@ -73,15 +73,15 @@ def test_a_worker_that_is_lost_at_any_exchange_changes_nothing(engine, fault):
 
 
 def test_a_worker_that_raises_before_an_exchange_is_set_aside(engine):
-    def out_of_memory(build):
+    def failing(build):
         if engine.records:
-            raise MemoryError("no room")
+            raise OSError("no such file")
         return build()
 
-    engine.workers[1].around_build = out_of_memory
+    engine.workers[1].around_build = failing
     same(seeded(normalized_twice, engine.parallel), seeded(normalized_twice, plain))
     assert [each is None for each in engine.records] == [True, False, True, True]
-    assert ["MemoryError" in reason for reason in engine.aside.values()] == [True]
+    assert ["no such file" in reason for reason in engine.aside.values()] == [True]
 
 
 def test_each_share_and_each_call_draws_its_own_numbers(engine):

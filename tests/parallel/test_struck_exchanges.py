@@ -1,7 +1,10 @@
 """A ResNet-18 on a LAN, with no option, whose workers are struck between two exchanges of a phase."""
 
+import itertools
 import re
 import signal
+
+import pytest
 
 from tests.harness import until
 from tests.parallel import trapped
@@ -53,23 +56,27 @@ class Run:
         self.wait(lambda: self.count(phase) > before, f"the server to go on after {strike} in {phase}")
 
 
-def test_a_resnet_is_exact_through_a_freeze_a_pulled_cable_and_a_kill_in_each_phase(lab, lan):
+FAULTS = list(itertools.product(["forward", "backward"], ["SIGSTOP", "the cable", "SIGKILL"]))
+
+
+@pytest.mark.parametrize("faults", [FAULTS[1::4], pytest.param(FAULTS, marks=pytest.mark.slow)], ids=["two", "all"])
+def test_a_resnet_is_exact_through_a_freeze_a_pulled_cable_and_a_kill_in_each_phase(lab, lan, faults):
+    """The planner is slow to trust a worker again, so only a slow test has all the faults."""
     hosts = lan(3, "1gbit").hosts
     run = Run(lab, hosts)
     first, second = map(run.worker, hosts[1:])
     run.use(first, second)
-    for phase in ("forward", "backward"):
-        run.strike(first, phase, "SIGSTOP")
-        first.signal(signal.SIGCONT)
-        run.use(first, second)
-
-        run.strike(second, phase, "the cable", pull=hosts[2])
-        hosts[2].cable("in")
-        run.use(first, second)
-
-        run.strike(first, phase, "SIGKILL")
-        assert first.wait() == -signal.SIGKILL
-        first = run.worker(hosts[1])
+    for phase, fault in faults:
+        if fault == "the cable":
+            run.strike(second, phase, fault, pull=hosts[2])
+            hosts[2].cable("in")
+        elif fault == "SIGSTOP":
+            run.strike(first, phase, fault)
+            first.signal(signal.SIGCONT)
+        else:
+            run.strike(first, phase, fault)
+            assert first.wait() == -signal.SIGKILL
+            first = run.worker(hosts[1])
         run.use(first, second)
     (lab.folder / "stop").touch()
     assert not re.search("set aside|is computed on the server alone", run.server.finish()), run.story()

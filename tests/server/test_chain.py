@@ -17,7 +17,7 @@ class Run:
         options = ["--min-workers", workers, "--page", "off", *(["--shares", "even"] if front == "parallel" else [])]
         token = ["--token", TOKEN] if front == "join" else []
         self.server = lab.start("paramserver", "server", *token, *options, chained.SCRIPT, front, host=self.hosts[0])
-        self.secret = self.server.wait_for(r"--(?:token|trust) (\S+)")[1]
+        self.secret = TOKEN if front == "join" else self.server.key
         self.workers = {host: self.start(host) for host in range(1, workers + 1)}
 
     def start(self, host):
