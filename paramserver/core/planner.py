@@ -166,7 +166,7 @@ class Planner:
         self.own_pace: float | None = None
         """The server's seconds a sample, in the latest call."""
         self.speedup: float | None = None
-        """Of the latest choice, against the server alone."""
+        """Forecast for the latest choice, against the server alone."""
         self._usual_size = self._unseen = 0.0
         self._pieces: deque[float] = deque(maxlen=REMEMBERED)
         self._latest: Shares = {}
@@ -262,7 +262,6 @@ class Planner:
         if plan.workers and all(all(self.record(each).costs) for each in plan.shares):
             plan.estimates = self._estimates(demand, dict.fromkeys(plan.workers, Route()))
             plan.expected = splitting.seconds(plan.shares, plan.estimates)
-            self.speedup = self.alone_seconds(demand) / (plan.expected * self.gain.overrun)
         return plan
 
     def split(self, demand: Demand, workers: Sequence[WorkerId], *, even: bool) -> Shares:
