@@ -28,6 +28,11 @@ class Mode(NamedTuple):
     """The setting that only this mode has."""
 
     @property
+    def adds_up(self) -> bool:
+        """Whether a round's gradients together are those of one batch."""
+        return self.pushes is Pushes.GRADIENTS and self.policy.rounds
+
+    @property
     def stale(self) -> bool:
         """Whether a gradient may be applied to newer weights than it was computed on."""
         return self.pushes is Pushes.GRADIENTS and not self.policy.rounds

@@ -199,7 +199,7 @@ class Serving(Front):
             self._reduction = Reduction(self._aggregator, scheme.up if scheme else None, layout_for(dense))
         rates = self._store.rates_ahead([step - self.ledger.steps for step in task.steps])
         turns = messages.RunTurns(self._position, self._store.version, grant.lease.suspect)
-        if self._host.mode.name == "sync" and self.ledger.work.kind is Kind.BATCHES:
+        if self._host.mode.adds_up and self.ledger.work.kind is Kind.BATCHES:
             turns.of_a_batch, turns.own_statistics = "share" if task.round else "whole", self._own_statistics
             turns.whole_because = self._cutting.whole_because
         return Brief(
