@@ -16,7 +16,7 @@ from paramserver.protocol.transport import sockets
 from paramserver.protocol.transport.addresses import Address
 from paramserver.protocol.transport.keys import HANDSHAKES_FOR_WRONG_TOKEN, Keys, why_refused
 from paramserver.protocol.transport.memory import Bucket
-from paramserver.protocol.transport.probe import PortState, probe_port
+from paramserver.protocol.transport.probe import UNKNOWN_NAME_PATIENCE, PortState, probe_port
 from paramserver.protocol.transport.shared_memory import SegmentGone
 from paramserver.worker.connection import Connection, Errand, Mailboxes
 
@@ -25,8 +25,6 @@ log = logging.getLogger("paramserver")
 RETRY = 0.2
 _HEAD_START = 0.005
 PROBE_TIMEOUT = 2.0
-UNKNOWN_NAME_PATIENCE = 5.0
-"""A name that does not resolve is nearly always misspelt, so it does not get the whole of `wait`."""
 
 
 class Client:

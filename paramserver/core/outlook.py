@@ -11,7 +11,7 @@ HELPS = 1.1
 """The least gain that is promised. A smaller one is within the forecast's error."""
 
 LARGER = 4
-"""The factor that is suggested for the batch, or for the calls that accumulate."""
+"""The factor that is suggested for the batch, the calls that accumulate, or the local steps."""
 
 
 class Use(NamedTuple):

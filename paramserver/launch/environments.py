@@ -41,6 +41,7 @@ _OF_PIP = {
     "no-index": "PIP_NO_INDEX",
 }
 _OWN_INDEX = ("UV_INDEX", "UV_DEFAULT_INDEX", "UV_INDEX_URL", "UV_CONFIG_FILE")
+_MAKE_ROOM = "Make room, or name another folder in PARAMSERVER_CACHE_DIR."
 
 
 def describe(needs: Needs, lacking: Sequence[Need]) -> str:
@@ -96,7 +97,7 @@ class Installer:
         try:
             self.python = system.python_in(self._environment())
         except (Error, OSError) as error:
-            remedy = "" if isinstance(error, Error) else " Make room, or name another folder in PARAMSERVER_CACHE_DIR."
+            remedy = "" if isinstance(error, Error) else f" {_MAKE_ROOM}"
             self.trouble = f"It cannot install {self._what}: {str(error).removesuffix('.')}.{remedy}"
 
     def _environment(self) -> Path:
@@ -177,8 +178,9 @@ class Installer:
                     said.append(line)
         if self._process.returncode:
             cause = " ".join(re.sub(r"[\u00d7\u2500-\u25ff]|error:", " ", "".join(said)).split())[:600]
-            full = "Make room, or name another folder in PARAMSERVER_CACHE_DIR."
-            raise Error(f"uv says: {cause.removesuffix('.') or 'nothing'}. {full if 'space' in cause else remedy}")
+            raise Error(
+                f"uv says: {cause.removesuffix('.') or 'nothing'}. {_MAKE_ROOM if 'space' in cause else remedy}"
+            )
 
 
 def _index_of_pip() -> dict[str, str]:

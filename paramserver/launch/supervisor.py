@@ -22,7 +22,7 @@ from paramserver.protocol.progress import Progress
 from paramserver.protocol.release import PYTHON, RELEASE
 from paramserver.protocol.transport.addresses import Address
 from paramserver.protocol.transport.keys import Keys, OtherKind, WrongToken
-from paramserver.protocol.transport.probe import PortState, probe_port
+from paramserver.protocol.transport.probe import UNKNOWN_NAME_PATIENCE, PortState, probe_port
 from paramserver.protocol.transport.status_client import PATIENCE, StatusClient
 from paramserver.settings import Settings
 from paramserver.shares import requirements
@@ -31,7 +31,6 @@ log = logging.getLogger("paramserver")
 
 _POLL = 0.05
 _LOOK_AGAIN = 0.25
-_UNKNOWN_NAME_PATIENCE = 5.0
 _INSTALL_AGAIN = 60.0
 _STEADY = 60.0
 _MOST_EARLY_CRASHES = 3
@@ -193,7 +192,7 @@ class Supervisor:
                 self._has_met_a_run = True
                 return
             if not self._has_met_a_run and found.answer in (PortState.UNKNOWN_NAME, PortState.FOREIGN):
-                patience = min(patience, _UNKNOWN_NAME_PATIENCE)
+                patience = min(patience, UNKNOWN_NAME_PATIENCE)
         except OtherKind as error:
             # The KEY has fitted before, so the server's user is only running a script of the other kind for now.
             if not self._has_met_a_run:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from paramserver.core.cost import exchange_seconds
 from paramserver.core.modes import MODES, Pushes
+from paramserver.core.outlook import LARGER
 from paramserver.monitor.console import UNLISTED
 from paramserver.monitor.formatting import duration
 from paramserver.monitor.status import RECENT_SECONDS, RECENT_UPDATES, Monitor, Timing
@@ -23,9 +24,6 @@ MOSTLY_IDLE = 0.5
 
 WORTHWHILE = 1.3
 """The least gain for which a change is suggested."""
-
-LARGER = 4
-"""The factor that is suggested for the batch or the local steps."""
 
 
 Measure = Callable[[Shapes, float], UpdateCost | None]

@@ -13,6 +13,9 @@ _GREETING = b"\xff" + bytes(8) + b"\x7f\x03"
 PARALLEL_ID = b"parallel"
 """The routing id of a `parallel` server. ZeroMQ greets with its length, so a peer that is refused can be told why."""
 
+UNKNOWN_NAME_PATIENCE = 5.0
+"""A name that does not resolve is nearly always misspelt, so it does not get the whole of `wait`."""
+
 
 class PortState(Enum):
     """From the least to the most promising."""
