@@ -111,7 +111,7 @@ class Engine(Generic[S]):
             else:
                 self._incomplete[lease.id] = lease, push
             for rival in [other for other in lease.task.leases if other is not lease]:
-                self._recall(rival, now)
+                self._cancel(rival, now)
         else:
             member.rejected_in_a_row = 0
             self._out.append(ev.Discard(lease.id))
@@ -140,9 +140,9 @@ class Engine(Generic[S]):
         if not task.closed:
             self.scheduler.abandon(task)
 
-    def _recall(self, lease: Lease, now: float) -> None:
+    def _cancel(self, lease: Lease, now: float) -> None:
         if lease.version is not None:
-            self._out.append(ev.Recall(lease))
+            self._out.append(ev.Cancel(lease))
             return
         member = self.roster.members[lease.worker]
         self._end_lease(member, lease, now)

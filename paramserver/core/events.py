@@ -210,7 +210,7 @@ class AwaitLink:
 
 
 @dataclass(frozen=True)
-class Recall:
+class Cancel:
     """Tell the worker that its answer is no longer needed."""
 
     lease: Lease
@@ -320,5 +320,5 @@ Notice = LeftOut | Stuck | Disputed | Stalled
 """For the user. Nothing needs doing."""
 
 Instruction = (
-    Grant | AwaitLink | Recall | TakeOver | Commit | Discard | Update | Redo | Finish | Halt | Dismiss | Notice
+    Grant | AwaitLink | Cancel | TakeOver | Commit | Discard | Update | Redo | Finish | Halt | Dismiss | Notice
 )

@@ -90,9 +90,9 @@ class Loops(Scheduler):
         if not (policy := self.policy) or any(isinstance(instruction, ev.Halt) for instruction in self.out):
             return
         if tasks := policy.spoiled(settled=settled):
-            self.out += [ev.Recall(lease) for task in tasks for lease in task.leases if not lease.recalled]
+            self.out += [ev.Cancel(lease) for task in tasks for lease in task.leases if not lease.cancelled]
             for lease in (lease for task in tasks for lease in task.leases):
-                lease.recalled = True
+                lease.cancelled = True
             if not settled:
                 return
             self._weight = 0.0
@@ -168,7 +168,7 @@ class Loops(Scheduler):
                 return False
             dropped = True
             self.policy.abandon(lease.task)
-            self.out += [ev.Discard(lease.id), ev.Recall(lease)]
+            self.out += [ev.Discard(lease.id), ev.Cancel(lease)]
         elif not self.policy or not any(other.ready and not other.stuck for other in self.roster):
             return False
         self.out.append(ev.Stuck(member.id, now - (lease.granted_at if lease else member.free_since), dropped))

@@ -115,7 +115,7 @@ class Lease:
     delivered_at: float | None = None
     started: bool = False
     uploading: bool = False
-    recalled: bool = False
+    cancelled: bool = False
 
     def overdue(self, now: float) -> bool:
         return self.due is not None and now > self.due

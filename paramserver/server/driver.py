@@ -355,7 +355,7 @@ class Driver:
             case ev.TakeOver(task):
                 for lease in task.leases:
                     self._drop(lease.id)
-            case ev.Recall(lease):
+            case ev.Cancel(lease):
                 self._listener.send(self._peers[lease.worker], messages.Cancel(lease.id))
             case _:
                 self._front.instruct(instruction)

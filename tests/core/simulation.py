@@ -139,7 +139,7 @@ class Simulation:
                     self.accepted, self.shares = [], []
                 case ev.Finish():
                     finished = True
-                case ev.Recall(lease):
+                case ev.Cancel(lease):
                     self.cancelled.add(lease.id)
                 case ev.Dismiss(worker):
                     assert self.machine(worker).faulty

@@ -138,7 +138,7 @@ def test_a_late_lease_is_duplicated_and_the_first_answer_wins(winner):
     cluster.wait(0.5)
     assert cluster.samples(1) == cluster.samples(0)
     cluster.answer(winner)
-    assert [cancel.lease.worker for cancel in cluster.given(ev.Recall)] == [1 - winner]
+    assert [cancel.lease.worker for cancel in cluster.given(ev.Cancel)] == [1 - winner]
     cluster.answer(1 - winner)
     assert cluster.counted == list(range(48))
 

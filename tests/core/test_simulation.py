@@ -10,7 +10,7 @@ from tests.core.simulation import FAULTS, simulate
 
 def test_every_sample_counts_once_through_any_faults():
     seen = simulate(range(300))
-    decisions = ("Recall", "LeftOut", "Stuck", "Stalled", "Disputed", "Dismiss")
+    decisions = ("Cancel", "LeftOut", "Stuck", "Stalled", "Disputed", "Dismiss")
     for happening in (*FAULTS, *decisions, "duplicate", "reopened", "handed back", "dropped turn", "bad share"):
         assert seen[happening], f"no schedule had a {happening}"
 
