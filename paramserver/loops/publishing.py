@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from torch import Tensor
 
 from paramserver.protocol.tensors import numerics
-from paramserver.server.publisher import Changes, Publisher, WeightBucket
+from paramserver.server.publisher import Changed, Publisher, WeightBucket
 from paramserver.server.training_state import TrainingState
 from paramserver.server.updates import UpdateRule
 
@@ -30,7 +30,7 @@ class ModelPublisher(Publisher):
     def before_update(self, means: Mapping[int, Tensor]) -> None:
         self.prepare(index for index, mean in means.items() if not mean.is_sparse)
 
-    def after_update(self, changes: Changes) -> None:
+    def after_update(self, changes: Changed) -> None:
         for index in changes:
             self._digests.pop(index, None)
         self.publish(changes)

@@ -22,7 +22,7 @@ from paramserver.protocol.tensors.buckets import BASE, DIFFERENCE, INTEGERS, ROW
 from paramserver.protocol.transport import shared_memory
 from paramserver.protocol.transport.memory import Bucket
 
-Changes = dict[int, Tensor | None]
+Changed = dict[int, Tensor | None]
 """The tensors that changed, each with the rows that did, or None for all."""
 
 LONGEST_HISTORY = 32
@@ -122,7 +122,7 @@ class Publisher:
                 if key not in self.mirror.tensors:
                     self.mirror.reset(key, self._served(key))
 
-    def publish(self, changes: Changes) -> None:
+    def publish(self, changes: Changed) -> None:
         self._revision += 1
         self._buckets.clear()
         for key, rows in changes.items():

@@ -11,7 +11,7 @@ from paramserver.protocol.tensors.buckets import SET, Item
 from paramserver.protocol.tensors.optimizers import is_stock
 from paramserver.protocol.transport import shared_memory
 from paramserver.protocol.transport.memory import Bucket
-from paramserver.server.publisher import Changes
+from paramserver.server.publisher import Changed
 from paramserver.server.training_state import TrainingState
 
 OUTER_RATE = 1.0
@@ -51,7 +51,7 @@ class UpdateRule:
 
     def update(
         self, means: dict[int, Tensor], totals: Totals, *, steps: int, version: int, look_ahead: bool = False
-    ) -> Changes:
+    ) -> Changed:
         """The one place where the training state moves on."""
         changes = self.apply(means, look_ahead)
         self.store.advance_schedules(steps)
@@ -59,7 +59,7 @@ class UpdateRule:
         self.store.totals.merge(totals.sums)
         return changes
 
-    def apply(self, means: dict[int, Tensor], look_ahead: bool) -> Changes:
+    def apply(self, means: dict[int, Tensor], look_ahead: bool) -> Changed:
         self.store.optimizers.step(means, self.store.clip_norm)
         return {}
 
@@ -76,7 +76,7 @@ class PublishedRule(UpdateRule):
         super().begin_loop()
         self._digests = {}
 
-    def apply(self, means: dict[int, Tensor], look_ahead: bool) -> Changes:
+    def apply(self, means: dict[int, Tensor], look_ahead: bool) -> Changed:
         model, optimizers = self.store.model, self.store.optimizers
         changes = self._foreseen(means)
         # A hook can change anything, such as a frozen target network, so the only way to know is to look.
@@ -86,8 +86,8 @@ class PublishedRule(UpdateRule):
         self._digests = {index: devices.fingerprint(model[index]) for index in others}
         return changes | {index: None for index in others if self._digests[index] != before[index]}
 
-    def _foreseen(self, means: dict[int, Tensor]) -> Changes:
-        changes: Changes = {}
+    def _foreseen(self, means: dict[int, Tensor]) -> Changed:
+        changes: Changed = {}
         for optimizer in self.store.optimizers.all:
             # torch's own optimizers leave a parameter with no gradient alone. Others need not.
             stock = is_stock(optimizer)
@@ -119,7 +119,7 @@ class LookAheadRule(PublishedRule):
     def edited(self, index: int) -> None:
         self._ahead.pop(index, None)
 
-    def apply(self, means: dict[int, Tensor], look_ahead: bool) -> Changes:
+    def apply(self, means: dict[int, Tensor], look_ahead: bool) -> Changed:
         earlier, self._ahead = self._ahead, {}
         for index, mean in means.items():
             if look_ahead and not mean.is_sparse:
@@ -140,9 +140,9 @@ class OuterRule(UpdateRule):
     def edited(self, index: int) -> None:
         self.store.extras.get("outer momentum", {}).pop(index, None)
 
-    def apply(self, means: dict[int, Tensor], look_ahead: bool) -> Changes:
+    def apply(self, means: dict[int, Tensor], look_ahead: bool) -> Changed:
         momenta = self.store.extras.setdefault("outer momentum", {})
-        changes: Changes = {}
+        changes: Changed = {}
         for index, move in means.items():
             weight = self.store.model[index].detach()
             if move.is_sparse:
@@ -181,7 +181,7 @@ class SharedMemoryRule(UpdateRule):
     def begin_loop(self) -> None:
         self.store.model.bring_back()
 
-    def apply(self, means: dict[int, Tensor], look_ahead: bool) -> Changes:
+    def apply(self, means: dict[int, Tensor], look_ahead: bool) -> Changed:
         return {}
 
     def close(self) -> None:
