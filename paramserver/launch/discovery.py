@@ -17,7 +17,7 @@ import zeroconf
 from paramserver.protocol import system
 from paramserver.protocol.errors import Error
 from paramserver.protocol.transport import interfaces
-from paramserver.protocol.transport.addresses import POOL_PORTS, Address
+from paramserver.protocol.transport.addresses import USUAL_PORTS, Address
 from paramserver.protocol.transport.keys import Keys, WrongToken
 from paramserver.protocol.transport.probe import PortState, probe_port
 from paramserver.protocol.transport.status_client import StatusClient
@@ -186,7 +186,7 @@ class Lookout:
         """A new list after each look."""
         self._finder, self._named = Finder(keys), named
         self._foreign: dict[int, float] = {}
-        if not named or named.port in POOL_PORTS:
+        if not named or named.port in USUAL_PORTS:
             threading.Thread(target=self._look, name="paramserver-lookout", daemon=True).start()
 
     def _look(self) -> None:
@@ -196,7 +196,7 @@ class Lookout:
 
     def _beside(self, named: Address) -> list[Address]:
         found = []
-        for port in (port for port in POOL_PORTS if time.perf_counter() >= self._foreign.get(port, 0.0)):
+        for port in (port for port in USUAL_PORTS if time.perf_counter() >= self._foreign.get(port, 0.0)):
             answer, address = probe_port(named._replace(port=port), _TRIAL / 4)
             if answer is PortState.ENCRYPTED_ZMQ and self._finder.fits(address):
                 found.append(address)

@@ -21,7 +21,7 @@ from paramserver.protocol.messages import Goodbye
 from paramserver.protocol.progress import Progress
 from paramserver.protocol.text import printable
 from paramserver.protocol.transport import shared_memory
-from paramserver.protocol.transport.addresses import POOL_PORTS
+from paramserver.protocol.transport.addresses import USUAL_PORTS
 from paramserver.protocol.transport.keys import Keys
 from paramserver.server.admission import Admission
 from paramserver.server.compression import Compression
@@ -84,7 +84,7 @@ class Host:
         self._progress: dict[str, Progress] = {}
         self.supplies = Supplies(admission.run, self._connections, self._has_use_for, self.preparing)
         # Only a worker with no script looks for a server on further ports.
-        ports = POOL_PORTS if settings.bind is Settings.bind and keys.trusted else [settings.bind.port]
+        ports = USUAL_PORTS if settings.bind is Settings.bind and keys.trusted else [settings.bind.port]
         for port in ports:
             try:
                 self.listener = Listener(settings.bind._replace(port=port), keys, admission, largest_bucket)

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from paramserver.launch import context, environments, pool
+from paramserver.launch import context, environments, known_runs
 from paramserver.monitor import console
 from paramserver.protocol.errors import Error, ServerStopped, exit_status
 from paramserver.protocol.transport.addresses import Address, server_address
@@ -110,7 +110,7 @@ def serve(settings: Settings, encoded: str) -> int:
         orders = msgspec.json.decode(line, type=Orders)
         _import(orders.modules)
         # It is the supervisor that decides when to give up.
-        settings = replace(settings, server=server_address(orders.server), wait=2 * pool.SILENCE)
+        settings = replace(settings, server=server_address(orders.server), wait=2 * known_runs.SILENCE)
         one_run.serve(settings, device, standby=orders.standby)
     except ServerStopped as error:
         log.warning("%s", error)

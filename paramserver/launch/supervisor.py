@@ -13,7 +13,7 @@ from functools import partial
 from paramserver.launch import environments, pausing
 from paramserver.launch.discovery import Finder, Lookout
 from paramserver.launch.environments import Installer
-from paramserver.launch.pool import Pool, Run
+from paramserver.launch.known_runs import KnownRun, KnownRuns
 from paramserver.launch.standby_child import GIVE_UP, Child, Interpreter, Orders
 from paramserver.monitor import console
 from paramserver.protocol import limits, messages
@@ -48,9 +48,9 @@ class Supervisor:
         assert settings.trust
         self._settings, self._wait, self._lookout = settings, wait, lookout
         self._keys = Keys.from_key(settings.trust)
-        self._finder, self._pool = Finder(self._keys), Pool(self._keys, settings.name or platform.node())
-        self._presence = pausing.Presence(self._pool.standby.hex())
-        self._gpus_file = None if settings.device else pausing.folder() / f"{self._pool.standby.hex()}.gpus"
+        self._finder, self._known = Finder(self._keys), KnownRuns(self._keys, settings.name or platform.node())
+        self._presence = pausing.Presence(self._known.standby.hex())
+        self._gpus_file = None if settings.device else pausing.folder() / f"{self._known.standby.hex()}.gpus"
         self._others: list[tuple[Supervisor, threading.Thread]] = []
         self._child: Child | None = None
         self._found: list[Address] = []
@@ -77,9 +77,9 @@ class Supervisor:
             while not (run := self._await_run()) or not self._prepare(run):
                 if run and run.trouble:
                     raise Error(f"This worker cannot join. {run.trouble}")
-                self._pool.taken = None
+                self._known.taken = None
             if not self._latest[0].python:
-                return serve_here(run.server.address, self._pool.standby)
+                return serve_here(run.server.address, self._known.standby)
             return int(bool(self._serve(run)))
         except _Ending as ending:
             return ending.status
@@ -90,7 +90,7 @@ class Supervisor:
         for other, _ in self._others:
             other._closed = True
         self._stop_child(told=False)
-        self._pool.close()
+        self._known.close()
         self._presence.release()
         for _, thread in self._others:
             thread.join(PATIENCE)
@@ -109,8 +109,8 @@ class Supervisor:
             self._found = self._lookout.found
             for address in self._found:
                 with contextlib.suppress(Error):
-                    self._pool.connect(address)
-        self._pool.refresh()
+                    self._known.connect(address)
+        self._known.refresh()
         if self._gpus_file and self._gpus_file.exists() and (listed := self._gpus_file.read_text()).endswith("\n"):
             self._gpus_file.unlink()
             self._gpus_file = None
@@ -146,7 +146,7 @@ class Supervisor:
             self._start_child(Interpreter.now(interpreter.python), modules)
 
     def _start_child(self, interpreter: Interpreter, modules: list[str]) -> Child:
-        orders = Orders(self._pool.standby, modules, str(self._gpus_file or ""))
+        orders = Orders(self._known.standby, modules, str(self._gpus_file or ""))
         self._child = Child(self._settings, interpreter, orders)
         return self._child
 
@@ -169,13 +169,13 @@ class Supervisor:
             self._latest = Interpreter(), []
             self._warm_up()
 
-    def _await_run(self) -> Run | None:
+    def _await_run(self) -> KnownRun | None:
         """None if this worker is paused meanwhile."""
         # After a run, that nothing listens is no news.
         began, told = time.perf_counter(), set[str | type](["waiting"] * self._has_met_a_run)
-        while not (run := self._pool.best()) and not self._paused:
+        while not (run := self._known.best()) and not self._paused:
             self._mind_idle_child()
-            if self._pool.runs:
+            if self._known.runs:
                 began = time.perf_counter()
             else:
                 self._look(began, told)
@@ -188,7 +188,7 @@ class Supervisor:
             found = probe_port(address := address or self._finder.locate(), PATIENCE)
             trouble = found.explain(address)
             if found.answer is PortState.ENCRYPTED_ZMQ:
-                self._pool.connect(found.address)
+                self._known.connect(found.address)
                 self._has_met_a_run = True
                 return
             if not self._has_met_a_run and found.answer in (PortState.UNKNOWN_NAME, PortState.FOREIGN):
@@ -215,7 +215,7 @@ class Supervisor:
 
     # For one run
 
-    def _take(self, run: Run) -> None:
+    def _take(self, run: KnownRun) -> None:
         self._has_met_a_run, early_crashes = True, 0
         while run.needs and self._prepare(run):
             began, packages = time.perf_counter(), run.needs.packages
@@ -223,7 +223,7 @@ class Supervisor:
                 continue
             if status == 0:
                 log.info("The run is over. Waiting for the next one.")
-                self._pool.choice.shun(run.needs)
+                self._known.choice.shun(run.needs)
             if not status or run.loss:
                 break
             early_crashes = early_crashes + 1 if time.perf_counter() - began < _STEADY else 0
@@ -233,18 +233,18 @@ class Supervisor:
                 continue
             then = f"That is {early_crashes} in a row, so this worker waits for the next run."
             log.warning("This worker's process ended with %s. %s", how, then)
-            self._pool.choice.shun(run.needs)
+            self._known.choice.shun(run.needs)
             break
-        self._pool.taken = None
+        self._known.taken = None
 
-    def _stays(self, run: Run) -> bool:
-        return not (run.loss or self._paused or self._pool.should_leave(run))
+    def _stays(self, run: KnownRun) -> bool:
+        return not (run.loss or self._paused or self._known.should_leave(run))
 
-    def _prepare(self, run: Run) -> bool:
+    def _prepare(self, run: KnownRun) -> bool:
         """Find or build what the run needs. False if this worker is not to serve it now."""
         assert run.needs
         needs = run.needs
-        self._pool.taken, python, trouble = run, None, ""
+        self._known.taken, python, trouble = run, None, ""
         if (lacking := requirements.lacking(needs)) and self._settings.no_install:
             trouble = f"It lacks {environments.describe(needs, lacking)}, and has --no-install. Install that by hand."
         elif lacking:
@@ -254,20 +254,20 @@ class Supervisor:
             python, trouble = installer.python, installer.trouble
         if trouble and (obstacle := _obstacle(needs)):
             self._report(run, f"{obstacle} {trouble}")
-            self._pool.choice.shun(needs, time.perf_counter() + _INSTALL_AGAIN)
+            self._known.choice.shun(needs, time.perf_counter() + _INSTALL_AGAIN)
             return False
         self._report(run, trouble and f"{trouble} Meanwhile it tries with what it has.")
         self._latest = Interpreter.now(python), needs.modules
         return True
 
-    def _report(self, run: Run, trouble: str) -> None:
+    def _report(self, run: KnownRun, trouble: str) -> None:
         if trouble and trouble != run.trouble:
             log.warning("This worker has trouble. %s", trouble)
         run.trouble = trouble[: limits.TEXT_LENGTH]
         if trouble:
             self._tick()
 
-    def _await_install(self, run: Run, installer: Installer) -> bool:
+    def _await_install(self, run: KnownRun, installer: Installer) -> bool:
         progress = Progress(quiet=0.0)
         try:
             while not installer.has_ended(_POLL):
@@ -282,7 +282,7 @@ class Supervisor:
             run.doing = ""
             installer.cancel()
 
-    def _serve(self, run: Run) -> int | None:
+    def _serve(self, run: KnownRun) -> int | None:
         """The child's exit status, or None if this worker has left the run, or has to install more for it."""
         assert run.needs
         needs = run.needs
@@ -304,7 +304,7 @@ class Supervisor:
                 return None
         # Also one that the run has left stuck in its code.
         status = self._ended_child()
-        self._pool.refresh()
+        self._known.refresh()
         run.awaits_its_end = bool(status)
         return status
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from paramserver.protocol.errors import UsageError
 
 DEFAULT_PORT = 5555
-POOL_PORTS = range(DEFAULT_PORT, DEFAULT_PORT + 8)
+USUAL_PORTS = range(DEFAULT_PORT, DEFAULT_PORT + 8)
 """A `parallel` server takes the first that is free, and a worker that is given one of them looks at all."""
 _FORM = re.compile(r"(?:tcp://)?(?:\[(?P<bracketed>[^\]]+)\]|(?P<host>[\w.*-]*))(?::(?P<port>[0-9]+))?/?")
 

@@ -171,8 +171,8 @@ def test_a_worker_outlasts_runs_that_crash_it_hang_it_fail_or_use_join(lab, lan)
 
 IMPATIENT = f"""
     import runpy
-    from paramserver.launch import pool
-    pool.SILENCE = 2.0
+    from paramserver.launch import known_runs
+    known_runs.SILENCE = 2.0
     runpy.run_path({str(FORKING[1])!r})
 """
 

@@ -5,7 +5,7 @@ import re
 import psutil
 import pytest
 
-from paramserver.launch import pool
+from paramserver.launch import known_runs
 from paramserver.protocol.messages import Needs
 from tests.harness import until
 from tests.launch.test_standby import FORKING, computing, has_ended, wait_for_count
@@ -74,14 +74,14 @@ def run(name, *takers, wanted=True):
 
 def test_only_the_latest_worker_moves_and_only_to_even_things_out():
     full, one, empty = run(b"full", b"a", b"b"), run(b"one", b"c"), run(b"empty")
-    assert pool.Choice(b"d").best([full, empty, one], 0) is empty
-    assert [pool.Choice(each).should_leave(full, [full, empty], 0, 0) for each in (b"a", b"b")] == [False, True]
-    assert not pool.Choice(b"b").should_leave(full, [full, one], 0, 0)
-    assert not pool.Choice(b"c").should_leave(one, [one, empty], 0, 0)
+    assert known_runs.Choice(b"d").best([full, empty, one], 0) is empty
+    assert [known_runs.Choice(each).should_leave(full, [full, empty], 0, 0) for each in (b"a", b"b")] == [False, True]
+    assert not known_runs.Choice(b"b").should_leave(full, [full, one], 0, 0)
+    assert not known_runs.Choice(b"c").should_leave(one, [one, empty], 0, 0)
 
 
 def test_a_worker_that_gets_no_share_tries_another_run_and_does_not_swing_back():
-    choice, idle, busy = pool.Choice(b"a"), run(b"idle", b"a"), run(b"busy", b"b", b"c")
+    choice, idle, busy = known_runs.Choice(b"a"), run(b"idle", b"a"), run(b"busy", b"b", b"c")
     assert not choice.should_leave(idle, [idle], 100, 0) and not choice.should_leave(idle, [idle, busy], 1, 0)
     assert choice.should_leave(idle, [idle, busy], 100, 0) and choice.best([idle, busy], 1) is busy
     assert not choice.should_leave(run(b"busy", b"b", b"c", b"a"), [run(b"idle")], 100, 200)

@@ -1,6 +1,6 @@
 """The runs that one worker knows of, and which of them it should serve.
 
-Nobody is in charge of a pool. Each server lists who has taken its run, and every worker applies the same rules:
+Nobody is in charge of workers. Each server lists who has taken its run, and every worker applies the same rules:
 - A free worker takes the run that has the fewest.
 - The latest to have taken a run leaves it for one that has at least two fewer.
 - One that a run has no use for leaves it for any other, and is slow to come back.
@@ -30,7 +30,7 @@ _ASK_EVERY, _ASK_EAGERLY = 0.5, 0.05
 
 
 @dataclass(eq=False)
-class Run:
+class KnownRun:
     server: StatusClient
     needs: Needs | None = None
     """The latest that were ready."""
@@ -70,17 +70,17 @@ class Choice:
         return taken.takers[-1:] == [self._standby] and self._rank(other, now)[1] < self._rank(taken, now)[1]
 
 
-class Pool:
+class KnownRuns:
     def __init__(self, keys: Keys, name: str) -> None:
         self.standby = secrets.token_bytes(16)
-        self.runs: dict[Address, Run] = {}
-        self.taken: Run | None = None
+        self.runs: dict[Address, KnownRun] = {}
+        self.taken: KnownRun | None = None
         self.choice = Choice(self.standby)
         self._keys, self._name = keys, name
 
     def connect(self, address: Address) -> None:
         if address not in self.runs:
-            self.runs[address] = Run(StatusClient(address, self._keys))
+            self.runs[address] = KnownRun(StatusClient(address, self._keys))
 
     def refresh(self) -> None:
         """Without waiting: repeat the offer to each server, and take note of what it has answered."""
@@ -100,14 +100,14 @@ class Pool:
                     log.warning("%s. Waiting for it to come back, or for the next run.", run.loss)
                 self.runs.pop(address).server.close()
 
-    def _open(self) -> dict[Run, Needs]:
+    def _open(self) -> dict[KnownRun, Needs]:
         return {run: run.needs for run in self.runs.values() if run.needs and not run.loss}
 
-    def best(self) -> Run | None:
+    def best(self) -> KnownRun | None:
         chosen = self.choice.best((found := self._open()).values(), time.perf_counter())
         return next((run for run, needs in found.items() if needs is chosen), None)
 
-    def should_leave(self, run: Run) -> bool:
+    def should_leave(self, run: KnownRun) -> bool:
         assert run.needs
         now = time.perf_counter()
         return self.choice.should_leave(run.needs, self._open().values(), now - run.wanted_at, now)
