@@ -7,7 +7,6 @@ it. So no peer can plant one under another's name, and a damaged one is fetched 
 import contextlib
 import hashlib
 import logging
-import mmap
 import os
 import shutil
 import tempfile
@@ -40,13 +39,11 @@ class TensorCache:
     def recall(self, digest: bytes, like: Tensor) -> Tensor | None:
         """Mapped from its file. Writing to it changes only this process's pages."""
         path = self._folder / digest.hex()
-        with contextlib.suppress(OSError, ValueError):
-            mapped = _mapped(path)
-            if len(mapped) == like.nbytes and hashlib.sha256(mapped).digest() == digest:
+        with contextlib.suppress(OSError, RuntimeError, ValueError):
+            if (mapped := _mapped_if_sound(path, like.nbytes, digest)) is not None:
                 self._used.add(path)
                 os.utime(path)
-                return torch.frombuffer(mapped, dtype=like.dtype).view(like.shape)
-            mapped.close()
+                return mapped.view(like.dtype).view(like.shape)
             path.unlink()
         return None
 
@@ -97,6 +94,9 @@ class TensorCache:
         self._has_warned = True
 
 
-def _mapped(path: Path) -> mmap.mmap:
-    with open(path, "rb") as file:
-        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+def _mapped_if_sound(path: Path, size: int, digest: bytes) -> Tensor | None:
+    if path.stat().st_size != size:
+        return None
+    # Python's mmap keeps each file open, and macOS lets a process have 256.
+    mapped = torch.from_file(str(path), shared=False, size=size, dtype=torch.uint8, device="cpu")
+    return mapped if hashlib.sha256(numerics.bytes_of(mapped)).digest() == digest else None

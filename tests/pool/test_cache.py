@@ -3,6 +3,7 @@
 import hashlib
 import os
 
+import psutil
 import pytest
 import torch
 
@@ -86,6 +87,13 @@ def test_other_bytes_are_not_kept_under_a_digest_and_half_a_file_is_dropped(tens
         assert held(tensors)[0]
         os.truncate(tmp_path / "tensors" / tensors[0][0].hex(), size)
         assert not held(tensors)[0]
+
+
+def test_a_recalled_tensor_keeps_no_file_open_and_is_written_apart_from_it(tensors, tmp_path):
+    TensorCache(10**6).keep(*tensors[0])
+    recalled = TensorCache(10**6).recall(*tensors[0])
+    assert not [each for each in psutil.Process().open_files() if tensors[0][0].hex() in each.path]
+    assert recalled.equal(tensors[0][1]) and not recalled.zero_().any() and held(tensors)[0]
 
 
 def test_a_disk_that_is_nearly_full_is_left_alone(tensors, monkeypatch, said):
