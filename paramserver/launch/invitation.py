@@ -24,7 +24,8 @@ ONE_RUN = (
 def may_be_kept() -> bool:
     """Whether the log goes anywhere but to a terminal."""
     handlers = [*log.handlers, *(logging.root.handlers if log.propagate else ())]
-    return not all(getattr(getattr(each, "stream", sys.stderr), "isatty", bool)() for each in handlers or [None])
+    streams = [getattr(each, "stream", None) for each in handlers if not isinstance(each, logging.NullHandler)]
+    return not all(getattr(each, "isatty", bool)() for each in streams or [sys.stderr])
 
 
 def how_to_install() -> str:

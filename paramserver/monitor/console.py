@@ -6,6 +6,7 @@ import sysconfig
 import traceback
 from pathlib import Path
 from types import TracebackType
+from typing import TextIO
 
 from paramserver.protocol import errors
 
@@ -25,6 +26,10 @@ _NOT_THE_USERS = (
 
 class _Stderr(logging.Handler):
     """Standard error as it is now. A progress bar or a notebook may have replaced it since the first run."""
+
+    @property
+    def stream(self) -> TextIO:
+        return sys.stderr
 
     def emit(self, record: logging.LogRecord) -> None:
         try:

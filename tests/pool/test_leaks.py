@@ -1,15 +1,18 @@
 """What must not reach a worker, a log or a launcher's store under default options."""
 
 import importlib
+import logging.handlers
 import stat
 import sys
 import textwrap
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from paramserver.launch import invitation
 from paramserver.launch.trust import ServerKey, key_file
+from paramserver.monitor import console
 from paramserver.shares import pickling
 from tests.harness import TOKEN
 from tests.launch import plain_loop
@@ -81,6 +84,15 @@ def test_only_what_the_target_uses_of_a_module_travels(engine, sent, body):
 )
 def test_what_would_need_more_stays_on_the_server(engine, sent, body, said):
     assert SECRET.encode() not in sent(body, "small") and said in f"{engine.records} {engine.aside}"
+
+
+def test_a_log_that_is_passed_on_may_be_kept_though_the_script_runs_in_a_terminal(monkeypatch):
+    monkeypatch.setattr(sys, "stderr", SimpleNamespace(isatty=lambda: True))
+    monkeypatch.setattr(invitation, "log", log := logging.Logger("of this test"))
+    log.propagate, log.handlers = False, [console._Stderr(), logging.NullHandler()]
+    assert not invitation.may_be_kept()
+    log.addHandler(logging.handlers.QueueHandler(None))
+    assert invitation.may_be_kept()
 
 
 def test_a_key_in_a_log_admits_to_that_run_only_and_one_on_a_terminal_lasts(lab):
