@@ -83,23 +83,24 @@ class Host:
         self.trace = Trace()
         self._progress: dict[str, Progress] = {}
         self.supplies = Supplies(admission.run, self._connections, self._has_use_for, self.preparing)
+        supplies = self.supplies if keys.trusted else None
         # Only a worker with no script looks for a server on further ports.
         ports = USUAL_PORTS if settings.bind is Settings.bind and keys.trusted else [settings.bind.port]
         for port in ports:
             try:
-                self.listener = Listener(settings.bind._replace(port=port), keys, admission, largest_bucket)
+                self.listener = Listener(settings.bind._replace(port=port), keys, admission, largest_bucket, supplies)
                 break
             except PortInUse:
                 if port == ports[-1]:
                     raise
-        self.listener.inquiries.supplies = self.supplies if keys.trusted else None
         self.listener.inquiries.figures = self._status
         self.monitor.connections = self.listener.connections
         self.address = self.listener.address
         self._threads = ThreadBudget(settings.threads)
 
     def _connections(self) -> list[Peer]:
-        return self.listener.connections()
+        """The listener may ask before its constructor has returned."""
+        return self.monitor.connections()
 
     def _has_use_for(self, peer: Peer) -> bool:
         return not ((record := self.monitor.workers.get(peer.id)) and record.unused)

@@ -13,10 +13,10 @@ _REMEMBERED = 64
 
 
 class Inquiries:
-    def __init__(self) -> None:
+    def __init__(self, supplies: Supplies | None = None) -> None:
         self.figures: Callable[[], str] = lambda: "null"
         """The status as JSON. It is null while the server is starting."""
-        self.supplies: Supplies | None = None
+        self.supplies = supplies
         """Under `parallel`."""
         self._probed: dict[bytes, int] = {}
 

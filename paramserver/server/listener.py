@@ -33,6 +33,7 @@ from paramserver.server.link_schedule import LinkSchedule
 from paramserver.server.peer import Peer
 from paramserver.server.publisher import WeightBucket
 from paramserver.server.silences import SILENCE, Silences
+from paramserver.server.supplies import Supplies
 
 log = logging.getLogger("paramserver")
 
@@ -100,11 +101,13 @@ class Inbox:
 
 
 class Listener(Inbox):
-    def __init__(self, bind: Address, keys: Keys, admission: Admission, largest_bucket: int) -> None:
+    def __init__(
+        self, bind: Address, keys: Keys, admission: Admission, largest_bucket: int, supplies: Supplies | None
+    ) -> None:
         super().__init__()
         self.schedule = LinkSchedule(self._tell)
         self.chains = Chains(self.schedule, self._tell)
-        self.inquiries = Inquiries()
+        self.inquiries = Inquiries(supplies)
         self._keys, self._admission, self._largest = keys, admission, largest_bucket
         self._peers: dict[bytes, Peer] = {}
         self._silences: dict[bytes, Silences] = {}
