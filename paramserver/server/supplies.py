@@ -1,5 +1,6 @@
 """What a server tells workers that stay, before they join: what its run needs, and who has taken it."""
 
+import importlib.machinery
 import io
 import logging
 import tempfile
@@ -9,7 +10,7 @@ from collections.abc import Callable, Collection, Iterable
 from typing import IO, NamedTuple
 
 from paramserver.protocol import limits, messages
-from paramserver.protocol.errors import ProtocolError, describe
+from paramserver.protocol.errors import Error, ProtocolError, describe
 from paramserver.protocol.release import PYTHON
 from paramserver.protocol.text import printable
 from paramserver.server.peer import Peer
@@ -40,6 +41,8 @@ class Supplies:
         self._modules: frozenset[str] | None = None
         self._listed: tuple[frozenset[str] | None, list[messages.Need]] = None, []
         self._wheels: dict[str, IO[bytes]] = {}
+        self._stamps: dict[str, dict[str, int]] = {}
+        """By digest, of the code that it was taken from."""
         self._offers: dict[bytes, _Offered] = {}
         """By connection. Those that take the run are in the order in which they did."""
         self._reader = threading.Thread()
@@ -57,6 +60,7 @@ class Supplies:
         modules, packages = self._modules, self._listed[1]
         try:
             packages = requirements.of(modules or ())
+            self._stamps |= {need.digest: _stamps(need.name) for need in packages if need.digest}
         except Exception as error:
             log.warning("Cannot list the packages that this run uses (%s), so workers keep theirs.", describe(error))
         self._listed = modules, packages
@@ -106,7 +110,19 @@ class Supplies:
     def _pack(self, name: str, digest: str) -> None:
         try:
             wheels.write(name, file := tempfile.TemporaryFile())  # noqa: SIM115
+            # A worker would compute with other code than the server's, and keep that under this digest for later runs.
+            if _stamps(name) != self._stamps.get(digest):
+                file.close()
+                raise Error("its code was edited during this run")
             self._wheels[digest] = file
-        except OSError as error:
-            log.warning("Cannot pack %s for a worker (%s). Install it there by hand.", name, describe(error))
+        except Exception as error:
+            cause = error if isinstance(error, Error) else describe(error)
+            log.warning("Cannot pack %s for a worker (%s). Install it there by hand.", name, cause)
             self._wheels[digest] = io.BytesIO()
+
+
+def _stamps(package: str) -> dict[str, int]:
+    """Of its code alone, since a run may keep writing its results into the package's folder."""
+    suffixes = tuple(importlib.machinery.all_suffixes())
+    code = {key: path for key, path in wheels.files(package).items() if key.endswith(suffixes) and path.is_file()}
+    return {key: path.stat().st_mtime_ns for key, path in code.items()}

@@ -1,6 +1,9 @@
 """What a server gives workers before they join."""
 
+import os
 from types import SimpleNamespace
+
+import pytest
 
 from paramserver.launch import hosting
 from paramserver.launch.trust import ServerKey
@@ -9,8 +12,11 @@ from paramserver.protocol.tensors.average import Totals
 from paramserver.protocol.transport.addresses import Address
 from paramserver.protocol.transport.status_client import StatusClient
 from paramserver.server.listener import Listener
+from paramserver.server.supplies import Supplies
 from paramserver.settings import Settings
+from paramserver.shares import requirements, wheels
 from tests.harness import DEADLINE, until
+from tests.pool.packages import install
 
 
 def test_an_offer_is_answered_from_the_moment_that_the_port_is_open(monkeypatch):
@@ -29,3 +35,31 @@ def test_an_offer_is_answered_from_the_moment_that_the_port_is_open(monkeypatch)
     host = hosting.Host(settings, None, figures, keys=keys, admission=SimpleNamespace(run=b""), largest_bucket=0)
     host.close(None)
     assert isinstance(answers[0], messages.Needs)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda package, _: (package / "results.txt").write_text("0.93"), None),
+        (lambda package, _: os.utime(package / "__init__.py", (1, 1)), "its code was edited during this run"),
+        (
+            lambda _, monkeypatch: monkeypatch.setattr(wheels, "write", lambda *_: "\udcff".encode()),
+            "UnicodeEncodeError",
+        ),
+    ],
+)
+def test_a_package_is_packed_as_it_was_listed_or_else_the_worker_is_told(tmp_path, monkeypatch, said, change, cause):
+    folder = install(tmp_path, "mine", "1.0", "")
+    (folder / "mine-1.0.dist-info/direct_url.json").write_text('{"url": "file:///x", "dir_info": {"editable": true}}')
+    monkeypatch.syspath_prepend(folder)
+    need = messages.Need("mine", "1.0", digest=wheels.digest("mine"))
+    monkeypatch.setattr(requirements, "of", lambda _: [need])
+    supplies = Supplies(b"", list, bool, print)
+    supplies.uses(["mine"])
+    until(lambda: supplies.answer(b"", messages.Offer(b"", "")).ready, "the list")
+    change(folder / "mine", monkeypatch)
+    fetch = messages.Fetch(need.digest, 0)
+    until(lambda: supplies.fetched(fetch)[0].size is not None, "the wheel")
+    piece = supplies.fetched(fetch)[1]
+    supplies._wheels[need.digest].close()
+    assert (not piece and cause in said[0]) if cause else (piece and not said)
