@@ -88,7 +88,7 @@ def _tops(modules: Sequence[str]) -> set[str]:
 def _import(modules: Sequence[str]) -> None:
     for name in modules:
         # The server hears of it when it sends a target that needs this one.
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(Exception, SystemExit):
             importlib.import_module(name)
 
 

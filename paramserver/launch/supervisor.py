@@ -57,6 +57,7 @@ class Supervisor:
         self._latest: tuple[Interpreter, list[str]] = Interpreter(), []
         """The next run is likely to need what the latest did."""
         self._has_met_a_run = self._closed = False
+        self._idle_crashes = 0
 
     def stay(self) -> int:
         try:
@@ -74,13 +75,15 @@ class Supervisor:
         """In this process, if that has what the run needs."""
         self._gpus_file = None
         try:
-            while not (run := self._await_run()) or not self._prepare(run):
-                if run and run.trouble:
+            while True:
+                if (run := self._await_run()) and self._prepare(run):
+                    if not self._latest[0].python:
+                        return serve_here(run.server.address, self._known.standby)
+                    if (status := self._serve(run)) is not None:
+                        return int(bool(status))
+                elif run and run.trouble:
                     raise Error(f"This worker cannot join. {run.trouble}")
                 self._known.taken = None
-            if not self._latest[0].python:
-                return serve_here(run.server.address, self._known.standby)
-            return int(bool(self._serve(run)))
         except _Ending as ending:
             return ending.status
         finally:
@@ -141,8 +144,13 @@ class Supervisor:
         self._presence.hold()
 
     def _warm_up(self) -> None:
+        if self._child or self._idle_crashes >= _MOST_EARLY_CRASHES:
+            return
+        # The system may have cleared the cache meanwhile.
+        if (python := self._latest[0].python) and not python.exists():
+            self._latest = Interpreter(), []
         interpreter, modules = self._latest
-        if not self._child and (interpreter.python or importlib.util.find_spec("torch")):
+        if interpreter.python or importlib.util.find_spec("torch"):
             self._start_child(Interpreter.now(interpreter.python), modules)
 
     def _start_child(self, interpreter: Interpreter, modules: list[str]) -> Child:
@@ -164,8 +172,14 @@ class Supervisor:
 
     def _mind_idle_child(self) -> None:
         if self._child and self._child.process.poll() is not None:
-            if 0 < self._ended_child() < 128 and not self._latest[0].python:
+            status, (interpreter, modules) = self._ended_child(), self._latest
+            if 0 < status < 128 and not (interpreter.python or modules):
                 raise Error("The process that would compute cannot start. Its message is above.")
+            self._idle_crashes += 1
+            if self._idle_crashes == _MOST_EARLY_CRASHES:
+                log.warning(
+                    "This worker's process keeps ending with %s, so the next one starts only for a run.", _how(status)
+                )
             self._latest = Interpreter(), []
             self._warm_up()
 
@@ -216,7 +230,7 @@ class Supervisor:
     # For one run
 
     def _take(self, run: KnownRun) -> None:
-        self._has_met_a_run, early_crashes = True, 0
+        self._has_met_a_run, self._idle_crashes, early_crashes = True, 0, 0
         while run.needs and self._prepare(run):
             began, packages = time.perf_counter(), run.needs.packages
             if (status := self._serve(run)) is None and run.needs.packages != packages and self._stays(run):
@@ -227,7 +241,7 @@ class Supervisor:
             if not status or run.loss:
                 break
             early_crashes = early_crashes + 1 if time.perf_counter() - began < _STEADY else 0
-            how = f"signal {-status}" if status < 0 else f"status {status}"
+            how = _how(status)
             if early_crashes < _MOST_EARLY_CRASHES:
                 log.warning("This worker's process ended with %s. Another takes its place.", how)
                 continue
@@ -307,6 +321,10 @@ class Supervisor:
         self._known.refresh()
         run.awaits_its_end = bool(status)
         return status
+
+
+def _how(status: int) -> str:
+    return f"signal {-status}" if status < 0 else f"status {status}"
 
 
 def _obstacle(needs: messages.Needs) -> str:
