@@ -18,6 +18,7 @@ from paramserver.protocol.tensors import buckets, bundle, devices
 from paramserver.protocol.tensors.average import Sum
 from paramserver.protocol.tensors.bundle import Bundle
 from paramserver.protocol.text import printable
+from paramserver.protocol.transport.keys import WrongToken
 from paramserver.protocol.transport.memory import Bucket
 from paramserver.shares.activations import Activations, Emit
 from paramserver.shares.answers import Places
@@ -103,7 +104,8 @@ class CallWorker(ActionLoop[None]):
                 self.pusher.settle()
                 self.receive()
                 self.work()
-            if not isinstance(self.over, RunOver):
+            # Another run has taken the address, and its server knows nothing of a KEY that was for this one.
+            if not (isinstance(self.over, RunOver) or (isinstance(self.over, WrongToken) and self.run)):
                 raise self.over
         except DeviceFailed:
             log.warning("It joins again, and computes on its CPU instead of %s.", self._device)

@@ -25,7 +25,7 @@ from paramserver.protocol.transport.keys import Keys, OtherKind, WrongToken
 from paramserver.protocol.transport.probe import UNKNOWN_NAME_PATIENCE, PortState, probe_port
 from paramserver.protocol.transport.status_client import PATIENCE, StatusClient
 from paramserver.settings import Settings
-from paramserver.shares import requirements
+from paramserver.shares import requirements, wheels
 
 log = logging.getLogger("paramserver")
 
@@ -266,7 +266,7 @@ class Supervisor:
             if not self._await_install(run, installer):
                 return False
             python, trouble = installer.python, installer.trouble
-        if trouble and (obstacle := _obstacle(needs)):
+        if trouble and (obstacle := _obstacle(needs, lacking)):
             self._report(run, f"{obstacle} {trouble}")
             self._known.choice.shun(needs, time.perf_counter() + _INSTALL_AGAIN)
             return False
@@ -327,7 +327,7 @@ def _how(status: int) -> str:
     return f"signal {-status}" if status < 0 else f"status {status}"
 
 
-def _obstacle(needs: messages.Needs) -> str:
+def _obstacle(needs: messages.Needs, lacking: list[messages.Need]) -> str:
     """What keeps a worker from even trying with the environment that it has."""
     if needs.python != PYTHON:
         return (
@@ -335,4 +335,7 @@ def _obstacle(needs: messages.Needs) -> str:
         )
     if needs.protocol != messages.VERSION:
         return f"Its paramserver {RELEASE} speaks protocol {messages.VERSION}, and the server's {needs.protocol}."
+    for need in lacking:
+        if need.digest and need.name != wheels.OURS and requirements.installed(need.name):
+            return f"Its own copy of {need.name} is not the server's."
     return "" if importlib.util.find_spec("torch") else "It has no torch."

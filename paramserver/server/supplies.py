@@ -9,6 +9,8 @@ import time
 from collections.abc import Callable, Collection, Iterable
 from typing import IO, NamedTuple
 
+from msgspec.structs import replace
+
 from paramserver.protocol import limits, messages
 from paramserver.protocol.errors import Error, ProtocolError, describe
 from paramserver.protocol.release import PYTHON
@@ -41,8 +43,7 @@ class Supplies:
         self._modules: frozenset[str] | None = None
         self._listed: tuple[frozenset[str] | None, list[messages.Need]] = None, []
         self._wheels: dict[str, IO[bytes]] = {}
-        self._stamps: dict[str, dict[str, int]] = {}
-        """By digest, of the code that it was taken from."""
+        self._began = time.time()
         self._offers: dict[bytes, _Offered] = {}
         """By connection. Those that take the run are in the order in which they did."""
         self._reader = threading.Thread()
@@ -59,11 +60,21 @@ class Supplies:
     def _list(self) -> None:
         modules, packages = self._modules, self._listed[1]
         try:
-            packages = requirements.of(modules or ())
-            self._stamps |= {need.digest: _stamps(need.name) for need in packages if need.digest}
+            earlier = {need.name: need for need in packages if need.digest}
+            packages = [earlier.get(need.name) or self._as_imported(need) for need in requirements.of(modules or ())]
         except Exception as error:
             log.warning("Cannot list the packages that this run uses (%s), so workers keep theirs.", describe(error))
         self._listed = modules, packages
+
+    def _as_imported(self, need: messages.Need) -> messages.Need:
+        """The files of one that was edited are no longer what the server runs, so no worker may take them for that."""
+        return replace(need, digest=f"edited {need.name}") if need.digest and self._was_edited(need.name) else need
+
+    def _was_edited(self, package: str) -> bool:
+        """In its code, since a run may keep writing its results into the package's folder."""
+        suffixes = tuple(importlib.machinery.all_suffixes())
+        code = (path for key, path in wheels.files(package).items() if key.endswith(suffixes) and path.is_file())
+        return any(self._began <= path.stat().st_mtime <= time.time() for path in code)
 
     def answer(self, route: bytes, offer: messages.Offer) -> messages.Needs:
         self._note(route, offer)
@@ -111,18 +122,11 @@ class Supplies:
         try:
             wheels.write(name, file := tempfile.TemporaryFile())  # noqa: SIM115
             # A worker would compute with other code than the server's, and keep that under this digest for later runs.
-            if _stamps(name) != self._stamps.get(digest):
+            if self._was_edited(name):
                 file.close()
                 raise Error("its code was edited during this run")
             self._wheels[digest] = file
         except Exception as error:
             cause = error if isinstance(error, Error) else describe(error)
-            log.warning("Cannot pack %s for a worker (%s). Install it there by hand.", name, cause)
+            log.warning("Cannot pack %s for a worker (%s), so one that lacks it cannot help this run.", name, cause)
             self._wheels[digest] = io.BytesIO()
-
-
-def _stamps(package: str) -> dict[str, int]:
-    """Of its code alone, since a run may keep writing its results into the package's folder."""
-    suffixes = tuple(importlib.machinery.all_suffixes())
-    code = {key: path for key, path in wheels.files(package).items() if key.endswith(suffixes) and path.is_file()}
-    return {key: path.stat().st_mtime_ns for key, path in code.items()}

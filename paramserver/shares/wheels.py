@@ -66,12 +66,12 @@ def _present(name: str) -> list[tuple[str, Path]]:
 
 
 def digest(name: str) -> str:
-    """Of its files, since a package from a folder changes and keeps its version."""
+    """Of its files, since a package from a folder changes and keeps its version. Git on Windows changes line ends."""
     found, summed = _present(name), hashlib.sha256()
     if sum(path.stat().st_size for _, path in found) > LARGEST:
         return TOO_LARGE
     for key, path in found:
-        summed.update(os.fsencode(key) + hashlib.sha256(path.read_bytes()).digest())
+        summed.update(os.fsencode(key) + hashlib.sha256(path.read_bytes().replace(b"\r\n", b"\n")).digest())
     return summed.hexdigest()
 
 

@@ -18,7 +18,7 @@ _LINE_BYTES = 4
 _MOST_LINES = 200_000
 _MOST_NAMED = 3
 _RANK = re.compile(r"--local[-_]rank=\d+")
-_SECRET = re.compile(r"^(-*[\w.-]*(?:key|token|secret|password))(=|$)", re.IGNORECASE)
+_SECRET = re.compile(r"^(-*[\w.-]*(?:key|token|secret|passw(?:or)?d|passphrase|credentials?|auth))(=|$)", re.IGNORECASE)
 
 
 class ScriptFiles:
