@@ -44,6 +44,8 @@ class Supplies:
         self._listed: tuple[frozenset[str] | None, list[messages.Need]] = None, []
         self._wheels: dict[str, IO[bytes]] = {}
         self._began = time.time()
+        self._stamps: dict[str, dict[str, float] | None] = {}
+        """By package, of its code as it was listed. None if that had been edited already."""
         self._offers: dict[bytes, _Offered] = {}
         """By connection. Those that take the run are in the order in which they did."""
         self._reader = threading.Thread()
@@ -68,13 +70,12 @@ class Supplies:
 
     def _as_imported(self, need: messages.Need) -> messages.Need:
         """The files of one that was edited are no longer what the server runs, so no worker may take them for that."""
-        return replace(need, digest=f"edited {need.name}") if need.digest and self._was_edited(need.name) else need
-
-    def _was_edited(self, package: str) -> bool:
-        """In its code, since a run may keep writing its results into the package's folder."""
-        suffixes = tuple(importlib.machinery.all_suffixes())
-        code = (path for key, path in wheels.files(package).items() if key.endswith(suffixes) and path.is_file())
-        return any(self._began <= path.stat().st_mtime <= time.time() for path in code)
+        if not need.digest:
+            return need
+        stamps = _stamps(need.name)
+        edited = any(self._began <= each <= time.time() for each in stamps.values())
+        self._stamps[need.name] = None if edited else stamps
+        return replace(need, digest=f"edited {need.name}") if edited else need
 
     def answer(self, route: bytes, offer: messages.Offer) -> messages.Needs:
         self._note(route, offer)
@@ -122,7 +123,7 @@ class Supplies:
         try:
             wheels.write(name, file := tempfile.TemporaryFile())  # noqa: SIM115
             # A worker would compute with other code than the server's, and keep that under this digest for later runs.
-            if self._was_edited(name):
+            if _stamps(name) != self._stamps.get(name):
                 file.close()
                 raise Error("its code was edited during this run")
             self._wheels[digest] = file
@@ -130,3 +131,10 @@ class Supplies:
             cause = error if isinstance(error, Error) else describe(error)
             log.warning("Cannot pack %s for a worker (%s), so one that lacks it cannot help this run.", name, cause)
             self._wheels[digest] = io.BytesIO()
+
+
+def _stamps(package: str) -> dict[str, float]:
+    """Of its code alone, since a run may keep writing its results into the package's folder."""
+    suffixes = tuple(importlib.machinery.all_suffixes())
+    code = {key: path for key, path in wheels.files(package).items() if key.endswith(suffixes) and path.is_file()}
+    return {key: path.stat().st_mtime for key, path in code.items()}

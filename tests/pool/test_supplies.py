@@ -1,6 +1,7 @@
 """What a server gives workers before they join."""
 
 import os
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -63,3 +64,14 @@ def test_a_package_is_packed_as_it_was_listed_or_else_the_worker_is_told(tmp_pat
     piece = supplies.fetched(fetch)[1]
     supplies._wheels[need.digest].close()
     assert (not piece and cause in said[0]) if cause else (piece and not said)
+
+
+def test_a_package_that_was_edited_before_any_worker_asked_matches_no_workers_copy(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(folder := install(tmp_path, "mine", "1.0", "", from_folder=True))
+    need = messages.Need("mine", "1.0", digest=wheels.digest("mine"))
+    monkeypatch.setattr(requirements, "of", lambda _: [need])
+    supplies = Supplies(b"", list, bool, print)
+    supplies.uses(["mine"])
+    os.utime(folder / "mine/__init__.py", (time.time(),) * 2)
+    needs = until(lambda: (answer := supplies.answer(b"", messages.Offer(b"", ""))).ready and answer, "the list")
+    assert [each.name for each in requirements.lacking(needs)] == ["mine"]
