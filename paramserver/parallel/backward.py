@@ -127,7 +127,7 @@ class Backward:
     def use(self, workers: Workers | None, remote: RemoteCall | None) -> None:
         self._workers, self._remote = workers, remote
         self._steps = workers.workforce.accounting.steps if workers else 0
-        self._digests = workers.workforce.digests(workers.program) if workers and remote else dict
+        self._fingerprints = workers.workforce.fingerprints(workers.program) if workers and remote else dict
         if remote:
             self._free = weakref.finalize(self, remote.free)
             self._free.atexit = False
@@ -298,7 +298,7 @@ class Backward:
 
     def _owed(self, part: Part, seeds: Seeds, exchanged: Sequence[Summaries], why: str = _LOST) -> Owed:
         assert self._workers
-        size, seeds = self._replay.pin([part], self._digests()), _copied(seeds)
+        size, seeds = self._replay.pin([part], self._fingerprints()), _copied(seeds)
         replay = partial(self._replay.late_gradients, part, seeds, exchanged, self._parts.index(part))
         seconds = self._workers.stopwatch.alone * part.piece.size / self._conditions.total
         size += sum(each.nbytes for each in [*seeds.values(), *(t for shares in exchanged for s in shares for t in s)])

@@ -184,7 +184,7 @@ class Call:
         output = intermediates.guarded(output, verdict.sources)
         # Checkpointing would compute a followed graph again unfollowed.
         output = withheld.objects(output, self._whole, followed=not verdict.coupled)
-        withheld.close(self._workers.workforce.digests(self._workers.program) if self._workers else dict)
+        withheld.close(self._workers.workforce.fingerprints(self._workers.program) if self._workers else dict)
         merging.commit(held.machine, own, reduced, drew_for_good=single)
         if self._shares and self._live.log:
             self._report.exchanged(len(self._live.log), own.tracer.first_exchange, normalizes=verdict.normalization)

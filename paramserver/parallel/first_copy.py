@@ -53,7 +53,7 @@ class _Tensor:
     key: int
     receivers: list[Peer]
     slices: Iterator[tuple[int, Tensor, bool]]
-    digest: xxhash.xxh3_128 = field(default_factory=xxhash.xxh3_128)
+    fingerprint: xxhash.xxh3_128 = field(default_factory=xxhash.xxh3_128)
 
 
 class FirstCopy:
@@ -70,14 +70,14 @@ class FirstCopy:
         items, room, receivers = list[Item](), STEP, list[Peer]()
         while room > 0 and (tensor := self._under_way()) and (not items or tensor.receivers == receivers):
             (start, values, is_last), receivers = next(tensor.slices), tensor.receivers
-            tensor.digest.update(devices.condensed(values))
+            tensor.fingerprint.update(devices.condensed(values))
             items.append(Item(tensor.key, SLICE, (torch.tensor(start, device="cpu"), values)))
             room -= values.nbytes
             if is_last:
                 self._tensor = None
                 for peer in receivers:
                     del self.wanted[peer][tensor.key]
-                    self._replicas.holds_if_current(peer, tensor.key, tensor.digest.digest())
+                    self._replicas.holds_if_current(peer, tensor.key, tensor.fingerprint.digest())
         if not items:
             return [], None
         return receivers, self._replicas.publisher.bucket_of(items, shares_memory=not receivers[0].remote)

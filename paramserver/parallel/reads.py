@@ -131,10 +131,10 @@ class Withheld:
         _alive.add(fetch)
         return fetch
 
-    def close(self, digests: Callable[[], Mapping[int, bytes]]) -> None:
+    def close(self, fingerprints: Callable[[], Mapping[int, bytes]]) -> None:
         """Before the script can change anything."""
         if self._fetches:
-            self._replay().pin(self._pinned, digests())
+            self._replay().pin(self._pinned, fingerprints())
             self._reads.note(self._fetches)
         self._fetches, self._tensors = [], None
 

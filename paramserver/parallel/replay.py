@@ -118,11 +118,11 @@ class Replay:
             )
         return bool(changed)
 
-    def pin(self, parts: Sequence[Part], digests: Mapping[int, bytes]) -> int:
+    def pin(self, parts: Sequence[Part], fingerprints: Mapping[int, bytes]) -> int:
         """From here on the script may change the weights and the arguments. Returns the bytes that this took."""
         size = 0
         if self._weights is None:
-            self._weights, size = self._copies.take(self.held, digests)
+            self._weights, size = self._copies.take(self.held, fingerprints)
         for part in (part for part in parts if not part.arguments):
             part.arguments = Moment(list(map(Saved.of, part.piece.inputs)), Snapshot(part.piece.arguments))
             size += 2 * sum(each.nbytes for each in part.piece.inputs)

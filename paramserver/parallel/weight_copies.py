@@ -23,14 +23,14 @@ PART_OF_MEMORY = 1 / 10
 
 class Copy(NamedTuple):
     saved: Saved
-    digest: bytes
+    fingerprint: bytes
 
     @property
     def tensor(self) -> Tensor:
         return self.saved.tensor
 
     def if_changed(self) -> Saved | None:
-        return self.saved if devices.fingerprint(self.tensor) != self.digest else None
+        return self.saved if devices.fingerprint(self.tensor) != self.fingerprint else None
 
 
 @functools.cache
@@ -42,7 +42,7 @@ class Copies(list[Copy]):
     """For one call. A large frozen tensor is added when the script is about to change it."""
 
     lacking: dict[int, tuple[int, bytes | None]]
-    """The version and digest of each, by its id."""
+    """The version and fingerprint of each, by its id."""
     touched: set[int]
 
 
@@ -56,24 +56,24 @@ def _before_a_change(tensor: Tensor) -> None:
     if wanting and sum(copy.tensor.nbytes for copy in wanting[0][0]) + tensor.nbytes <= 2 * _room():
         with internals.no_function_modes():
             copy = Copy(Saved.of(tensor, "cpu"), devices.fingerprint(tensor))
-        for copies, (version, digest) in wanting:
+        for copies, (version, fingerprint) in wanting:
             copies.touched.add(id(tensor))
-            copies += [copy] * (version == compute.version(tensor) and digest in (None, copy.digest))
+            copies += [copy] * (version == compute.version(tensor) and fingerprint in (None, copy.fingerprint))
 
 
 class WeightCopies:
     def __init__(self) -> None:
         self._latest: dict[int, Copy] = {}
         self._first: dict[int, tuple[int, bytes | None]] = {}
-        """The version and digest with which each frozen tensor was first seen."""
+        """The version and fingerprint with which each frozen tensor was first seen."""
         self._touched: set[int] = set()
 
     @staticmethod
     def affordable(held: Held) -> bool:
         return held.trained_bytes <= _room()
 
-    def take(self, held: Held, digests: Mapping[int, bytes]) -> tuple[Copies, int]:
-        """With the bytes that it adds to a copy which is still in use. `digests` has those that are known, by id."""
+    def take(self, held: Held, fingerprints: Mapping[int, bytes]) -> tuple[Copies, int]:
+        """With the bytes that it adds to a copy which is still in use. `fingerprints` has those that are known, by id."""
         buffers = set(map(id, held.machine.buffers().values()))
         tensors = [each for each in held.tensors if id(each) not in buffers]
         few = sum(each.nbytes for each in tensors) - held.trained_bytes <= FROZEN
@@ -81,20 +81,27 @@ class WeightCopies:
         copies = Copies()
         copies.lacking, copies.touched = {}, self._touched
         for tensor in tensors if self.affordable(held) else ():
-            key, digest = id(tensor), digests.get(id(tensor))
-            version, was = self._first[key] = first.get(key, (compute.version(tensor), digest))
-            moves = key in self._touched or version != compute.version(tensor) or (was and digest and was != digest)
+            key, fingerprint = id(tensor), fingerprints.get(id(tensor))
+            version, was = self._first[key] = first.get(key, (compute.version(tensor), fingerprint))
+            moves = (
+                key in self._touched
+                or version != compute.version(tensor)
+                or (was and fingerprint and was != fingerprint)
+            )
             if not (tensor.requires_grad or few or moves):
-                copies.lacking[key] = version, digest
+                copies.lacking[key] = version, fingerprint
             else:
-                digest, copy = digest or devices.fingerprint(tensor), earlier.pop(key, None)
+                fingerprint, copy = fingerprint or devices.fingerprint(tensor), earlier.pop(key, None)
                 if not (
-                    copy and copy.digest == digest and copy.tensor is tensor and tensor.is_set_to(copy.saved.memory)
+                    copy
+                    and copy.fingerprint == fingerprint
+                    and copy.tensor is tensor
+                    and tensor.is_set_to(copy.saved.memory)
                 ):
                     size += tensor.nbytes * bool(copy and sys.getrefcount(copy) > 2)
                     # The old one goes first, so that its memory can be used again.
                     del copy
-                    copy = Copy(Saved.of(tensor, "cpu"), digest)
+                    copy = Copy(Saved.of(tensor, "cpu"), fingerprint)
                 self._latest[key] = copy
         copies += self._latest.values()
         if copies.lacking:

@@ -122,7 +122,7 @@ class WholeCall:
         withheld = Withheld(self._reads, lambda: replay, [part])
         output = _Rebuilding(computed, withheld, {}).visit((), self._example.output, computed.answer.output)
         output = withheld.objects(intermediates.guarded(output, self._verdict.sources), lambda: part, followed=False)
-        withheld.close(workforce.digests(workers.program) if remote else dict)
+        withheld.close(workforce.fingerprints(workers.program) if remote else dict)
         self._commit(computed)
         if not plan.workers:
             timed(0, devices.now(held.device) - began)

@@ -177,10 +177,10 @@ class Workforce:
     def compresses(self) -> bool:
         return self._host.compression.scheme is not None
 
-    def digests(self, program: Program) -> Callable[[], dict[int, bytes]]:
+    def fingerprints(self, program: Program) -> Callable[[], dict[int, bytes]]:
         """By the id of each tensor, as the latest call to workers found it."""
-        digest = self._dispatcher.replicas.changes.digest
-        return lambda: {id(each): found for key, each in program.tensors.items() if (found := digest(key))}
+        fingerprint = self._dispatcher.replicas.changes.digest
+        return lambda: {id(each): found for key, each in program.tensors.items() if (found := fingerprint(key))}
 
     def _remote(self, program: Program) -> RemoteCall | None:
         return None if self.closed else RemoteCall(self._dispatcher, self._pool, program, None, keeps=False)
