@@ -13,7 +13,6 @@ from paramserver.shares import check, merging, pickling, replies
 from paramserver.shares.answers import Node
 from paramserver.shares.compute import Computed, Conditions, Piece
 from paramserver.shares.doubt import refuse_past_limits
-from paramserver.shares.following.whole import Whole
 from paramserver.shares.held import Held
 from paramserver.shares.program import Program
 from paramserver.shares.tolerance import Tolerance, sketches_agree
@@ -31,6 +30,8 @@ class _Asked:
     expected: Computed
     held: Held
     piece: Piece
+    whole: bool
+    """The call is not cut."""
 
 
 class FirstAnswers:
@@ -56,7 +57,8 @@ class FirstAnswers:
         request = pickling.request([piece], conditions, held.references, held.device)
         calls = [self._workforce.start(program, {peer.id: request}, None, backward=False) for peer in peers]
         expected = _on_the_server(held, piece, conditions)
-        self._asked += [_Asked(*each, program, expected, held, piece) for each in zip(peers, calls, strict=True)]
+        for peer, call in zip(peers, calls, strict=True):
+            self._asked.append(_Asked(peer, call, program, expected, held, piece, conditions.whole))
 
     def passed(self, peers: Sequence[Peer]) -> list[Peer]:
         """Those of `peers`, after comparing the answers that have come. A worker that fails is set aside."""
@@ -65,7 +67,7 @@ class FirstAnswers:
             self._asked.remove(asked)
             if isinstance(reply, Unanswered):
                 fault = reply.error
-            elif not (fault := _fault(reply, asked.expected, asked.held, asked.piece, self._verdict)):
+            elif not (fault := _fault(reply, asked, self._verdict)):
                 self._passed = {peer for peer in self._passed if not peer.gone} | {asked.peer}
             if fault:
                 self._workforce.set_aside(asked.peer.id, asked.program, fault)
@@ -76,22 +78,19 @@ def _on_the_server(held: Held, piece: Piece, conditions: Conditions) -> Computed
     with held.isolated(piece) as (isolated, leaves):
         computed = held.machine.trial(isolated, conditions, leaves)
     refuse_past_limits("its output", computed.tensors)
-    return Computed(
-        computed.answer,
-        [each.detach() for each in computed.tensors],
-        tracer=computed.tracer if conditions.whole else None,
-    )
+    return Computed(computed.answer, [each.detach() for each in computed.tensors])
 
 
-def _fault(bundle: Bundle, expected: Computed, held: Held, piece: Piece, verdict: Verdict) -> str | None:
+def _fault(bundle: Bundle, asked: _Asked, verdict: Verdict) -> str | None:
+    expected, held = asked.expected, asked.held
     try:
-        reply, tensors = replies.forward(bundle, [piece], held.machine)
+        reply, tensors = replies.forward(bundle, [asked.piece], held.machine)
     except ProtocolError as error:
         return str(error)
     if reply.doubt:
         return f"there, and not on the server, {reply.doubt[0]}"
     [answer], [found], wanted = reply.answers, tensors, expected.answer
-    if reply.draws_on_cpu and wanted.drawn and type(expected.tracer) is Whole:
+    if reply.draws_on_cpu and wanted.drawn and asked.whole:
         # Its first real answer is refused for that, with the true reason.
         return None
     tolerance = Tolerance.of(verdict.dtypes, [held.device.type, reply.device_type])
