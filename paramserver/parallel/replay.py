@@ -30,6 +30,11 @@ T = TypeVar("T")
 Add = Callable[[Tensor, Tensor], None]
 """Takes a tensor, and a part of its gradient."""
 
+_CHANGED = (
+    "A share of a parallel call had to be computed again, and a tensor that the call used has been changed in place "
+    "since. Call backward and read the outputs before changing the model or the arguments, or pass copies."
+)
+
 
 @dataclass(eq=False)
 class Part:
@@ -106,11 +111,8 @@ class Replay:
     def weights_have_changed(self) -> bool:
         """Torch raises for a change that it can see. After any other, it mixes old activations with new weights."""
         held = self.held
-        if (excerpts := held.excerpts()) == self._excerpts and held.addresses == self._addresses:
-            return False
-        states = zip(held.parameters, excerpts, self._excerpts, held.addresses, self._addresses, strict=True)
-        changed = [(each, at != was_at) for each, now, then, at, was_at in states if now != then and each.requires_grad]
-        for parameter in (each for each, moved in changed if moved):
+        changed = held.changed_since(self._excerpts)
+        for parameter in (held.parameters[at] for at in changed if held.addresses[at] != self._addresses[at]):
             raise Error(
                 f"{held.state.names[id(parameter)]}.data was assigned between a parallel call and its backward, and "
                 "torch would then use the old values for some layers and the new for others. Call backward first, or "
@@ -190,7 +192,7 @@ class Replay:
         """Of the whole batch, with a graph of its own that ends at the script's tensors."""
         conditions = self._for_the_whole if followed else self.conditions._replace(whole=True, purpose="read")
         with self.as_pinned(part) as changed, self._moment.revisited():
-            self._refuse_another_result(part, None, [])
+            self._refuse_changed_tensors()
             # Backward would use the new weights, where one process would raise.
             modes = conditions.modes._replace(gradients=conditions.modes.gradients and not changed)
             return self.held.machine.forward(part.piece, conditions._replace(modes=modes), Live()).output
@@ -200,7 +202,7 @@ class Replay:
     ) -> None:
         machine, real, conditions = self.held.machine, self.leaves(part), self.conditions
         gate = Gate() if torch.is_grad_enabled() else None
-        self._refuse_another_result(part, None, [], backward=True)
+        self._refuse_changed_tensors(backward=True)
         with self.forward(part, exchange, gate, whole=whole) as (computed, leaves):
             if self.for_backward:
                 self.for_backward.restore()
@@ -241,27 +243,23 @@ class Replay:
                 add(held.tensors[at], gradient)
 
         with held.lock, self.as_pinned(part), self._moment.revisited(), machine.as_it_left(computed):
-            self._refuse_another_result(part, None, [])
+            self._refuse_changed_tensors()
             with graphs.gradients_to(take, part.leaves, rare=False):
                 machine.backward(computed, seeds, self.conditions, retain=computed.tracer.met_a_graph)
 
-    def _refuse_another_result(
-        self, part: Part, computed: Computed | None, differentiable: list[int], *, backward: bool = False
-    ) -> None:
+    def _refuse_changed_tensors(self, *, backward: bool = False) -> None:
         held, copied = self.held, {id(each.tensor) for each in self._weights or ()}
         states = zip(held.parameters, held.versions(), self._versions, held.excerpts(), self._excerpts, strict=True)
         same = all(id(each) in copied or (a == b and (c == d or not copied)) for each, a, b, c, d in states)
-        same = same and not (self.changed and backward) and self._moment.is_whole(self.written)
-        if computed and same:
-            slack, same = 10 * self.tolerance.values, differentiable == list(part.differentiable)
-            pairs = ((excerpt(computed.tensors[index]), then) for index, then in part.excerpts.items() if part.repeats)
-            same = same and all(close(now, then, slack, slack) for now, then in pairs if numerics.finite(then))
-        if not same:
-            raise Error(
-                "A share of a parallel call had to be computed again, and a tensor that the call used has been changed "
-                "in place since. Call backward and read the outputs before changing the model or the arguments, or "
-                "pass copies."
-            )
+        if not same or (self.changed and backward) or not self._moment.is_whole(self.written):
+            raise Error(_CHANGED)
+
+    def _refuse_another_result(self, part: Part, computed: Computed, differentiable: list[int]) -> None:
+        self._refuse_changed_tensors()
+        slack, same = 10 * self.tolerance.values, differentiable == list(part.differentiable)
+        pairs = ((excerpt(computed.tensors[index]), then) for index, then in part.excerpts.items() if part.repeats)
+        if not (same and all(close(now, then, slack, slack) for now, then in pairs if numerics.finite(then))):
+            raise Error(_CHANGED)
 
 
 @contextlib.contextmanager

@@ -269,8 +269,7 @@ def _watch_weights(held: Held, verdict: Verdict, stopwatch: Stopwatch) -> None:
     before, then = held.excerpts(), stopwatch.on_backward
 
     def on_backward() -> None:
-        states = zip(held.parameters, before, held.excerpts(), strict=True)
-        verdict.changed_before_backward |= any(each.requires_grad and old != new for each, old, new in states)
+        verdict.changed_before_backward |= bool(held.changed_since(before))
         if then:
             then()
 

@@ -71,6 +71,13 @@ class Held:
             ]
         return list(map(memoryview.tobytes, self._starts))
 
+    def changed_since(self, excerpts: list[bytes]) -> list[int]:
+        """The places of the trained parameters whose first bytes are no longer these."""
+        if (now := self.excerpts()) == excerpts:
+            return []
+        states = enumerate(zip(self.parameters, now, excerpts, strict=True))
+        return [at for at, (each, new, old) in states if new != old and each.requires_grad]
+
     def keys_of(self, tensors: Sequence[Tensor]) -> set[int]:
         if self.keys is None:
             return set()
