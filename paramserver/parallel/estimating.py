@@ -30,7 +30,7 @@ from paramserver.parallel.profiling import Arguments, Profiles, arguments_of_par
 from paramserver.parallel.rehearsal import could_be_dealt, rehearse
 from paramserver.protocol.errors import UsageError
 from paramserver.protocol.tensors import internals
-from paramserver.shares.batch import Batch
+from paramserver.shares.batch import Batch, function_of
 from paramserver.shares.doubt import Doubt, TooSmall
 from paramserver.shares.options import Options
 
@@ -120,7 +120,7 @@ class Estimate:
         self._kinds[entry, trains] = kind
         kind.times.append(self._now())
         self._began.append(kind.times[-1])
-        readings = Batch.readings(args, kwargs, entry.options.dim, getattr(entry.target, "forward", entry.target))
+        readings = Batch.readings(args, kwargs, entry.options.dim, function_of(entry.target))
         sizes = [each.size for each in readings] or [1]
         kind.profiles.hand_over(kind.taken.append)
         if self._ends or any(with_gradients for _, with_gradients in self._kinds) != trains:

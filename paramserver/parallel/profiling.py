@@ -23,7 +23,7 @@ from paramserver.parallel.stopwatch import Stopwatch
 from paramserver.protocol.codecs import coding, schemes
 from paramserver.protocol.tensors import devices, internals
 from paramserver.shares import trees
-from paramserver.shares.compute import version
+from paramserver.shares.compute import device_of, version
 from paramserver.shares.reachable import State
 from paramserver.shares.watch import is_dense
 
@@ -74,8 +74,7 @@ class Profiles:
         self._pending: list[tuple[_Profiler, Planner]] = []
 
     def take(self, plain: Callable[[], Any], arguments: Arguments, sizes: Sequence[int]) -> Any:
-        tensors = (*_tensors(arguments), *_held(self._target))
-        device = next((each.device for each in tensors if not each.is_cpu), torch.device("cpu"))
+        device = device_of([*_tensors(arguments), *_held(self._target)])
         began, profiler = devices.now(device), _Profiler(self._target, sizes, device, with_parts=self._with_parts)
         output, planner, stopwatch = profiler.run(plain, arguments), Planner(2, server=True), Stopwatch(device)
         stopwatch.plan(planner, Plan(Demand(1, 1), {SERVER: 1}))

@@ -17,7 +17,7 @@ from paramserver.parallel.spreading import Spreader
 from paramserver.parallel.stopwatch import Stopwatch
 from paramserver.protocol.tensors import devices
 from paramserver.shares import compute, graphs
-from paramserver.shares.batch import Batch, first_that_serves
+from paramserver.shares.batch import Batch, first_that_serves, function_of
 from paramserver.shares.check_schedule import CallKind, Checks
 from paramserver.shares.compute import Conditions
 from paramserver.shares.doubt import Doubt, TooSmall
@@ -33,7 +33,7 @@ def rehearse(target: Any, name: str, options: Options, arguments: Arguments, wor
     """The fields of its Work that shares show better than a profile does. Raises the Doubt if it cannot be cut."""
     report = Report(name)
     rehearser = _Rehearser(Forms(target, None, report, threading.RLock()), options, None, report)
-    readings = Batch.readings(*arguments, options.dim, getattr(target, "forward", target))
+    readings = Batch.readings(*arguments, options.dim, function_of(target))
     (halves, smallest, exchanges), _ = first_that_serves(readings, lambda batch: rehearser.spread(batch, None))
     fitted = work._replace(samples=smallest[0]).fitted(halves, smallest[1:])
     return {"samples": fitted.samples, "fixed": fitted.fixed, "growing": fitted.growing, "exchanges": exchanges}

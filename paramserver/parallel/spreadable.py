@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
 
 from paramserver.core.planner import Planner
 from paramserver.parallel import one_thread
@@ -19,7 +18,7 @@ from paramserver.parallel.workforce import NO_WORKER, Workforce
 from paramserver.protocol.errors import UsageError
 from paramserver.protocol.tensors import devices
 from paramserver.shares import written
-from paramserver.shares.batch import Batch, first_that_serves
+from paramserver.shares.batch import Batch, first_that_serves, function_of, likeliest_device
 from paramserver.shares.doubt import Doubt, NotFinite, Raised, TooSmall, Unready
 from paramserver.shares.options import Options
 
@@ -46,7 +45,7 @@ class Spreadable:
     ) -> None:
         """`lock` keeps other threads out while the target is changed for a check, a share or a replay."""
         self._options, self._workforce, self._report = options, workforce, report
-        self._signature_of = target.forward if isinstance(target, nn.Module) else target
+        self._signature_of = function_of(target)
         self._forms = forms = Forms(target, workforce, report, lock)
         self._spreader = Spreader(forms, options, workforce, report)
         self._dealing = workforce and Dealing(forms, options, workforce, report)
@@ -64,9 +63,7 @@ class Spreadable:
         with_workers: bool,
     ) -> Outcome:
         """`plain` computes it on the server alone."""
-        device = (
-            self._forms.latest.device if self._forms.latest else readings[0].device if readings else torch.device("cpu")
-        )
+        device = self._forms.latest.device if self._forms.latest else likeliest_device(readings)
         # What the device has yet to do for the script is no part of this call.
         began = devices.now(device) if with_workers else time.perf_counter()
         workforce, most, stopwatch = self._workforce, self._options.max_share, Stopwatch(device)

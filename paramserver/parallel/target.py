@@ -20,6 +20,7 @@ from paramserver.parallel.summary import Summary
 from paramserver.parallel.workforce import NO_GAIN, NOT_READY, Workforce
 from paramserver.protocol.tensors import internals
 from paramserver.shares import withholding
+from paramserver.shares.batch import likeliest_device
 from paramserver.shares.doubt import ACCUMULATE, Elsewhere, TooSmall, Unready
 from paramserver.shares.options import Options
 from paramserver.shares.reachable import State
@@ -61,7 +62,7 @@ class Target(Entry):
             with_workers = self._workforce is not None and self._workforce.has_workers()
             readings, plain = self._whole.readings(args, kwargs), partial(self._plain, args, kwargs)
             steps = self._workforce.accounting.steps if self._workforce else 0
-            with self._draws.around(readings[0].device if readings else torch.device("cpu"), steps):
+            with self._draws.around(likeliest_device(readings), steps):
                 if self._draws.seen and getattr(self.target, "training", True) and self._shares_vary:
                     doubt = repeated_draws.DOUBT
                     outcome = Outcome(plain(), readings[0].size if readings else 1, cause=doubt.cause, doubt=doubt)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from paramserver.protocol.errors import UsageError
 from paramserver.shares import pickling, trees, written
-from paramserver.shares.compute import Piece
+from paramserver.shares.compute import Piece, device_of
 from paramserver.shares.doubt import ACCUMULATE, Doubt, Feasible, NotFinite, Raised, TooSmall, Unready
 from paramserver.shares.following.tags import Layout, Own, Tag
 from paramserver.shares.reachable import State
@@ -94,8 +94,7 @@ class Batch:
 
     @property
     def device(self) -> torch.device:
-        devices = (each.device for each in trees.leaves(self.roots) if isinstance(each, Tensor))
-        return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+        return device_of(each for each in trees.leaves(self.roots) if isinstance(each, Tensor))
 
     def sample_size(self) -> float:
         """The elements of one sample in all that is cut, such as its tokens or pixels."""
@@ -131,6 +130,15 @@ class Batch:
         for given, taken in _pairs(self.roots, piece.arguments.roots, self._cut):
             if id(taken) in wanted:
                 given.requires_grad_()
+
+
+def function_of(target: Any) -> Any:
+    """The one whose signature names a call's arguments."""
+    return target.forward if isinstance(target, nn.Module) else target
+
+
+def likeliest_device(readings: Sequence[Batch]) -> torch.device:
+    return readings[0].device if readings else torch.device("cpu")
 
 
 def first_that_serves(readings: Sequence[Batch], use: Callable[[Batch], T]) -> T:

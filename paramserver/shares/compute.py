@@ -4,7 +4,7 @@ import contextlib
 import functools
 import operator
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
@@ -475,6 +475,11 @@ class Machine:
 
 def probes(tensors: Sequence[Tensor]) -> dict[int, Tensor]:
     return {index: graphs.probe(tensor, index) for index, tensor in enumerate(tensors) if tensor.requires_grad}
+
+
+def device_of(tensors: Iterable[Tensor], otherwise: torch.device | None = None) -> torch.device:
+    """Where a call with these tensors computes: on the first accelerator that has one."""
+    return next((each.device for each in tensors if each.device.type != "cpu"), otherwise or torch.device("cpu"))
 
 
 def version(tensor: Tensor) -> int:

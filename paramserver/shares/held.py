@@ -39,7 +39,7 @@ class Held:
         # Buffers come first, since a share reads them before it begins.
         self.tensors = sorted(filter(pickling.travels, state.tensors), key=lambda each: isinstance(each, nn.Parameter))
         self.parameters = [each for each in self.tensors if isinstance(each, nn.Parameter)]
-        self.device = next((each.device for each in self.tensors if each.device.type != "cpu"), device)
+        self.device = compute.device_of(self.tensors, device)
         self.machine = Machine(state, self.tensors, state.generators, self.device)
         self.snapshot = Snapshot(state)
         self._layouts = self._layouts_now()
