@@ -16,12 +16,12 @@ from paramserver.parallel.report import Report
 from paramserver.parallel.spreading import Spreader
 from paramserver.parallel.stopwatch import Stopwatch
 from paramserver.protocol.tensors import devices
-from paramserver.shares import compute, graphs
+from paramserver.shares import check, compute
 from paramserver.shares.batch import Batch, first_that_serves, function_of
 from paramserver.shares.check_schedule import CallKind, Checks
 from paramserver.shares.compute import Conditions
 from paramserver.shares.doubt import Doubt, TooSmall
-from paramserver.shares.following.exchange import Live
+from paramserver.shares.following.exchange import Live, doubled
 from paramserver.shares.held import Held
 from paramserver.shares.options import Options
 
@@ -68,8 +68,7 @@ class _Rehearser(Spreader):
 
         def share(size: int) -> None:
             with held.isolated(batch.piece(range(size), held.state.names)) as (piece, leaves):
-                live = Live(lambda _, own: ([*own, *own], 0))
-                # As the first half of a batch whose second half is the same.
+                live = Live(doubled)
                 twice = conditions._replace(total=2 * size, knowledge=conditions.knowledge._replace(guesses={}))
                 computed = held.machine.forward(piece, twice, live)
                 exchanges.append(len(live.log))
@@ -86,14 +85,8 @@ class _Rehearser(Spreader):
 
 def _backward(held: Held, computed: compute.Computed, leaves: list[torch.Tensor], conditions: Conditions) -> None:
     seeds = {at: torch.ones_like(each) for at, each in enumerate(computed.tensors) if each.requires_grad}
-    if conditions.modes.gradients and seeds:
-        others = graphs.reach(computed.tensors, leaves).others
-        with (
-            graphs.unhooked(others),
-            graphs.gradients_to(lambda *_: None, leaves, rare=True),
-            held.machine.as_it_left(computed),
-        ):
-            held.machine.backward(computed, seeds, conditions, retain=computed.tracer.met_a_graph)
+    if conditions.modes.gradients:
+        check.backward_aside(held, computed, seeds, leaves, conditions, retain=computed.tracer.met_a_graph)
 
 
 def _quickest(jobs: list[Callable[[], None]], device: torch.device) -> list[float]:

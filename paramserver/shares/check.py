@@ -4,10 +4,9 @@ Following is the first line. The comparison is the second, for what operations d
 draw what the call itself will draw, use the real tensors, and put everything back.
 """
 
-import contextlib
 import math
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import torch
@@ -18,6 +17,7 @@ from paramserver.shares import answers, compute, graphs, intermediates, joined_o
 from paramserver.shares.batch import Batch
 from paramserver.shares.compute import Computed, Conditions, raised_by_the_target
 from paramserver.shares.doubt import Doubt, Mismatch, NotFinite, Unready
+from paramserver.shares.early import Seeds
 from paramserver.shares.following import sites, survey
 from paramserver.shares.following.computing import MIXES
 from paramserver.shares.following.exchange import Exchange, Live, Logged, Wanted
@@ -72,8 +72,7 @@ def _survey(held: Held, batch: Batch, samples: list[int], conditions: Conditions
             found.returned(computed.output)
             found.runs_in_backward |= bool(graphs.python_nodes(computed.tensors))
             if found.runs_in_backward:
-                with _gradients(computed, leaves, None):
-                    _backward(held, computed, compute.probes(computed.tensors), conditions)
+                backward_aside(held, computed, compute.probes(computed.tensors), leaves, conditions)
         verdict.drawn |= randomness.for_shares(computed.answer.drawn)
         verdict.variables |= computed.variables
         verdict.made_differentiable = computed.answer.made_differentiable
@@ -237,10 +236,9 @@ class _Comparison:
         for share, copies in zip(shares, apart, strict=True):
             seeds = {index: each.grad for index, each in enumerate(copies.tensors) if each.grad is not None}
             if share is not shares[0]:
-                seeds |= zeros_for_what_is_alike(shares[0], apart[0].tensors, share)
+                seeds |= _zeros_for_what_is_alike(shares[0], apart[0].tensors, share)
             tags = self._tags[id(share)]
-            with _gradients(share, self._leaves[id(share)], add):
-                _backward(self._held, share, seeds, self._conditions)
+            backward_aside(self._held, share, seeds, self._leaves[id(share)], self._conditions, add)
         if inputs:
             found[held] = torch.tensor([math.hypot(*inputs)], dtype=torch.float64, device="cpu")
         return found
@@ -267,25 +265,31 @@ class _Comparison:
                 )
 
 
-def zeros_for_what_is_alike(own: Computed, tensors: Sequence[Tensor], other: Computed) -> dict[int, Tensor]:
+def _zeros_for_what_is_alike(own: Computed, tensors: Sequence[Tensor], other: Computed) -> dict[int, Tensor]:
     """The first share gets the whole gradient of such a tensor. The others must join the exchanges behind it."""
     assert own.joins
     wanted = [at for at in own.joins.alike if tensors[at].grad is not None and len(other.tensors) == len(tensors)]
     return {at: torch.zeros_like(tensors[at]) for at in wanted}
 
 
-@contextlib.contextmanager
-def _gradients(computed: Computed, leaves: Sequence[Tensor], take: object) -> Iterator[None]:
-    others = graphs.reach(computed.tensors, leaves).others
-    with graphs.unhooked(others), graphs.gradients_to(take or (lambda *_: None), leaves, rare=True):  # type: ignore[arg-type]
-        yield
-
-
-def _backward(held: Held, computed: Computed, seeds: dict[int, Tensor], conditions: Conditions) -> None:
+def backward_aside(
+    held: Held,
+    computed: Computed,
+    seeds: Seeds,
+    leaves: Sequence[Tensor],
+    conditions: Conditions,
+    take: Callable[[int, Tensor], None] = lambda *_: None,
+    *,
+    retain: bool = True,
+) -> None:
+    """It leaves no trace. A part of the graph may be in some package's cache, and be needed again."""
     if seeds:
-        with held.machine.as_it_left(computed):
-            # A part of the graph may be in some package's cache, and be needed again.
-            held.machine.backward(computed, seeds, conditions, retain=True)
+        with (
+            graphs.unhooked(graphs.reach(computed.tensors, leaves).others),
+            graphs.gradients_to(take, leaves, rare=True),
+            held.machine.as_it_left(computed),
+        ):
+            held.machine.backward(computed, seeds, conditions, retain=retain)
 
 
 def agree(

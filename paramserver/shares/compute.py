@@ -19,7 +19,7 @@ from paramserver.shares.bounds import Bounds
 from paramserver.shares.doubt import Doubt, SetUp, Unready, side_effect
 from paramserver.shares.early import Guess
 from paramserver.shares.following.computing import Share
-from paramserver.shares.following.exchange import Exchange, Live
+from paramserver.shares.following.exchange import Exchange, Live, doubled
 from paramserver.shares.following.follower import Follower
 from paramserver.shares.following.sites import Knowledge
 from paramserver.shares.following.survey import Reads, Survey
@@ -452,10 +452,9 @@ class Machine:
 
     def trial(self, piece: Piece, conditions: Conditions, leaves: Sequence[Tensor]) -> Computed:
         """With a sketch of each leaf's gradient, which costs the link and the memory next to nothing."""
-        # As the first half of a batch whose second half is the same.
         conditions = conditions._replace(total=2 * piece.size, drawn_on_cpu=frozenset([piece.place]))
         with devices.full_precision(self.device):
-            computed = self.forward(piece, conditions, Live(lambda _, own: ([*own, *own], 0)))
+            computed = self.forward(piece, conditions, Live(doubled))
         sketches = computed.answer.sketches
 
         def add(index: int, gradient: Tensor) -> None:

@@ -37,6 +37,11 @@ def alone(number: int, own: Summaries) -> tuple[Summaries, int]:
     return own, 0
 
 
+def doubled(number: int, own: Summaries) -> tuple[Summaries, int]:
+    """For the first half of a batch whose second half is the same."""
+    return [*own, *own], 0
+
+
 def encoded(own: Summaries) -> bytes:
     """As bytes in a message of their own, since a bucket costs more than most summaries do."""
     if (size := sum(each.nbytes for piece in own for each in piece)) > limits.EXCHANGE_BYTES // 2:
