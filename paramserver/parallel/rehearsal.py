@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,12 +13,10 @@ from paramserver.parallel.dealing import refuse_arguments
 from paramserver.parallel.forms import Forms
 from paramserver.parallel.profiling import Arguments
 from paramserver.parallel.report import Report
-from paramserver.parallel.spreading import Spreader
-from paramserver.parallel.stopwatch import Stopwatch
+from paramserver.parallel.spreading import TOO_SMALL, Attempt, Spreader
 from paramserver.protocol.tensors import devices
 from paramserver.shares import check, compute
 from paramserver.shares.batch import Batch, first_that_serves, function_of
-from paramserver.shares.check_schedule import CallKind, Checks
 from paramserver.shares.compute import Conditions
 from paramserver.shares.doubt import Doubt, TooSmall
 from paramserver.shares.following.exchange import Live, doubled
@@ -34,9 +32,9 @@ def rehearse(target: Any, name: str, options: Options, arguments: Arguments, wor
     report = Report(name)
     rehearser = _Rehearser(Forms(target, None, report, threading.RLock()), options, None, report)
     readings = Batch.readings(*arguments, options.dim, function_of(target))
-    (halves, smallest, exchanges), _ = first_that_serves(readings, lambda batch: rehearser.spread(batch, None))
-    fitted = work._replace(samples=smallest[0]).fitted(halves, smallest[1:])
-    return {"samples": fitted.samples, "fixed": fitted.fixed, "growing": fitted.growing, "exchanges": exchanges}
+    timed = first_that_serves(readings, rehearser.timings)
+    fitted = work._replace(samples=timed.samples).fitted(timed.half, timed.smallest)
+    return {"samples": fitted.samples, "fixed": fitted.fixed, "growing": fitted.growing, "exchanges": timed.exchanges}
 
 
 def could_be_dealt(target: Any, name: str, arguments: Arguments) -> bool:
@@ -52,18 +50,30 @@ def could_be_dealt(target: Any, name: str, arguments: Arguments) -> bool:
     return True
 
 
+class _Timings(NamedTuple):
+    """Times and sizes are parts of the whole batch's."""
+
+    samples: int
+    half: float
+    smallest: tuple[float, float]
+    """The size of a small share, and its time."""
+    exchanges: int
+
+
 class _Rehearser(Spreader):
-    def _attempt(
-        self, held: Held, batch: Batch, kind: CallKind, checks: Checks, stopwatch: Stopwatch | None
-    ) -> tuple[Any, int]:
+    def timings(self, batch: Batch) -> _Timings:
+        return self._attempted(batch, None, self._timed)
+
+    def _timed(self, held: Held, attempt: Attempt) -> _Timings:
+        batch, checks = attempt.batch, attempt.checks
         held.refuse_what_cannot_be_shared()
         checks.due(batch.size)
-        self._check(held, batch, checks, None)
+        self._check(held, attempt)
         held.program(self._forms.number, self._report.name, None)
         if batch.size < 2 * (least := checks.verdict.least):
-            raise TooSmall("the batch was too small to cut")
+            raise TooSmall(TOO_SMALL)
         self._refuse_losing_a_graph(checks.verdict)
-        conditions, small = self._conditions(held, batch, checks.verdict), max(least, batch.size // 8)
+        conditions, small = self._conditions(held, attempt), max(least, batch.size // 8)
         exchanges: list[int] = []
 
         def share(size: int) -> None:
@@ -80,7 +90,7 @@ class _Rehearser(Spreader):
                 _backward(held, held.machine.forward(piece, plain, Live()), leaves, plain)
 
         all_of_it, half, few = _quickest([whole, lambda: share(batch.size // 2), lambda: share(small)], held.device)
-        return (half / all_of_it, (batch.size, small / batch.size, few / all_of_it), exchanges[0]), 0
+        return _Timings(batch.size, half / all_of_it, (small / batch.size, few / all_of_it), exchanges[0])
 
 
 def _backward(held: Held, computed: compute.Computed, leaves: list[torch.Tensor], conditions: Conditions) -> None:

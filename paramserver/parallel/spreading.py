@@ -3,9 +3,9 @@
 import contextlib
 import itertools
 import time
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 from paramserver.core.splitting import Shares
 from paramserver.core.work import SERVER
@@ -19,7 +19,7 @@ from paramserver.parallel.reads import Reads
 from paramserver.parallel.report import Report
 from paramserver.parallel.sharing import Sharing
 from paramserver.parallel.stopwatch import Stopwatch
-from paramserver.parallel.workforce import Workforce
+from paramserver.parallel.workforce import NO_WORKER, Workforce
 from paramserver.protocol.errors import Error
 from paramserver.protocol.tensors import devices, internals
 from paramserver.protocol.text import printable
@@ -35,8 +35,21 @@ from paramserver.shares.options import Options
 from paramserver.shares.torch_modes import Modes
 from paramserver.shares.verdict import FirstChange, NewPath, Verdict
 
+T = TypeVar("T")
+
+TOO_SMALL = "the batch was too small to cut"
 _TRIES = 3
 """Of one call. A branch that goes another way may open a new path, and that another."""
+
+
+class Attempt(NamedTuple):
+    """One call, with what is known of calls like it."""
+
+    batch: Batch
+    kind: CallKind
+    checks: Checks
+    reads: Reads
+    stopwatch: Stopwatch | None
 
 
 class Spreader:
@@ -50,6 +63,10 @@ class Spreader:
 
     def spread(self, batch: Batch, stopwatch: Stopwatch | None) -> tuple[Any, int]:
         """The output, and the number of samples that workers computed. With no worker, there is no `stopwatch`."""
+        return self._attempted(batch, stopwatch, self._in_shares)
+
+    def _attempted(self, batch: Batch, stopwatch: Stopwatch | None, work: Callable[[Held, Attempt], T]) -> T:
+        """It notes how `work` fares, and tries it again without an output that is in doubt."""
         forms.refuse_transforms()
         if batch.size < 2:
             raise TooSmall("the batch had fewer than two samples")
@@ -67,13 +84,13 @@ class Spreader:
         held = held or self._forms.current(batch)
         if held is not latest:
             kind = self._kind(batch, held)
-        self._reading = reads = self._reads.get(kind) or self._reads.setdefault(kind, Reads(kind.forget_checks))
+        reads = self._reads.get(kind) or self._reads.setdefault(kind, Reads(kind.forget_checks))
         reads.bound()
         while True:
             checks = kind.checks(batch.size)
             try:
                 with _blaming_shares():
-                    result = self._attempt(held, batch, kind, checks, stopwatch)
+                    result = work(held, Attempt(batch, kind, checks, reads, stopwatch))
             except (Unready, NotFinite, Error):
                 raise
             except Doubt as found:
@@ -105,9 +122,8 @@ class Spreader:
     def _over(self, batch: Batch) -> bool:
         return batch.size > (self._options.max_share or batch.size)
 
-    def _attempt(
-        self, held: Held, batch: Batch, kind: CallKind, checks: Checks, stopwatch: Stopwatch | None
-    ) -> tuple[Any, int]:
+    def _in_shares(self, held: Held, attempt: Attempt) -> tuple[Any, int]:
+        batch, checks = attempt.batch, attempt.checks
         over, verdict = self._over(batch), checks.verdict
         held.refuse_what_cannot_be_shared()
         if verdict.changed_before_backward:
@@ -120,21 +136,21 @@ class Spreader:
         # Otherwise nothing is checked until a worker is ready, so that the first calls are plain ones.
         surely = over or bool(self._workforce and self._workforce.even)
         if checked := surely and checks.due(batch.size):
-            held = self._check(held, batch, checks, stopwatch)
-        shares, workers = self._plan(held, batch, kind, checks, stopwatch, checked=checked)
+            held = self._check(held, attempt)
+        shares, workers = self._plan(held, attempt, checked=checked)
         if len(shares) > 1 and not surely and checks.due(batch.size):
-            held, checked = self._check(held, batch, checks, stopwatch), True
-            shares, workers = self._plan(held, batch, kind, checks, stopwatch, checked=True)
+            held, checked = self._check(held, attempt), True
+            shares, workers = self._plan(held, attempt, checked=True)
         for tries_left in reversed(range(_TRIES)):
             if len(shares) == 1 and not over:
                 raise (TooSmall if batch.size < 2 * verdict.least else Unready)(self.why_alone)
             try:
                 with _blaming_shares():
-                    return self._forward(held, batch, verdict, shares, workers)
+                    return self._forward(held, attempt, shares, workers)
             except (Unready, NotFinite):
                 raise
             except Doubt as doubt:
-                if doubt.output and self._reading.could_leave_out(doubt):
+                if doubt.output and attempt.reads.could_leave_out(doubt):
                     raise
                 cause = doubt.cause
                 same_shares = (held, verdict.least) if isinstance(doubt, FirstChange) else None
@@ -149,14 +165,13 @@ class Spreader:
                     checked = False
             # The call itself shows what a few samples did not.
             if not checked:
-                held, checked = self._check(held, batch, checks, stopwatch, every_piece=True), True
+                held, checked = self._check(held, attempt, every_piece=True), True
             if same_shares != (held, verdict.least):
-                shares, workers = self._plan(held, batch, kind, checks, stopwatch, checked=False)
+                shares, workers = self._plan(held, attempt, checked=False)
         raise Doubt(cause)
 
-    def _forward(
-        self, held: Held, batch: Batch, verdict: Verdict, shares: Shares, workers: Workers | None
-    ) -> tuple[Any, int]:
+    def _forward(self, held: Held, attempt: Attempt, shares: Shares, workers: Workers | None) -> tuple[Any, int]:
+        batch, verdict = attempt.batch, attempt.checks.verdict
         over, most = self._over(batch), dict.fromkeys(shares, self._options.max_share)
         if workers and not verdict.indivisible:
             limits = workers.workforce.limits(workers.program, shares)
@@ -169,7 +184,7 @@ class Spreader:
         if over and verdict.exchanges_gradients:
             raise Doubt("its backward needs a reduction over the batch, which pieces cannot exchange", PIECES)
         self._refuse_losing_a_graph(verdict)
-        conditions, kept = self._conditions(held, batch, verdict), (self._reading, self._forms.copies, self._report)
+        conditions, kept = self._conditions(held, attempt), (attempt.reads, self._forms.copies, self._report)
         if conditions.modes.gradients:
             conditions = conditions._replace(guess=verdict.next_guess())
         call = Call(held, batch, conditions, verdict, shares, most, *kept)
@@ -186,7 +201,8 @@ class Spreader:
         if self._options.keeps_graph:
             intermediates.refuse(verdict.sources)
 
-    def _conditions(self, held: Held, batch: Batch, verdict: Verdict) -> Conditions:
+    def _conditions(self, held: Held, attempt: Attempt) -> Conditions:
+        batch, verdict = attempt.batch, attempt.checks.verdict
         if verdict.made_differentiable:
             batch.require_gradients(batch.piece([0], held.state.names), verdict.made_differentiable)
         if verdict.reentrant and any(map(internals.gradient_hooks, held.tensors)):
@@ -196,7 +212,7 @@ class Spreader:
         return Conditions(
             modes,
             batch.size,
-            self._reading.expected(held, options.keep),
+            attempt.reads.expected(held, options.keep),
             options.own_statistics,
             randomness.states(held.machine.generators, verdict.drawn),
             verdict.environment(),
@@ -204,13 +220,12 @@ class Spreader:
             fills_caches=self._over(batch),
         )
 
-    def _plan(
-        self, held: Held, batch: Batch, kind: CallKind, checks: Checks, stopwatch: Stopwatch | None, *, checked: bool
-    ) -> tuple[Shares, Workers | None]:
+    def _plan(self, held: Held, attempt: Attempt, *, checked: bool) -> tuple[Shares, Workers | None]:
         """A worker's first answer is compared for each kind of call, and again at a check if the code has changed."""
+        batch, kind, checks, _, stopwatch = attempt
         alone, verdict = {SERVER: batch.size}, checks.verdict
         if not (self._workforce and stopwatch) or batch.size < 2 * verdict.least:
-            self.why_alone = "the batch was too small to cut" if stopwatch else "there was no worker"
+            self.why_alone = TOO_SMALL if stopwatch else NO_WORKER
             return alone, None
         sharing = self._sharing(kind)
         answers = sharing.first_answers(checks)
@@ -222,13 +237,13 @@ class Spreader:
                 peers = self._workforce.loaded(program)
             if peers and not checks.passed:
                 checks.due(batch.size)
-                held = self._check(held, batch, checks, stopwatch)
-                return self._plan(held, batch, kind, checks, stopwatch, checked=True)
+                held = self._check(held, attempt)
+                return self._plan(held, attempt, checked=True)
             with stopwatch.paused():
                 if untried := answers.untried(peers):
                     with self._workforce.trace.span("first answer"):
                         samples = sorted(checks.chance.sample(range(batch.size), min(2, batch.size)))
-                        conditions = self._conditions(held, batch, verdict)
+                        conditions = self._conditions(held, attempt)
                         answers.ask(untried, program, held, batch.piece(samples, held.state.names), conditions)
                 peers = answers.passed(peers)
         except Doubt as doubt:
@@ -243,14 +258,13 @@ class Spreader:
         shares, self.why_alone = sharing.plan(program, batch, verdict, peers, stopwatch, in_pieces=in_pieces)
         return shares, Workers(self._workforce, program, stopwatch)
 
-    def _check(
-        self, held: Held, batch: Batch, checks: Checks, stopwatch: Stopwatch | None, *, every_piece: bool = False
-    ) -> Held:
+    def _check(self, held: Held, attempt: Attempt, *, every_piece: bool = False) -> Held:
         """Returns the target as it is afterwards, since under `max_share` the check may have filled a cache."""
+        batch, _, checks, _, stopwatch = attempt
         sizes, began = piece_sizes(batch.size, self._options.max_share, 2), time.perf_counter()
         groups = [range(end - size, end) for end, size in zip(itertools.accumulate(sizes), sizes, strict=True)]
         groups = groups if every_piece else groups[:1]
-        conditions, was_passed, checks.passed = self._conditions(held, batch, checks.verdict), checks.passed, False
+        conditions, was_passed, checks.passed = self._conditions(held, attempt), checks.passed, False
         try:
             with _aside(stopwatch, self._workforce, "check"), devices.full_precision(held.device):
                 check.check(held, batch, groups, conditions, checks.verdict, checks.chance)
