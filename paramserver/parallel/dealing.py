@@ -30,7 +30,7 @@ from paramserver.shares.options import Options
 from paramserver.shares.torch_modes import Modes
 from paramserver.shares.verdict import Verdict
 
-_NOT_READY = "no worker was ready for whole calls"
+_NOT_READY = f"{NOT_READY} for whole calls"
 _NO_REPLAY = "nobody could take over from a lost worker"
 
 _COMPARED_FROM = 64

@@ -2,7 +2,6 @@
 
 import collections
 import re
-from collections.abc import Sized
 
 import numpy as np
 import torch
@@ -91,7 +90,7 @@ class Report:
             sizes = [
                 (each.nbytes if isinstance(each, np.ndarray) else 30 * len(each), held.state.names[id(each)])
                 for each in held.state.objects
-                if isinstance(each, np.ndarray | list | dict | tuple | set | bytearray) and isinstance(each, Sized)
+                if isinstance(each, np.ndarray | list | dict | tuple | set | bytearray)
             ]
             largest = max(
                 [*sizes, *((each.nbytes, held.state.names[id(each)]) for each in data)], default=(0, "its code")

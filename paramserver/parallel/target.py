@@ -91,9 +91,15 @@ class Target(Entry):
                 report.warn(doubt)
         report.count(outcome.size, outcome.by_workers, outcome.cause)
         if workforce and not workforce.closed:
-            how = {"whole_because": outcome.cause, "spread": outcome.by_workers, "planner": outcome.planner}
-            how["loading"] = NOT_READY in (outcome.cause or "")
-            workforce.accounting.called(report.name, outcome.size, training=training, **how)  # type: ignore[arg-type]
+            workforce.accounting.called(
+                report.name,
+                outcome.size,
+                training=training,
+                whole_because=outcome.cause,
+                spread=outcome.by_workers,
+                planner=outcome.planner,
+                loading=NOT_READY in (outcome.cause or ""),
+            )
             if training or not workforce.accounting.steps:
                 self._summary.add(outcome, training=training)
                 workforce.accounting.spreading[report.name] = self._summary.spreading

@@ -89,8 +89,8 @@ def gradients_to(take: Callable[[int, Tensor], None], leaves: Sequence[Tensor], 
     """Moves each leaf's gradient to `take`, with its index. A large one goes as soon as it is made, perhaps in parts.
 
     A backward inside it fires none of the leaves' hooks, changes no `.grad`, and never holds a whole model of
-    gradients. If it is `rare`, as a check is, the memory that
-    they took also goes back to the system, which costs the next step some time.
+    gradients. If it is `rare`, as a check is, the memory that they took also goes back to the system, which costs
+    the next step some time.
     """
     freed = 0
 
