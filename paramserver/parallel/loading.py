@@ -131,7 +131,9 @@ class Loader:
     def _join_copy(self, load: _Load) -> None:
         if not self._goes_on(load):
             return
-        others = (each for each in self._loads.values() if each.views.keys() == load.views.keys() and each.peer.remote)
+        # Only within one target, since a worker whose bucket fails is set aside for the target that it was sent for.
+        alike = (each for each in self._loads.values() if each.program.target == load.program.target)
+        others = (each for each in alike if each.views.keys() == load.views.keys() and each.peer.remote)
         shared = next((each.copy for each in others if each.copy), None) if load.peer.remote else None
         wanted = {key: None for key in load.views if self._replicas.never_had(load.peer, key)}
         load.copy = shared or FirstCopy(self._replicas, load.views)

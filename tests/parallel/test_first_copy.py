@@ -1,11 +1,16 @@
 """A target's first copy goes in slices from the live tensors, which the script may change meanwhile."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
 
 from paramserver.parallel import first_copy
+from paramserver.parallel.loading import Loader
+from paramserver.parallel.replicas import Replicas
 from paramserver.server.publisher import Publisher
+from paramserver.shares.program import Program
 from tests.parallel.in_memory import Cluster
 
 
@@ -31,3 +36,21 @@ def test_a_worker_ends_up_with_the_servers_values(monkeypatch, changed_after):
     assert max(sent[:8]) == 4096
     [held] = engine.held().tensors.values()
     assert torch.equal(held, table.weight)
+
+
+def test_a_worker_gets_its_buckets_for_its_own_target_beside_another_with_the_same_tensors(monkeypatch):
+    monkeypatch.setattr(first_copy, "STEP", 4096)
+    peers = {number: mock.Mock(id=number, gone=False, remote=True, caches=False, answers=0) for number in range(2)}
+    replicas, tensors, errands = Replicas(mock.Mock(), peers), {0: torch.randn(8192)}, []
+
+    def send(receivers, program, brief, then):
+        errands.extend((peer, program.target, then) for peer in receivers)
+
+    loader = Loader(mock.Mock(peers=peers), replicas, send, None)
+    for number, peer in peers.items():
+        replicas.publish(program := Program(number, "a target", b"code", tensors, {}), None)
+        loader.begin(peer, program)
+    for peer, target, then in errands:
+        assert target == peer.id
+        then(peer, None)
+    assert not any(replicas.holdings.lacking(number, tensors) for number in peers)
