@@ -20,7 +20,7 @@ class Bounds(internals.UncompiledDispatchMode):
         kwargs = kwargs or {}
         with internals.no_function_modes():
             if names := _names_if_it_indexes(func):
-                for indices, least, size in _ranges(dict(zip(names, args, strict=False)) | kwargs):
+                for indices, least, size in _ranges(func, dict(zip(names, args, strict=False)) | kwargs):
                     if indices.numel() and not least <= int(indices.min()) <= int(indices.max()) < size:
                         raise IndexError(f"an index is out of range for a size of {size}, in {func}")
             return func(*args, **kwargs)
@@ -32,11 +32,12 @@ def _names_if_it_indexes(operation: Any) -> list[str]:
     return [] if _NAMES.isdisjoint(names) or "backward" in str(operation) else names
 
 
-def _ranges(given: dict[str, Any]) -> Iterator[tuple[Tensor, int, int]]:
+def _ranges(operation: Any, given: dict[str, Any]) -> Iterator[tuple[Tensor, int, int]]:
     """Each tensor of indices, with the least that it may hold and the first that is too large."""
     match given:
         case {"self": Tensor() as source, "index": Tensor() as index, "dim": int(dim)}:
-            yield index, 0, source.shape[dim] if source.ndim else 1
+            size = source.shape[dim] if source.ndim else 1
+            yield index, -size if "index_fill" in str(operation) else 0, size
         case {"self": Tensor() as source, "index": Tensor() as index}:
             yield index, -source.numel(), source.numel()
         case {"self": Tensor() as source, "indices": [*indices]}:

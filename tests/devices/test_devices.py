@@ -10,6 +10,7 @@ from torch import nn
 import paramserver
 from paramserver.launch.torchrun import Torchrun
 from paramserver.protocol.tensors import devices
+from paramserver.shares.bounds import Bounds
 from tests.harness import ROOT
 from tests.parallel.comparing import mlp
 from tests.parallel.in_memory import Cluster
@@ -31,6 +32,15 @@ def test_results_are_compared_without_tf32_which_is_then_as_it_was():
     with devices.full_precision(torch.device("cuda")):
         assert not any(devices.Precision.now().tf32)
     assert devices.Precision.now() == before
+
+
+def test_an_index_from_the_end_is_in_range_only_where_torch_takes_one():
+    x, last = torch.zeros(3), torch.tensor([-1])
+    with Bounds():
+        assert x.index_fill(0, last, 1.0).tolist() == [0, 0, 1]
+        for beyond in (lambda: x.index_fill(0, 4 * last, 1.0), lambda: x.index_select(0, last)):
+            with pytest.raises(IndexError, match="out of range for a size of 3"):
+                beyond()
 
 
 @pytest.mark.parametrize("alone", [False, True])
