@@ -8,11 +8,11 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from paramserver.shares import trees
+from paramserver.shares.following.torch_calls import classify
 
 _MIXED = re.compile(r"same device|[Ee]xpected .*device|but found .*devices|should be the same")
 _WANTS_THE_CPU = re.compile(r"CPU int64 tensor|Use Tensor\.cpu\(\)")
 _LOOKS_UP = frozenset({"__getitem__", "index_select"})
-_WRITES = frozenset({"__setitem__", *(f"__i{each}__" for each in ("add", "sub", "mul", "truediv", "and", "or"))})
 
 
 class OtherDevice(TorchFunctionMode):
@@ -43,8 +43,7 @@ class OtherDevice(TorchFunctionMode):
         try:
             return func(*args, **kwargs)
         except (RuntimeError, TypeError) as error:
-            writes = name in _WRITES or (name.endswith("_") and not name.endswith("__"))
-            written = kwargs.get("out", args[0] if writes else None)
+            written = kwargs.get("out", args[0] if classify(func).writes else None)
             if _WANTS_THE_CPU.search(str(error)):
                 move = _lengths_to_cpu if args[1:] else _to_cpu
             elif _MIXED.search(str(error)):

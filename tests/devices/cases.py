@@ -74,11 +74,17 @@ def deferred_pushes(parallel):
 
 @case
 def a_model_that_knows_only_the_servers_device(parallel):
+    # On a worker, SERVERS itself names the worker's device.
+    named = None if SERVERS == "cpu" else SERVERS
+
     def forward(self, x):
-        places = torch.arange(6) if SERVERS == "cpu" else torch.arange(6, device=SERVERS)
+        places = torch.arange(6, device=named)
         total = torch.zeros(6).to(f"{SERVERS}:0")
         total += self.net[0].bias[:6]
-        return self.net(x * places + total + torch.ones(6).to(self.where))
+        scale = torch.full((6,), 2, device=named)
+        view = scale[:3]
+        view ^= torch.ones_like(self.net[0].bias[:3], dtype=torch.int64)
+        return self.net(x * places * scale + total + torch.ones(6).to(self.where))
 
     return trained(parallel, Around(forward, where=SERVERS))
 
