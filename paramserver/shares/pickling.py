@@ -120,7 +120,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.modules.add(module.__name__)
             return NotImplemented
         names = {name for name in vars(module) if name[:2] != "__"}
-        used = names & self._mentioned | {"__path__"}
+        # Of Python's own names only text travels, such as `__version__`.
+        texts = {name for name, value in vars(module).items() if type(value) is str}
+        used = (names | texts) & self._mentioned | {"__path__"}
         sent = {name: value for name, value in vars(module).items() if name in used}
         return types.ModuleType, (module.__name__,), (sent, sorted(names - used)), None, None, rebuild.fill_module
 

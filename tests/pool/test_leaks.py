@@ -23,6 +23,7 @@ SECRET = "sk-not-for-workers"
 CONFIG = f"""
     import os
     from os import environ
+    __version__ = "1.0"
     API_KEY, SCALE, RATE_small, EVERYTHING = "{SECRET}", 2.0, 3.0, dict(os.environ)
 
     def upload():
@@ -67,6 +68,7 @@ def sent(engine, tmp_path, monkeypatch):
         "return config.shifted(x) * getattr(config, 'RATE_small')",
         "from leaky_config import SCALE; return x * SCALE",
         "return x * more[0].SCALE",
+        "return x * len(getattr(config, '__version__', ''))",
         "return x * len(config.environ.get('NO_SUCH_VARIABLE', 'ab'))",
     ],
 )
