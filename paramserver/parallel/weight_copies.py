@@ -73,7 +73,7 @@ class WeightCopies:
         return held.trained_bytes <= _room()
 
     def take(self, held: Held, fingerprints: Mapping[int, bytes]) -> tuple[Copies, int]:
-        """With the bytes that it adds to a copy which is still in use. `fingerprints` has those that are known, by id."""
+        """With the bytes that it adds to a copy which is still in use. The known `fingerprints` come by id."""
         buffers = set(map(id, held.machine.buffers().values()))
         tensors = [each for each in held.tensors if id(each) not in buffers]
         few = sum(each.nbytes for each in tensors) - held.trained_bytes <= FROZEN
