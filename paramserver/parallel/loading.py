@@ -99,7 +99,7 @@ class Loader:
         if not (peer.caches and peer.remote and sum(view.nbytes for view in views.values()) >= CACHED_TARGET):
             self._join_copy(load)
             return
-        latest = {key: self._replicas.changes.digest(key) for key in views}
+        latest = {key: self._replicas.changes.fingerprint(key) for key in views}
 
         def digest() -> None:
             try:

@@ -131,7 +131,7 @@ class Replicas:
     def holds_if_current(self, peer: Peer, key: int, fingerprint: bytes) -> None:
         """The worker has this tensor with that fingerprint, from outside the publisher."""
         mirrored = self.publisher.mirror and key in self.publisher.mirror.tensors
-        if fingerprint == self.changes.digest(key) and not mirrored:
+        if fingerprint == self.changes.fingerprint(key) and not mirrored:
             self.holdings.of[peer.id].revisions[key] = self.holdings.revisions[key]
 
     def unload(self, peer: Peer, target: int, reason: str) -> None:

@@ -179,7 +179,7 @@ class Workforce:
 
     def fingerprints(self, program: Program) -> Callable[[], dict[int, bytes]]:
         """By the id of each tensor, as the latest call to workers found it."""
-        fingerprint = self._dispatcher.replicas.changes.digest
+        fingerprint = self._dispatcher.replicas.changes.fingerprint
         return lambda: {id(each): found for key, each in program.tensors.items() if (found := fingerprint(key))}
 
     def _remote(self, program: Program) -> RemoteCall | None:

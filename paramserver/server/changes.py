@@ -21,11 +21,11 @@ _DATA = 1 << 20
 @dataclass
 class _Seen:
     excerpt: bytes
-    digest: bytes | None
+    fingerprint: bytes | None
     changes_in_a_row: int = 0
     rests: float = 0
     pauses: bool = False
-    """It has stood still after a run of changes, as for an evaluation. Only a digest shows that."""
+    """It has stood still after a run of changes, as for an evaluation. Only a fingerprint shows that."""
 
 
 class Changes:
@@ -48,32 +48,38 @@ class Changes:
             if presumed is not None and stands:
                 presumed[key] = tensor
                 continue
-            digest = (
+            fingerprint = (
                 None
                 if differs and seen.changes_in_a_row >= _ALWAYS_CHANGES and not seen.pauses
                 else devices.fingerprint(tensor)
             )
-            seen.pauses |= not differs and seen.digest is None
-            if differs or digest != seen.digest:
+            seen.pauses |= not differs and seen.fingerprint is None
+            if differs or fingerprint != seen.fingerprint:
                 changed.append(key)
                 seen.rests = min(seen.rests, 0)
             else:
                 seen.rests += 1
-            seen.excerpt, seen.digest, seen.changes_in_a_row = excerpt, digest, differs * (seen.changes_in_a_row + 1)
+            seen.excerpt, seen.fingerprint, seen.changes_in_a_row = (
+                excerpt,
+                fingerprint,
+                differs * (seen.changes_in_a_row + 1),
+            )
         return changed
 
     def confirm(self, presumed: Mapping[int, Tensor]) -> bool:
         """Whether they are indeed as they were. One that is not will be named next time, and never presumed again."""
         wrong = [
-            self._seen[key] for key, tensor in presumed.items() if devices.fingerprint(tensor) != self._seen[key].digest
+            self._seen[key]
+            for key, tensor in presumed.items()
+            if devices.fingerprint(tensor) != self._seen[key].fingerprint
         ]
         for seen in wrong:
-            seen.digest, seen.rests = None, float("-inf")
+            seen.fingerprint, seen.rests = None, float("-inf")
         return not wrong
 
-    def digest(self, key: int) -> bytes | None:
+    def fingerprint(self, key: int) -> bytes | None:
         """Of the tensor at the latest look, if it was read in full."""
-        return seen.digest if (seen := self._seen.get(key)) else None
+        return seen.fingerprint if (seen := self._seen.get(key)) else None
 
     def forget(self, keys: Iterable[int]) -> None:
         for key in keys:

@@ -67,7 +67,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def persistent_id(self, thing: Any) -> tuple[str, int] | None:
         if (kind := type(thing)) is str or kind is bool:
             return None
-        if kind is dict and environment.is_copy(thing):
+        if issubclass(kind, dict) and environment.is_copy(thing):
             raise Doubt("it holds a copy of the whole environment, which is never sent", environment.READ_BY_NAME)
         self.seen.add(id(thing))
         if kind is torch.device and thing.type == self._device.type:
