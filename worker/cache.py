@@ -45,6 +45,7 @@ class TensorCache:
                 os.utime(path)
                 return mapped.view(like.dtype).view(like.shape)
             path.unlink()
+            log.warning("%s was damaged, so that tensor is fetched again.", path)
         return None
 
     def keep(self, digest: bytes, tensor: Tensor) -> None:

@@ -254,7 +254,7 @@ class CallWorker(ActionLoop[None]):
             self._download.size -= own.nbytes
         if recalled:
             size = sum(held.tensors[key].nbytes for key in recalled)
-            log.info("%.0f MB of %s were in this worker's cache.", size / 1e6, self._download.name)
+            log.info("%.1f MB of %s were in this worker's cache.", size / 1e6, self._download.name)
         return tuple(recalled)
 
     def _keep(self, target: _Target, job: Job) -> None:

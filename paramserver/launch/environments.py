@@ -44,10 +44,11 @@ _OWN_INDEX = ("UV_INDEX", "UV_DEFAULT_INDEX", "UV_INDEX_URL", "UV_CONFIG_FILE")
 _MAKE_ROOM = "Make room, or name another folder in PARAMSERVER_CACHE_DIR."
 
 
-def describe(needs: Needs, lacking: Sequence[Need]) -> str:
+def describe(needs: Needs, lacking: Sequence[Need], *, every: bool = False) -> str:
     if needs.python != PYTHON:
         return f"Python {needs.python} with {formatting.counted(len(lacking), 'package')}"
-    return formatting.listed([f"{need.name} {need.version}".strip() for need in lacking])
+    names = [f"{need.name} {need.version}".strip() for need in lacking]
+    return ", ".join(names) if every else formatting.listed(names)
 
 
 def outlook(needs: Needs) -> str:

@@ -120,4 +120,7 @@ def serve(settings: Settings, encoded: str) -> int:
     except Error as error:
         console.show_error(error)
         return 1 if device else GIVE_UP[exit_status(error)]
-    return 0
+    # On a busy machine, taking torch down in good order would look like a process that hangs.
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(0)

@@ -260,7 +260,7 @@ class Supervisor:
         needs = run.needs
         self._known.taken, python, trouble = run, None, ""
         if (lacking := requirements.lacking(needs)) and self._settings.no_install:
-            trouble = f"It lacks {environments.describe(needs, lacking)}, and has --no-install. Install that by hand."
+            trouble = f"It has --no-install, and lacks {environments.describe(needs, lacking, every=True)}."
         elif lacking:
             installer = Installer(needs, lacking, partial(StatusClient, run.server.address, self._keys))
             if not self._await_install(run, installer):
@@ -304,6 +304,7 @@ class Supervisor:
         if not (child := self._child) or not child.fits(interpreter, modules):
             self._stop_child(told=False)
             child = self._start_child(interpreter, [])
+        log.info("Taking the run at %s.", run.server.address)
         child.send_to(run.server.address, modules)
         run.awaits_its_end, lacking = True, requirements.lacking(needs)
         while child.process.poll() is None and not run.loss:

@@ -119,7 +119,8 @@ def check(server: Address | None, keys: Keys | None, find: Find, outlook: Callab
         steps.end(f"{idle.server.host} answers, but nothing listens on port {idle.server.port}", "no run")
         raise Error(
             "Not yet. This machine reaches that one, and no firewall drops the port, so a worker that is started now "
-            "will join when the script does. If it is running, check the port, and that it is not bound to 127.0.0.1."
+            "will join when the script does. If it is running, check the port"
+            + ("." if idle.server.loopback else ", and that it is not bound to 127.0.0.1.")
         ) from None
     except UsageError:
         raise
@@ -145,8 +146,9 @@ def estimate(status: Mapping[str, Any], latency: float, down: float, up: float) 
     rest = None
     if parts := status["step_seconds"]:
         rest = sum(parts.values()) - parts["network"]
+        waits = f", and the {formatting.duration(parts['network'])} of waiting in it now" * (parts["network"] > network)
         lines.append(
-            f"With the {formatting.duration(rest)} that the present workers and the server need, expect about "
+            f"With the {formatting.duration(rest)} that the present workers and the server need{waits}, expect about "
             f"{formatting.duration(rest + max(network, parts['network']))} a step."
         )
     else:
@@ -202,7 +204,7 @@ def describe(status: Mapping[str, Any]) -> list[str]:
     lines += [printable(f"Worker {each['id']} is not used: {each['unused']}") for each in workers if each.get("unused")]
     lines += [printable(f"{each['name']} is {each['doing']}") for each in status["preparing"]]
     for advice in dict.fromkeys(filter(None, [*status["advice"], status.get("best_change")])):
-        lines += ["", printable(advice)]
+        lines += ["", printable(f"Advice so far: {advice}")]
     return lines
 
 

@@ -40,8 +40,8 @@ def advice(change: Change | None, *, helps: bool) -> str:
     if helps:
         return "No change to the batch, the loader or the options would add much to that."
     return (
-        "A larger batch, accumulation, `--compress auto` or more loader processes would not change that. If you have a "
-        "faster machine, run the script there."
+        f"A batch or accumulation {outlook.LARGER} times as large, `--compress auto` or more loader processes would "
+        "not be enough to change that. If you have a faster machine, run the script there."
     )
 
 

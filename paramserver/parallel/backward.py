@@ -36,7 +36,7 @@ from paramserver.shares.program import Program
 from paramserver.shares.verdict import Verdict
 from paramserver.shares.withholding import excerpt
 
-_LOST = "a worker was lost or late, or its gradient was not finite"
+_LOST = "a worker was late, left, or sent a gradient that was not finite"
 EDITED = "the script changes it between a call and a backward that runs its Python code"
 _OVERWRITTEN = "the script changed in place what a backward that was put off needed"
 _needs_gradient = operator.attrgetter("requires_grad")

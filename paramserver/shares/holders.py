@@ -90,14 +90,19 @@ def names_mentioned(code: CodeType) -> frozenset[str]:
 
 @functools.lru_cache(maxsize=4096)
 def names_used(code: CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The globals that this code and the code inside it read or write, and the modules that they import."""
+    """The globals that this code and the code inside it read or write, and the modules that they import.
+
+    A relative import has an empty name.
+    """
     used: list[str] = []
     imported: list[str] = []
-    for instruction in dis.get_instructions(code):
+    instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+    for at, instruction in enumerate(instructions):
         if instruction.opname in ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME"):
             used.append(instruction.argval)
         elif instruction.opname == "IMPORT_NAME":
-            imported.append(instruction.argval)
+            # Its level and the names to take from it are loaded just before.
+            imported.append("" if instructions[at - 2].argval else instruction.argval)
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
             used += names_used(inner)[0]

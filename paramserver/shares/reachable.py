@@ -222,7 +222,8 @@ class State:
         self._hold(vars(function), function.__name__)
         if packages.installed_home(function):
             return
-        used, imported = names_used(function.__code__)
+        used, named = names_used(function.__code__)
+        imported = [each or function.__globals__.get("__package__") or "" for each in named]
         self._hold(Entries(function.__globals__, used), "", "{1}")
         self.packages.update(imported)
         self._mentioned |= names_mentioned(function.__code__)

@@ -97,6 +97,18 @@ def test_a_log_that_is_passed_on_may_be_kept_though_the_script_runs_in_a_termina
     assert invitation.may_be_kept()
 
 
+def test_a_module_of_the_scripts_package_that_forward_imports_travels(lab):
+    (lab.folder / "mine").mkdir()
+    lab.script("def forward(x):\n    from .ops import twice\n    return twice(x)", "mine/__init__.py")
+    lab.script("def twice(x):\n    return 2 * x", "mine/ops.py")
+    script = lab.script("""
+        import torch, mine, paramserver
+        target = paramserver.parallel(mine.forward)
+        assert mine.forward(torch.ones(4)).tolist() == target(torch.ones(4)).tolist() == [2] * 4
+    """)
+    assert "1 of 1 call spread" in lab.spread(script, workers=1)[0].output
+
+
 def test_a_key_in_a_log_admits_to_that_run_only_and_one_on_a_terminal_lasts(lab):
     script, lasting = plain_loop.write(lab, pauses=[0]), lab.key()
     first, second = (lab.parallel_server(script) for _ in range(2))
