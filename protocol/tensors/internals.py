@@ -136,9 +136,15 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def under_saved_tensor_hooks() -> bool | None:
-    """None where torch is too old to tell."""
-    return _saved_tensor_hooks(True) is not None if _saved_tensor_hooks else None
+def under_saved_tensor_hooks() -> bool:
+    if _saved_tensor_hooks:
+        return _saved_tensor_hooks(True) is not None
+    # Before 2.8 it shows only in that torch refuses to disable hooks that are in force.
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks(""):
+            return False
+    except RuntimeError:
+        return True
 
 
 def in_autograd_function() -> bool:

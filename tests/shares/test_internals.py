@@ -204,7 +204,7 @@ def test_what_a_call_is_under():
     def look(x=x):
         assert internals.under_transform() or not internals.transform()
         under = internals.under_transform(), internals.is_wrapped_by_transform(x), internals.is_tracing()
-        seen.append([*under, internals.in_autograd_function(), bool(internals.under_saved_tensor_hooks())])
+        seen.append([*under, internals.in_autograd_function(), internals.under_saved_tensor_hooks()])
         return x + 1
 
     look()
@@ -216,8 +216,7 @@ def test_what_a_call_is_under():
     torch.jit.trace(look, x, check_trace=False)
     calling(in_forward=look)
     checkpoint(look, x, use_reentrant=False)
-    hooks = [] if internals.under_saved_tensor_hooks() is None else [4]
-    assert [[at for at, each in enumerate(row) if each] for row in seen] == [[], [], [0, 1], [0], [2], [3], hooks]
+    assert [[at for at, each in enumerate(row) if each] for row in seen] == [[], [], [0, 1], [0], [2], [3], [4]]
 
 
 def test_modules():

@@ -47,7 +47,7 @@ def run(call: TorchCall, tags: Sequence[Tag], *, seeded: bool = False) -> tuple[
     key = (*call.key, *tags, seeded)
     if (finding := _findings.get(key)) is None:
         # Checkpointing counts the tensors that autograd saves, so it must not see a call that is broken off.
-        unseen = bool(internals.under_saved_tensor_hooks())
+        unseen = internals.under_saved_tensor_hooks()
         finding, result, lasts = _rehearse(call, tags, seeded) if unseen else _analyse(call, tags, seeded)
         if len(_findings) > _KEPT:
             _findings.clear()

@@ -172,7 +172,7 @@ class Computing(Tracer):
         """What is computed again in backward must be computed alike, and a Function's graph is not ours to extend."""
         if self.in_backward:
             return torch.is_grad_enabled()
-        return bool(internals.under_saved_tensor_hooks()) or internals.in_autograd_function()
+        return internals.under_saved_tensor_hooks() or internals.in_autograd_function()
 
     def _put_off(self, call: TorchCall, tags: list[Any]) -> tuple[Any, Mark] | None:
         written = call.written
