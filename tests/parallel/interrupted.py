@@ -34,8 +34,11 @@ def broken_step(model, x, at, modules, strike):
     """Strikes at one of the points where Python runs signal handlers. Returns how many it passed, or None if struck."""
     points = 0
 
-    def profile(frame, event, _):
+    def profile(frame, event, function):
         nonlocal points
+        # From Python 3.14 a profiler sees a `with` take its lock, though no handler runs before the block is guarded.
+        if event == "c_return" and function.__name__ == "__enter__":
+            return
         if event in ("call", "c_return") and frame.f_globals.get("__name__", "").startswith(modules):
             points += 1
             if points == at:
