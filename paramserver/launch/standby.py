@@ -60,6 +60,7 @@ def _serve_once(settings: Settings, *, of_a_server: bool) -> int:
         return 0
 
     if not of_a_server:
+        log.info("Ready to compute on %s.", device)
         return Supervisor(settings, settings.wait, None).once(serve_here)
     try:
         one_run.serve(replace(settings, cache=0), device)

@@ -120,11 +120,16 @@ def autocast_that_gives_other_dtypes(parallel):
 
 
 class Recurrent(nn.LSTM):
-    def __init__(self):
-        super().__init__(3, 3, num_layers=2, dropout=0.5, batch_first=True)
+    def __init__(self, dropout=0.5):
+        super().__init__(3, 3, num_layers=2, dropout=dropout, batch_first=True)
 
     def forward(self, x):
         return super().forward(x.view(-1, 2, 3))[0].flatten(1)
+
+
+@case
+def a_recurrent_layer_gets_its_new_weights(parallel):
+    return trained(parallel, nn.Sequential(Recurrent(dropout=0.0), mlp()))
 
 
 def noisy():

@@ -2,6 +2,7 @@
 
 import copy
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -62,3 +63,63 @@ def test_a_process_that_lightning_starts_for_a_second_gpu_is_no_rank(monkeypatch
     assert not Torchrun.present()
     monkeypatch.setenv("RANK", "1")
     assert Torchrun.present()
+
+
+@pytest.mark.gpu
+def test_tf32_in_convolutions_sets_no_worker_aside():
+    engine, layers = (
+        Cluster(1, "cuda"),
+        [each for _ in range(8) for each in (nn.Conv2d(64, 64, 3, padding=1), nn.ReLU())],
+    )
+    model = engine.parallel(nn.Sequential(*layers).cuda())
+    for _ in range(3):
+        model(torch.randn(16, 64, 16, 16, device="cuda")).square().mean().backward()
+    assert engine.records == [None] * 3 and not engine.aside
+
+
+@pytest.mark.gpu
+def test_data_parallel_gives_the_gradients_of_the_plain_model():
+    plain, x = mlp().double().cuda(), torch.randn(8, 6).double().cuda()
+    model = Cluster(1, "cuda").parallel(copy.deepcopy(plain))
+    for each in (plain, nn.DataParallel(model, [0, torch.cuda.device_count() - 1])):
+        each(x).square().mean().backward()
+    torch.testing.assert_close(*([weight.grad for weight in each.parameters()] for each in (model, plain)))
+
+
+@pytest.mark.gpu
+def test_lightning_trains_on_all_the_gpus_that_it_finds(lab):
+    pytest.importorskip("lightning")
+    script = lab.script("""
+        import lightning, torch, paramserver
+
+        class Net(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.net = torch.nn.Linear(4, 1)
+
+            def training_step(self, x, _):
+                return self.net(x).square().mean()
+
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters(), 0.1)
+
+        trainer = lightning.Trainer(max_epochs=1, logger=False, enable_checkpointing=False)
+        trainer.fit(paramserver.parallel(Net()), torch.utils.data.DataLoader(torch.randn(64, 4), 8))
+        print("steps:", trainer.global_step)
+    """)
+    assert "steps: " in lab.start("python", script, exec=True).finish()
+
+
+@pytest.mark.parametrize(
+    ("device", "sooner", "advice"),
+    [("cuda", None, "has a GPU"), ("cpu", 9.0, "about 9 times as quickly"), ("cpu", None, None), ("cuda", 1.2, None)],
+)
+def test_the_log_says_once_to_run_the_script_on_a_far_quicker_machine(said, device, sooner, advice):
+    engine = Cluster(1)
+    engine.workforce.has_workers()
+    [peer] = engine.host.peers.values()
+    peer.device, untried = device, [SimpleNamespace(worker=peer.id, samples=0)] * (sooner is None)
+    planner = SimpleNamespace(notices=untried, sooner_on=lambda *_: sooner)
+    for _ in range(2):
+        engine.workforce._dispatcher._advise_moving(planner, SimpleNamespace(accelerators=set()), None, [peer])
+    assert [advice in line for line in said if "Run the script on that machine" in line] == [True] * bool(advice)

@@ -2,12 +2,14 @@
 
 import hashlib
 import os
+from types import SimpleNamespace
 
 import psutil
 import pytest
 import torch
 
 from paramserver import settings
+from paramserver.protocol import progress
 from paramserver.protocol.errors import UsageError
 from paramserver.worker import cache
 from paramserver.worker.cache import TensorCache
@@ -108,3 +110,13 @@ def test_a_size_is_read_as_people_write_it():
     for wrong in ("20", "-1GB", "much"):
         with pytest.raises(UsageError, match="a size with its unit"):
             settings.parse("cache", wrong, given_as="--cache")
+
+
+def test_a_transfer_shows_its_progress_only_once_it_has_taken_a_few_seconds(engine, said, monkeypatch):
+    clock = SimpleNamespace(perf_counter=lambda: now)
+    monkeypatch.setattr(progress, "time", clock)
+    for now in range(10):
+        engine.host.preparing("den-pc", f"getting Net: {now} MB of 10 MB", quietly=True)
+    assert said == [f'Worker "den-pc" is getting Net: {at} MB of 10 MB, after {at} s.' for at in (3, 8)]
+    engine.host.preparing("den-pc", "")
+    assert not engine.host.monitor.preparing

@@ -1,0 +1,3 @@
+from tests.parallel.conftest import said
+
+__all__ = ["said"]
