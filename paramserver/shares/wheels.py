@@ -31,8 +31,9 @@ def origin(distribution: Distribution) -> dict[str, Any]:
 
 
 def is_published(distribution: Distribution) -> bool:
-    """Whether it came from an index."""
-    return not origin(distribution) and Path(str(distribution.locate_file(""))).name.endswith("-packages")
+    """Whether it came from an index. What no installer has put in place, or the system, lies in its source folder."""
+    placed = distribution.read_text("INSTALLER") or Path(str(distribution.locate_file(""))).name.endswith("-packages")
+    return bool(placed) and not origin(distribution)
 
 
 def files(name: str) -> dict[str, Path]:

@@ -239,3 +239,10 @@ def test_a_worker_with_another_python_gets_that_too(lab, scene):
     assert HELPED in scene.server().finish() and worker.output.count("Joined the run") == 2
     until(lambda: psutil.Process(worker.pid).children(), "a child for the next run")
     assert (listing(scene.workers), listing(theirs)) == before
+
+
+@pytest.mark.parametrize("installer", ["pip", ""])
+def test_outside_site_packages_only_what_an_installer_put_there_is_from_an_index(tmp_path, installer):
+    folder = install(tmp_path, "mine", "1.0", "").rename(tmp_path / "target")
+    (folder / "mine-1.0.dist-info/INSTALLER").write_text(installer)
+    assert wheels.is_published(importlib.metadata.Distribution.at(folder / "mine-1.0.dist-info")) == bool(installer)
