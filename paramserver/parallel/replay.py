@@ -154,7 +154,8 @@ class Replay:
 
         # In an exit handler no thread can start.
         if not threading.main_thread().is_alive():
-            return run()
+            with internals.function_modes_again():
+                return run()
         with self.held.lock, _synchronized(self.held.device), ThreadPoolExecutor(1, "paramserver-replay") as thread:
             return thread.submit(run).result()
 

@@ -222,6 +222,7 @@ NESTED_FAST_PATH = "_nested_tensor_from_mask_left_aligned"
 DispatchMode = _python_dispatch.TorchDispatchMode
 no_dispatch_modes = _python_dispatch._disable_current_modes
 no_function_modes = torch._C.DisableTorchFunction
+function_modes_again = torch._C._EnableTorchFunction
 function_modes = overrides._get_current_function_mode_stack
 push_function_mode, pop_function_mode = overrides._push_mode, overrides._pop_mode
 autocast_switches: Callable[[torch.autocast], tuple[bool, bool]] = attrgetter("_enabled", "_cache_enabled")

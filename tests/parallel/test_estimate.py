@@ -10,7 +10,7 @@ SCRIPT = """
     import socket, sys, time
     import torch, zmq
     from torch import nn
-    import paramserver
+    import paramserver, paramserver.parallel.startup
 
     socket.socket = zmq.Context = None
 

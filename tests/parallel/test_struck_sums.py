@@ -63,7 +63,10 @@ def test_a_freeze_a_pulled_cable_and_a_kill_in_the_middle_of_a_step_lose_nothing
 
 def test_an_exit_handler_gets_the_gradients_and_outputs_of_a_step_that_was_left(lab):
     (script := lab.folder / "left.py").write_text(LEFT)
-    assert "exact at exit" in lab.start("paramserver", "run", "--workers", 1, "--shares", "even", script).finish()
+    # A forked process runs its exit handlers before its main thread has ended, which is not how a script ends.
+    server = lab.parallel_server(script, options=["--min-workers", 1, "--shares", "even"], exec=True)
+    lab.bare_worker(server)
+    assert "exact at exit" in server.finish()
 
 
 def test_even_shares_and_a_seed_repeat_a_run_bit_for_bit(lab):

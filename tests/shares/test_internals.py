@@ -471,3 +471,15 @@ def test_a_swap_shows_beforehand():
     setattr(Watched, internals.ASKED_BEFORE_A_SWAP, property(lambda _: 1 / 0))
     with pytest.raises(ZeroDivisionError):
         torch.utils.swap_tensors(Watched(), nn.Parameter())
+
+
+def test_function_modes_can_be_turned_on_again():
+    class Doubling(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return 2 * func(*args, **(kwargs or {}))
+
+    with Doubling(), internals.no_function_modes():
+        off = torch.ones(())
+        with internals.function_modes_again():
+            on = torch.ones(())
+    assert (off.item(), on.item()) == (1, 2)
