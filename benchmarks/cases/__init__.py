@@ -34,7 +34,7 @@ class Case(NamedTuple):
 MAIN = {
     "real": Case(real.real, 1500),
     "estimate": Case(estimate.estimate, 330),
-    "standing": Case(standing.standing, 150),
+    "standing": Case(standing.standing, 130),
     "batch-norm": Case(following.batch_norm, 120),
     "following": Case(following.following, 90),
     "max-share": Case(pieces.max_share, 70),

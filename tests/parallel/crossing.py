@@ -1,6 +1,7 @@
 """Targets that cross the batch. Each is exchanged, joined afterwards or left whole, and ends as one process does."""
 
 import functools
+import importlib.util
 import math
 import os
 import random
@@ -560,7 +561,8 @@ def an_environment_variable_that_changes(parallel):
     return losses
 
 
-@case
+# The portable tests do without it, since Wine cannot load it.
+@(case if importlib.util.find_spec("tokenizers") else id)
 def a_large_native_tokenizer_that_changes(parallel):
     from tokenizers import Tokenizer, models, pre_tokenizers
 

@@ -1,5 +1,6 @@
 """`paramserver estimate`, on scripts whose models sleep, so that the answer does not depend on the computer."""
 
+import importlib.util
 import re
 
 import pytest
@@ -68,6 +69,9 @@ def test_what_the_script_overwrites_or_deletes_is_put_back(lab):
     shutil.rmtree("old"), os.replace("moved.json", "new.json"), os.remove("gone")
     safetensors.torch.save_file({"x": torch.ones(1)}, "model.safetensors"), torch.save(1, "model.pt")
     class Sleeping"""
+    if not importlib.util.find_spec("safetensors"):
+        # The portable tests do without it, since Wine cannot load it.
+        damage = re.sub(r", safetensors.torch|safetensors.torch.save_file.*?\"\), ", "", damage)
     for steps in (3, 10**6):
         text = SCRIPT.format(pace=0.002, rows=1, output="self.body(x)", steps=steps, loading=0)
         script = lab.script(text.replace("\n    class Sleeping", damage))
