@@ -123,7 +123,7 @@ class Dispatcher(Front):
             log.warning("%s is set aside for %s: %s", peer, program.name, reason)
             self.host.monitor.workers[worker].unused = reason
             self.replicas.unload(peer, program.target, reason)
-            self.driver.post(partial(self._loader.forget, peer))
+            self.driver.post(partial(self._loader.reconsider, peer))
 
     def forget(self, target: int) -> None:
         self.ahead.forget(target=target)
@@ -350,9 +350,11 @@ class Dispatcher(Front):
         match received.what:
             case ev.Joined():
                 self.host.joined(peer)
+            case ev.Silent():
+                self._loader.reconsider(peer)
             case ev.Lost():
                 self.host.lost(peer)
-                self._loader.forget(peer)
+                self._loader.reconsider(peer)
                 self._not_finite.pop(peer, None)
                 self._told.pop(peer, None)
                 self.ahead.forget(worker=peer.id)

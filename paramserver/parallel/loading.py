@@ -20,13 +20,17 @@ from paramserver.parallel.replicas import Replicas
 from paramserver.protocol import messages
 from paramserver.server.driver import Brief
 from paramserver.server.peer import Peer
+from paramserver.server.routes import SLOW_LINK
 from paramserver.shares.program import Program
 
 CACHED_TENSOR, CACHED_TARGET = 256 << 10, 16 << 20
 """The fewest bytes that are worth a file, and that are worth asking for."""
 
 UNDER_WAY, BEHIND = 2, 6
-"""Buckets. The quickest worker is kept the first number ahead, and one that lags by the second goes on by itself."""
+"""Buckets. The quickest worker is kept the first number ahead, and no worker lags by more than the second.
+
+The others wait for one that does, unless its link is the cause: then it goes on by itself.
+"""
 
 Then = Callable[[Peer, messages.Answer], None]
 
@@ -57,16 +61,16 @@ class Loader:
         self._digesting = threading.Lock()
 
     def begin(self, peer: Peer, program: Program) -> None:
-        self.forget(peer)
+        self.reconsider(peer)
         brief, views = self._replicas.code(peer, program), {key: each.detach() for key, each in program.tensors.items()}
         load = self._loads[peer] = _Load(
             peer, program, self._replicas.holdings.of[peer.id].targets[program.target], views
         )
         self._errands([peer], program, brief, lambda *_: self._take_digests(load))
 
-    def forget(self, peer: Peer) -> None:
-        """It has been lost or set aside, or its target has gone."""
-        if (load := self._loads.get(peer)) and not self._goes_on(load) and load.copy:
+    def reconsider(self, peer: Peer) -> None:
+        """It is silent, lost or set aside, or its target has gone, so no other worker should wait for it."""
+        if (load := self._loads.get(peer)) and (not self._goes_on(load) or peer.silent) and load.copy:
             self._advance(load.copy)
 
     def _goes_on(self, load: _Load) -> bool:
@@ -142,10 +146,10 @@ class Loader:
 
     def _advance(self, copy: FirstCopy) -> None:
         for load in [self._loads[peer] for peer in copy.wanted]:
-            if self._goes_on(load) and load.under_way >= BEHIND:
+            if self._goes_on(load) and load.under_way >= BEHIND and self._is_slow(load.peer, copy):
                 load.copy = FirstCopy(self._replicas, load.views)
                 load.copy.wanted[load.peer] = copy.wanted.pop(load.peer)
-        while any(wanted and self._loads[peer].under_way < UNDER_WAY for peer, wanted in copy.wanted.items()):
+        while self._has_room(copy):
             receivers, weights = copy.next_bucket()
             if not weights:
                 break
@@ -164,6 +168,15 @@ class Loader:
                 self._errands(
                     [load.peer], load.program, Brief([messages.Build(load.program.target)]), partial(_loaded, load)
                 )
+
+    def _is_slow(self, peer: Peer, copy: FirstCopy) -> bool:
+        # The rate of a worker in a chain is an old one, since its weights come from another worker.
+        chain, best = self._host.listener.chains.ready, max(each.rate or 0.0 for each in copy.wanted)
+        return peer.silent or ((peer.rate or 0.0) < SLOW_LINK * best and not (chain and peer in chain.members))
+
+    def _has_room(self, copy: FirstCopy) -> bool:
+        under_way = [self._loads[peer].under_way for peer, wanted in copy.wanted.items() if wanted]
+        return bool(under_way) and min(under_way) < UNDER_WAY and max(under_way) < BEHIND
 
     def _arrived(self, loads: Mapping[Peer, _Load], size: int, peer: Peer, _: messages.Answer) -> None:
         load = loads[peer]

@@ -290,6 +290,8 @@ class Driver:
                 elif isinstance(event, ev.Joined):
                     self._peers[peer.id] = peer
                     self._front.hear(received)
+                elif isinstance(event, ev.Silent):
+                    self._front.hear(received)
                 self.tell(event)
         if (reduction := self._summing) and reduction.sum:
             for lease in reduction.sum.commit(reduction.places):

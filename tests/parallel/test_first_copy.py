@@ -54,3 +54,29 @@ def test_a_worker_gets_its_buckets_for_its_own_target_beside_another_with_the_sa
         assert target == peer.id
         then(peer, None)
     assert not any(replicas.holdings.lacking(number, tensors) for number in peers)
+
+
+def test_a_worker_that_falls_silent_does_not_hold_up_the_first_copy_of_another(monkeypatch):
+    monkeypatch.setattr(first_copy, "STEP", 4096)
+    alike = {"gone": False, "remote": True, "caches": False, "answers": 0, "rate": 1e8, "silent": False}
+    peers = {number: mock.Mock(id=number, **alike) for number in range(2)}
+    replicas, tensors, errands = Replicas(mock.Mock(), peers), {0: torch.randn(32768)}, []
+    host = mock.Mock(peers=peers)
+    host.listener.chains.ready = None
+    loader = Loader(host, replicas, lambda to, program, brief, then: errands.extend((each, then) for each in to), None)
+    replicas.publish(program := Program(0, "a target", b"code", tensors, {}), None)
+    for peer in peers.values():
+        loader.begin(peer, program)
+    errands.pop(1)[1](peers[1], None)
+
+    def first_answers():
+        while errand := next((each for each in errands if each[0] is peers[0]), None):
+            errands.remove(errand)
+            errand[1](peers[0], None)
+
+    first_answers()
+    assert replicas.holdings.lacking(0, tensors), "it waits for a worker that is only behind"
+    peers[1].silent = True
+    loader.reconsider(peers[1])
+    first_answers()
+    assert not replicas.holdings.lacking(0, tensors)

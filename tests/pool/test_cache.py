@@ -13,6 +13,7 @@ from paramserver.protocol import progress
 from paramserver.protocol.errors import UsageError
 from paramserver.worker import cache
 from paramserver.worker.cache import TensorCache
+from tests.harness import until
 
 FROZEN = 64e6
 SCRIPT = """
@@ -59,6 +60,19 @@ def test_the_server_sends_one_copy_to_two_workers_and_next_time_only_what_is_dam
     # A weight that the script changes later is written over its mapping, and not into its file.
     run(hosts[:1], "changes")
     assert [hashlib.sha256(each.read_bytes()).hexdigest() for each in files] == [each.name for each in files]
+
+
+def test_a_worker_on_a_slow_link_does_not_hold_up_the_first_copy_of_another(lab, lan):
+    home, quick, slow = lan(3, "1gbit").hosts
+    slow.rate("20mbit")
+    script = (
+        SCRIPT.partition("    expected =")[0] + "    model = paramserver.parallel(model)\n    while True: model(x[0])"
+    )
+    server = lab.parallel_server(lab.script(script), options=["--min-workers", 2], host=home)
+    for host in (quick, slow):
+        lab.bare_worker(server, ["--cache", 0], host=host)
+    until(lambda: quick.bytes()[1] > 0.8 * FROZEN, lambda: server.output)
+    assert slow.bytes()[1] < FROZEN / 2
 
 
 @pytest.fixture
