@@ -49,10 +49,10 @@ class Tail(NamedTuple):
 
     def logged_means(self) -> dict[str, float | None]:
         """Of the figures that are as noisy as the loss. One that only rises or falls, as a learning rate, is not."""
-        recent, means = self._recent(), {}
+        recent, history, means = self._recent(), _logged(self.lines), {}
         for name, values in _logged(recent).items():
             is_loss = name == "loss" and all(line.own_loss is None for line in recent)
-            if is_loss or (len(values) >= min(OFTEN, len(recent)) and None not in values and _wavers(self.lines, name)):
+            if is_loss or (len(values) >= min(OFTEN, len(recent)) and None not in values and _wavers(history[name])):
                 means[name] = _mean(values)
         return means
 
@@ -65,8 +65,8 @@ def _logged(group: Sequence[Line]) -> dict[str, list[float | None]]:
     return found
 
 
-def _wavers(group: Sequence[Line], name: str) -> bool:
-    values = [value for line in group if line.logged and (value := line.logged.get(name)) is not None]
+def _wavers(logged: Sequence[float | None]) -> bool:
+    values = [value for value in logged if value is not None]
     return len({before < after for before, after in pairwise(values) if before != after}) > 1
 
 
