@@ -4,6 +4,7 @@ import collections
 import contextlib
 import copyreg
 import functools
+import importlib
 import io
 import os
 import pathlib
@@ -118,7 +119,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def _reduce_module(self, module: types.ModuleType) -> Any:
         if packages.is_installed(module):
             self.modules.add(module.__name__)
-            return NotImplemented
+            # cloudpickle knows no module with a class of its own, such as `torch.backends.cudnn`.
+            is_listed = sys.modules.get(module.__name__) is module
+            return (importlib.import_module, (module.__name__,)) if is_listed else NotImplemented
         names = {name for name in vars(module) if name[:2] != "__"}
         # Of Python's own names only text travels, such as `__version__`.
         texts = {name for name, value in vars(module).items() if type(value) is str}

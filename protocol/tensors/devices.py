@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -88,35 +88,64 @@ def stream_of(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
 
 
-def _tf32_switches() -> list[tuple[Any, str, tuple[Any, Any]]]:
-    """With their values for off and on. From 2.9 torch has new ones, and raises if the old are read after those."""
-    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-    if hasattr(cudnn, "conv"):
-        return [(each, "fp32_precision", ("ieee", "tf32")) for each in (matmul, cudnn.conv, cudnn.rnn)]
-    return [(each, "allow_tf32", (False, True)) for each in (matmul, cudnn, cudnn)]
+class _Switch(NamedTuple):
+    read: Callable[[], Any]
+    write: Callable[[Any], None]
+    full: Any
+    """The value that rounds nothing."""
+
+    @classmethod
+    def of(cls, holder: Any, name: str, full: Any) -> "_Switch":
+        return cls(functools.partial(getattr, holder, name), functools.partial(setattr, holder, name), full)
+
+    def value(self) -> Any:
+        """None for an older switch that a newer one contradicts, since torch then refuses to read it."""
+        try:
+            return self.read()
+        except RuntimeError:
+            return None
+
+
+@functools.cache
+def _float32_switches() -> list[_Switch]:
+    """For TF32 and its like. The older come first, since they also set the newer, which torch has from 2.9."""
+    backends: Any = torch.backends
+    cudnn = backends.cudnn
+    newer = (backends.cuda.matmul, backends.mkldnn.matmul, cudnn.conv, cudnn.rnn) if hasattr(cudnn, "conv") else ()
+    return [
+        _Switch(torch.get_float32_matmul_precision, torch.set_float32_matmul_precision, "highest"),
+        _Switch.of(cudnn, "allow_tf32", False),
+        *(_Switch.of(each, "fp32_precision", "ieee") for each in newer),
+    ]
+
+
+def _float32_settings() -> tuple[Any, ...]:
+    return tuple(each.value() for each in _float32_switches())
+
+
+def _set_float32(values: Iterable[Any]) -> None:
+    for switch, value in zip(_float32_switches(), values, strict=False):
+        if value not in (None, switch.value()):
+            switch.write(value)
 
 
 class Precision(NamedTuple):
     """The process-wide settings of torch that change results."""
 
-    tf32: tuple[bool, ...]
-    """For matrix products, convolutions and recurrent layers on CUDA."""
+    float32: tuple[Any, ...]
     deterministic: bool
     only_warns: bool
     deterministic_cudnn: bool
 
     @classmethod
     def now(cls) -> "Precision":
-        tf32 = tuple(getattr(holder, name) == on for holder, name, (_, on) in _tf32_switches())
         algorithms = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
-        return cls(tf32, *algorithms, torch.backends.cudnn.deterministic)
+        return cls(_float32_settings(), *algorithms, torch.backends.cudnn.deterministic)
 
     def apply(self) -> None:
         if self == Precision.now():
             return
-        for (holder, name, values), on in zip(_tf32_switches(), self.tf32, strict=True):
-            if (getattr(holder, name) == values[True]) != on:
-                setattr(holder, name, values[on])
+        _set_float32(self.float32)
         torch.use_deterministic_algorithms(self.deterministic, warn_only=self.only_warns)
         torch.backends.cudnn.deterministic = self.deterministic_cudnn
 
@@ -124,10 +153,12 @@ class Precision(NamedTuple):
 @contextlib.contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
     """For results that are to be compared. TF32 has ten bits, which would hide a fault or pass for one."""
-    switches = _tf32_switches() if device.type != "cpu" else []
     with contextlib.ExitStack() as stack:
-        for holder, name, (off, on) in switches:
-            if getattr(holder, name) == on:
-                stack.callback(setattr, holder, name, on)
-                setattr(holder, name, off)
+        if device.type != "cpu":
+            before = _float32_settings()
+            stack.callback(_set_float32, before)
+            # A switch that cannot be read could not be put back.
+            _set_float32(
+                None if was is None else each.full for each, was in zip(_float32_switches(), before, strict=True)
+            )
         yield

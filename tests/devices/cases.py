@@ -208,8 +208,10 @@ def a_gradient_with_a_graph_is_that_of_the_masks_that_forward_drew():
 def a_worker_takes_the_servers_precision():
     engine, seen, apply = Cluster(1, WORKERS), [], devices.Precision.apply
     model, before = engine.parallel(mlp().to(SERVERS)), devices.Precision.now()
-    wanted = devices.Precision((True, False, True), True, True, True)
+    wanted = devices.Precision(("high", False), True, True, True)
     wanted.apply()
+    wanted = devices.Precision.now()
+    assert wanted.float32[:2] == ("high", False) and all(wanted[1:])
     devices.Precision.apply = lambda self: seen.append(self)
     try:
         model(data(1)[0][0])

@@ -10,7 +10,6 @@ from torch import nn
 
 import paramserver
 from paramserver.launch.torchrun import Torchrun
-from paramserver.protocol.tensors import devices
 from paramserver.shares.bounds import Bounds
 from tests.harness import ROOT
 from tests.parallel.comparing import mlp
@@ -27,12 +26,47 @@ def test_the_comparisons_hold(lab, device, where):
     assert len(faults) > 10 and not any(faults.values()), "\n".join(filter(None, faults.values()))
 
 
-def test_results_are_compared_without_tf32_which_is_then_as_it_was():
-    before = devices.Precision.now()
-    assert any(before.tf32)
+SWITCHES = """
+    import sys, torch
+    from paramserver.protocol.tensors import devices
+
+    backends, matmul_precision = torch.backends, torch.get_float32_matmul_precision
+
+    def readings():
+        for each in ("backends.cudnn.allow_tf32", "backends.cuda.matmul.allow_tf32", "matmul_precision()"):
+            try:
+                yield eval(each)
+            except RuntimeError:
+                yield None
+
+    if sys.argv[1] == "worker":
+        of_the_script, readable = torch.load("sent.pt", weights_only=False)
+        of_the_script.apply()
+    else:
+        exec(sys.argv[1])
+        torch.save((of_the_script := devices.Precision.now(), readable := list(readings())), "sent.pt")
     with devices.full_precision(torch.device("cuda")):
-        assert not any(devices.Precision.now().tf32)
-    assert devices.Precision.now() == before
+        assert not {True, "tf32", "bf16", "high", "medium"} & set(devices.Precision.now().float32)
+        assert all(now is not None for now, was in zip(readings(), readable) if was is not None)
+    assert (devices.Precision.now(), list(readings())) == (of_the_script, readable)
+"""
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "pass",
+        "torch.set_float32_matmul_precision('medium')",
+        "backends.cuda.matmul.allow_tf32, backends.cudnn.allow_tf32 = True, False",
+        "backends.cuda.matmul.fp32_precision, backends.cudnn.rnn.fp32_precision = 'tf32', 'ieee'",
+        "backends.fp32_precision = 'tf32'",
+    ],
+)
+def test_tf32_travels_is_off_for_comparisons_and_can_be_read_as_the_script_reads_it(lab, setting):
+    if "fp32_precision" in setting and not hasattr(torch.backends.cudnn, "conv"):
+        pytest.skip("needs torch 2.9")
+    for argument in (setting, "worker"):
+        lab.start("python", lab.script(SWITCHES), argument).finish()
 
 
 def test_an_index_from_the_end_is_in_range_only_where_torch_takes_one():
