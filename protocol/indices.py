@@ -15,7 +15,7 @@ from paramserver.protocol.transport.memory import Bucket
 Indices = range | NDArray[Any] | list[Any]
 
 
-class Part(list[Any]):
+class ShareIndices(list[Any]):
     """The indices of a part of a batch, which know the rest of it."""
 
     def __init__(self, batch: list[Any], start: int, stop: int) -> None:
@@ -23,7 +23,11 @@ class Part(list[Any]):
         self.batch, self.start = batch, start
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Part) and (self.batch, self.start, len(self)) == (other.batch, other.start, len(other))
+        return isinstance(other, ShareIndices) and (self.batch, self.start, len(self)) == (
+            other.batch,
+            other.start,
+            len(other),
+        )
 
     def __ne__(self, other: object) -> bool:
         return not self == other
@@ -75,7 +79,7 @@ def unpack(bucket: Bucket | None) -> Turns:
 def _compact(indices: Indices) -> _Compact:
     if isinstance(indices, range):
         return _Range(indices.start, indices.stop)
-    if isinstance(indices, Part):
+    if isinstance(indices, ShareIndices):
         return _Part(indices.batch, indices.start, indices.start + len(indices))
     if isinstance(indices, list):
         return indices
@@ -87,5 +91,5 @@ def _listed(compact: _Compact) -> list[Any]:
     if isinstance(compact, _Range):
         return list(range(compact.start, compact.stop))
     if isinstance(compact, _Part):
-        return Part(compact.batch, compact.start, compact.stop)
+        return ShareIndices(compact.batch, compact.start, compact.stop)
     return compact if isinstance(compact, list) else np.frombuffer(compact.data, compact.dtype).tolist()

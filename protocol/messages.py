@@ -43,17 +43,17 @@ class TensorSpec(Struct, array_like=True, frozen=True):
     buffer: bool
 
 
-class Part(Struct, array_like=True, frozen=True):
+class DenseArray(Struct, array_like=True, frozen=True):
     dtype: str
     shape: Shape
 
 
-class Entry(Struct, array_like=True, frozen=True):
+class ManifestEntry(Struct, array_like=True, frozen=True):
     """One tensor of the manifest, in some form that takes one or more dense parts."""
 
     index: Count
     form: str
-    parts: Annotated[tuple[Part, ...], Meta(max_length=8)]
+    parts: Annotated[tuple[DenseArray, ...], Meta(max_length=8)]
 
 
 class SegmentName(Struct, array_like=True, frozen=True):
@@ -65,7 +65,7 @@ class SegmentName(Struct, array_like=True, frozen=True):
 class Payload(Struct, omit_defaults=True):
     """The bucket that comes with a message: in its second frame, in chunks that follow, or in shared memory."""
 
-    entries: Annotated[list[Entry], Meta(max_length=2 * limits.TENSORS)]
+    entries: Annotated[list[ManifestEntry], Meta(max_length=2 * limits.TENSORS)]
     size: Count
     transfer: Count | None = None
     segment: SegmentName | None = None
@@ -99,7 +99,7 @@ class Source(Struct, frozen=True):
     """A digest of which samples a Subset picks."""
 
 
-class Summary(Struct, array_like=True, frozen=True):
+class ArraySummary(Struct, array_like=True, frozen=True):
     """Of an array. Two are the same if their figures are within the tolerance of each other."""
 
     shape: Shape
@@ -108,7 +108,7 @@ class Summary(Struct, array_like=True, frozen=True):
     shown: Annotated[str, Meta(max_length=limits.TEXT_LENGTH)]
 
 
-Summaries = dict[str, Summary]
+Summaries = dict[str, ArraySummary]
 
 
 class Constants(Struct, frozen=True):
@@ -319,9 +319,9 @@ class Load(Action):
 
     target: Count
     name: str
-    tensors: list[tuple[Count, Part, Shape]]
+    tensors: list[tuple[Count, DenseArray, Shape]]
     """Each with its key and its strides."""
-    differentiable: list[tuple[Count, Part]]
+    differentiable: list[tuple[Count, DenseArray]]
     in_main_memory: Keys = ()
     """Those that do not go to the worker's GPU."""
 

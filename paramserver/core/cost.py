@@ -100,7 +100,7 @@ class FixedPart:
             self.size = min(self._errors, key=self._errors.__getitem__)
 
 
-class Estimate(NamedTuple):
+class ExpectedTime(NamedTuple):
     """What a machine is expected to take for a phase, in seconds and by size."""
 
     fixed: float
@@ -127,7 +127,7 @@ class Cost:
     def __init__(self, fixed: FixedPart) -> None:
         self.timings: deque[Timing] = deque(maxlen=REMEMBERED)
         self._fixed = fixed
-        self._fitted: tuple[float, Estimate] | None = None
+        self._fitted: tuple[float, ExpectedTime] | None = None
         self._persistence = 0.0
         """Above zero, the latest few timings have foretold the next better than all have: speed comes in spells."""
 
@@ -162,7 +162,7 @@ class Cost:
         return [each.busy / (self._fixed.size + each.size) for each in self.timings]
 
     @property
-    def estimate(self) -> Estimate:
+    def estimate(self) -> ExpectedTime:
         if not self._fitted or self._fitted[0] != self._fixed.size:
             paces, timings = tamed(self._paces()), self.timings
             pace = sum(paces) / len(paces)
@@ -172,11 +172,11 @@ class Cost:
             if self._persistence > 0:
                 pace = median(self._paces()[-_IN_A_ROW:])
             delay, carried = typical(t.delay for t in timings), typical(t.carried / t.size for t in timings)
-            self._fitted = self._fixed.size, Estimate(pace * self._fixed.size, pace, swing, delay, carried)
+            self._fitted = self._fixed.size, ExpectedTime(pace * self._fixed.size, pace, swing, delay, carried)
         return self._fitted[1]
 
 
-def last_to_end(shares: Sequence[tuple[Estimate, float]]) -> float:
+def last_to_end(shares: Sequence[tuple[ExpectedTime, float]]) -> float:
     """The mean time until every machine has done its size. Swings make that longer than the longest mean.
 
     This is Clark's approximation, which takes the later of two normal times to be normal again.

@@ -25,7 +25,7 @@ class Term(NamedTuple):
     """It is no reduction but a value that all shares must have alike, such as a penalty on the weights."""
 
 
-class Turn(NamedTuple):
+class TurnLoss(NamedTuple):
     samples: int
     weight: float
     terms: Sequence[Term]
@@ -33,7 +33,7 @@ class Turn(NamedTuple):
     """Why no weight would make it add up."""
 
 
-def objection(turns: Sequence[Turn]) -> str | None:
+def objection(turns: Sequence[TurnLoss]) -> str | None:
     """Completes "..., because". None if nothing shows that these shares of one batch do not add up."""
     for turn in (turn for turn in turns if turn.mixes):
         return f"{turn.mixes}. Keep {_PLAIN}"
@@ -64,7 +64,7 @@ class Cutting:
     """The next shares must differ in size."""
     _proven: set[str] = field(default_factory=set)
 
-    def accepts(self, turns: Sequence[Turn], *, can_be_uneven: bool) -> bool:
+    def accepts(self, turns: Sequence[TurnLoss], *, can_be_uneven: bool) -> bool:
         """A round's shares. If not, the batch has to be computed whole."""
         if reason := objection(turns):
             self.whole_because = reason

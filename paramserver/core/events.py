@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from paramserver.core.cutting import Cutting, Turn
+from paramserver.core.cutting import Cutting, TurnLoss
 from paramserver.core.ledger import Ledger
 from paramserver.core.work import Failure, Lease, Task, WorkerId
 
@@ -137,7 +137,7 @@ class Pushed:
     """How many it took, if the worker's own data ran out before the last."""
     complete: bool = True
     """False if some of its gradients are still on their way through other workers."""
-    followed: Sequence[Turn] = ()
+    followed: Sequence[TurnLoss] = ()
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from paramserver.core import dealer, splitting
-from paramserver.core.cost import HANDLING, Estimate
+from paramserver.core.cost import HANDLING, ExpectedTime
 from paramserver.core.planner import UNSEEN, Demand, Route, wires
 
 FOLLOWING = 1e-4
@@ -49,7 +49,7 @@ class Network(NamedTuple):
     compresses: bool = False
 
 
-class Work(NamedTuple):
+class CallCost(NamedTuple):
     """One call of a module on the server alone. All that is not seconds or a count is bytes."""
 
     samples: int
@@ -76,13 +76,13 @@ class Work(NamedTuple):
     def alone(self) -> float:
         return self.forward + self.backward
 
-    def scaled(self, factor: int) -> "Work":
+    def scaled(self, factor: int) -> "CallCost":
         """For a batch that is so many times as large."""
         forward, backward = (fixed + factor * growing for fixed, growing in _phases(self, following=False))
         sizes = {name: factor * getattr(self, name) for name in ("samples", "inputs", "outputs", "gradients")}
         return self._replace(forward=forward, backward=backward, **sizes)
 
-    def fitted(self, halves: float, smallest: tuple[float, float]) -> "Work":
+    def fitted(self, halves: float, smallest: tuple[float, float]) -> "CallCost":
         """To the time of half the batch, and to the size and the time of a small share, as parts of the whole's."""
         size, seconds = smallest
         half = (self.samples // 2) / self.samples
@@ -94,7 +94,7 @@ class Work(NamedTuple):
         return self._replace(fixed=fixed, growing=growing * self.alone / sum(each[1] for each in phases))
 
 
-def _phases(work: Work, *, following: bool = True) -> list[tuple[float, float]]:
+def _phases(work: CallCost, *, following: bool = True) -> list[tuple[float, float]]:
     """For forward and backward, the seconds that any share takes, and those that grow with it, for the whole batch."""
     touching = [min(work.forward / 2, TOUCHING * work.held), min(work.backward / 2, 2 * TOUCHING * work.trained)]
     growing = [seconds - fixed for seconds, fixed in zip((work.forward, work.backward), touching, strict=True)]
@@ -105,7 +105,7 @@ def _phases(work: Work, *, following: bool = True) -> list[tuple[float, float]]:
     return [(work.fixed * fixed, work.growing * each) for fixed, each in zip(touching, growing, strict=True)]
 
 
-def _transfers(work: Work, network: Network) -> list[tuple[float, float]]:
+def _transfers(work: CallCost, network: Network) -> list[tuple[float, float]]:
     """The ways to move the weights, or a push: the seconds on the link, and those of a processor at each end."""
     if not network.rate:
         return [(0.0, IN_MEMORY * HANDLING * work.trained)]
@@ -121,28 +121,28 @@ def _transfers(work: Work, network: Network) -> list[tuple[float, float]]:
     return ways
 
 
-def _cut(work: Work, network: Network, wire: float, handling: float) -> float:
+def _cut(work: CallCost, network: Network, wire: float, handling: float) -> float:
     """The workers count as one machine, since they are alike and share the server's link."""
     workers, often = network.workers, min(1.0, 1 / work.calls)
     a_byte = (1 / network.rate + HANDLING if network.rate else IN_MEMORY * HANDLING) / work.samples
     waits = network.round_trip + work.exchanges * (network.round_trip + EXCHANGE)
     unhidden = LOCKSTEP * wire * min(1.0, work.exchanges / MANY_EXCHANGES)
-    own, theirs, swing = [], [], Estimate(0, 0).swing * math.sqrt(1 + math.log(workers))
+    own, theirs, swing = [], [], ExpectedTime(0, 0).swing * math.sqrt(1 + math.log(workers))
     for phase, (fixed, growing) in enumerate(_phases(work)[: 1 + bool(work.backward)]):
         size = work.gradients if phase else work.inputs + work.outputs
         pace, carried = growing / work.samples, a_byte * size
         moving = often * handling * bool(work.backward)
         hashing = HASHING * work.held / network.cores * (not phase)
         serving = HANDLING * size * workers / (1 + workers) / network.cores
-        own.append(Estimate(fixed + moving + hashing + serving, pace))
+        own.append(ExpectedTime(fixed + moving + hashing + serving, pace))
         fixed, pace = fixed / network.speed + moving, pace / network.speed / workers
-        theirs.append(Estimate(fixed, pace, swing, 0.0, carried, (wire - unhidden) * bool(work.backward), often))
+        theirs.append(ExpectedTime(fixed, pace, swing, 0.0, carried, (wire - unhidden) * bool(work.backward), often))
     estimates = {0: own, 1: theirs}
     seconds = splitting.seconds(splitting.quickest(work.samples, 1, estimates), estimates)
     return seconds + len(own) * (waits + SHARING_OUT + often * unhidden * bool(work.backward))
 
 
-def cut_seconds(work: Work, network: Network) -> float:
+def cut_seconds(work: CallCost, network: Network) -> float:
     """With as many of the workers as help. It may be more than the server takes alone."""
     most = min(network.workers, work.samples - 1)
     counts = {most, *(count for count in (1, 3) if count < most)} if most > 0 else ()
@@ -151,7 +151,7 @@ def cut_seconds(work: Work, network: Network) -> float:
     return UNSEEN * min(found, default=math.inf)
 
 
-def dealt_seconds(work: Work, network: Network) -> float:
+def dealt_seconds(work: CallCost, network: Network) -> float:
     """For a call that is not cut, where machines take whole calls in turn."""
     if (calls := int(work.calls)) < 2 or not work.backward:
         return math.inf

@@ -10,7 +10,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from paramserver.core import forecast
-from paramserver.core.forecast import Network, Work
+from paramserver.core.forecast import CallCost, Network
 
 SMALLEST = 1 / 20
 """Of a call's time, or of its weights where times must not decide. Less is not worth a wait of its own."""
@@ -41,7 +41,7 @@ class Profile:
     """A submodule's calls within one call of the module."""
 
     path: str
-    work: Work
+    work: CallCost
     """Of the mean call."""
     calls: int = 1
     children: list["Profile"] = field(default_factory=list)
@@ -82,11 +82,11 @@ class Choice(NamedTuple):
         return Choice(self.parts + other.parts, self.saving + other.saving, self.seconds + other.seconds)
 
 
-_Saving = Callable[[Part, Work, int], float]
+_Saving = Callable[[Part, CallCost, int], float]
 """Of a part that is called so many times."""
 
 
-def _joined(run: Sequence[Profile]) -> Work:
+def _joined(run: Sequence[Profile]) -> CallCost:
     first, last = run[0].work, run[-1].work
     summed = ("forward", "backward", "modules", "exchanges", "held", "trained", "compressed")
     totals = {name: sum(getattr(each.work, name) for each in run) for name in summed}
@@ -104,11 +104,11 @@ def _ends(children: Sequence[Profile]) -> list[int]:
 class _Chooser(NamedTuple):
     findings: Findings
     saving: _Saving
-    is_large: Callable[[Work, int], bool]
+    is_large: Callable[[CallCost, int], bool]
     margin: float
     """What a part must save, and by which parts must beat what they are part of."""
 
-    def _alone(self, part: Part, work: Work, calls: int) -> Choice:
+    def _alone(self, part: Part, work: CallCost, calls: int) -> Choice:
         saving = self.saving(part, work, calls) if self.is_large(work, calls) and self.findings.allows(part) else 0.0
         return Choice((part,), saving, calls * work.alone) if saving > self.margin else Choice()
 
@@ -135,7 +135,7 @@ class _Chooser(NamedTuple):
         return until[len(children)]
 
 
-def _as_found(part: Part, work: Work, findings: Findings) -> Work:
+def _as_found(part: Part, work: CallCost, findings: Findings) -> CallCost:
     """How shares of a part compare with the model is taken to hold for its parts too."""
     for other, fields in findings.measured.items():
         if other.contains(part):
@@ -157,7 +157,7 @@ def choose(root: Profile, findings: Findings, network: Network, calls: float, *,
 
 
 def _saving(
-    findings: Findings, network: Network, calls: float, batch: int, part: Part, work: Work, times: int
+    findings: Findings, network: Network, calls: float, batch: int, part: Part, work: CallCost, times: int
 ) -> float:
     work = _as_found(part, work, findings)._replace(calls=calls * times)
     work = work.scaled(batch) if batch > 1 else work
@@ -169,7 +169,7 @@ def saving_of(parts: Sequence[Part], root: Profile, findings: Findings, network:
     return sum(_saving(findings, network, calls, 1, *each) for each in candidates(root, parts))
 
 
-def candidates(node: Profile, parts: Sequence[Part]) -> Iterator[tuple[Part, Work, int]]:
+def candidates(node: Profile, parts: Sequence[Part]) -> Iterator[tuple[Part, CallCost, int]]:
     """Each of these parts that the profile has, with its work and its number of calls."""
     for part in (part for part in parts if part.path == node.path):
         if not part.run or (node.in_a_row and part.run.stop <= len(node.children)):

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from paramserver.core import spare, splitting
-from paramserver.core.cost import REMEMBERED, Cost, Estimate, FixedPart, Links, Timing, exchange_seconds, typical
+from paramserver.core.cost import REMEMBERED, Cost, ExpectedTime, FixedPart, Links, Timing, exchange_seconds, typical
 from paramserver.core.events import LeftOut
 from paramserver.core.gain import Gain
 from paramserver.core.splitting import Shares
@@ -133,7 +133,7 @@ class Plan:
 
 
 @dataclass(eq=False)
-class Record:
+class MachineHistory:
     """What one machine has shown."""
 
     costs: list[Cost]
@@ -158,7 +158,7 @@ class Planner:
 
     def __init__(self, phases: int, *, server: bool) -> None:
         """`server` says that the server computes too, and can do without any worker."""
-        self.records: dict[WorkerId, Record] = {}
+        self.records: dict[WorkerId, MachineHistory] = {}
         self.notices: list[LeftOut] = []
         self.phases, self._own = phases, [SERVER] if server else []
         self._fixed = FixedPart()
@@ -172,9 +172,9 @@ class Planner:
         self._latest: Shares = {}
         self._choice: tuple[object, float, Plan] | None = None
 
-    def record(self, machine: WorkerId) -> Record:
+    def record(self, machine: WorkerId) -> MachineHistory:
         if machine not in self.records:
-            self.records[machine] = Record([Cost(self._fixed) for _ in range(self.phases)])
+            self.records[machine] = MachineHistory([Cost(self._fixed) for _ in range(self.phases)])
         return self.records[machine]
 
     def resting(self, worker: WorkerId, now: float) -> bool:
@@ -337,7 +337,7 @@ class Planner:
         record = self.record(worker)
         if record.rests_until is not None and now >= record.rests_until:
             costs = [Cost(self._fixed) for _ in record.costs]
-            record = self.records[worker] = Record(costs, probed=False, rests=record.rests, why=record.why)
+            record = self.records[worker] = MachineHistory(costs, probed=False, rests=record.rests, why=record.why)
             if self.gain.alone_lately:
                 self.gain.doubt()
         return record.rests_until is None
@@ -367,11 +367,11 @@ class Planner:
         loss = max(self.speedup - 1, 0.1) * plan.expected * self.gain.overrun
         return self.gain.spread_seconds > loss * (MOST_PATIENCE if self.speedup > SURE_GAIN else patience)
 
-    def _estimates(self, demand: Demand, routes: Mapping[WorkerId, Route]) -> dict[WorkerId, list[Estimate]]:
+    def _estimates(self, demand: Demand, routes: Mapping[WorkerId, Route]) -> dict[WorkerId, list[ExpectedTime]]:
         """In samples. What a machine has yet to show, it is taken to do as the others, or as in its first phase."""
         records = {machine: self.record(machine) for machine in (*self._own, *routes)}
         shown = [next((r.costs[p].estimate for r in records.values() if r.costs[p]), None) for p in range(self.phases)]
-        first = shown[0] or Estimate(0.0, 1.0)
+        first = shown[0] or ExpectedTime(0.0, 1.0)
         # Backward takes about twice as long as forward.
         usual = [each or first._replace(fixed=2 * first.fixed, pace=2 * first.pace) for each in shown]
         usual[0], links, estimates = first, wires(demand, routes), {}
@@ -386,7 +386,7 @@ class Planner:
                     alone = self.alone_seconds(demand)
                     wire -= min(wire // alone, demand.calls - 1) * alone / len(records)
                 pace, carried = each.pace * demand.size, each.carried * demand.size
-                phases.append(Estimate(each.fixed, pace, each.swing, each.delay, carried, wire, often))
+                phases.append(ExpectedTime(each.fixed, pace, each.swing, each.delay, carried, wire, often))
             estimates[machine] = phases
         return estimates
 

@@ -6,7 +6,7 @@ Forward is enough to show who those are. Each machine keeps its pieces for backw
 from collections.abc import Mapping
 
 from paramserver.core import splitting
-from paramserver.core.cost import Estimate
+from paramserver.core.cost import ExpectedTime
 from paramserver.core.splitting import Shares
 from paramserver.core.work import SERVER, WorkerId
 
@@ -28,7 +28,7 @@ def first_pieces(shares: Shares, least: int, estimates: splitting.Estimates, pie
     computing = {machine: sum(each.computing(size) for each in estimates[machine]) for machine, size in shares.items()}
     speeds = [size / computing[machine] for machine, size in shares.items()]
     # Links are left out of both. The last piece ends some part of a sample's time after the rest.
-    unlinked = {m: [Estimate(each.fixed, each.pace, each.swing) for each in estimates[m]] for m in shares}
+    unlinked = {m: [ExpectedTime(each.fixed, each.pace, each.swing) for each in estimates[m]] for m in shares}
     further = _PIECES * (piece + _HANDLING * len(shares)) + least / 3 / min(speeds)
     if splitting.seconds(shares, unlinked) < WORTH * (sum(shares.values()) / sum(speeds) + further):
         return shares
@@ -40,7 +40,7 @@ def first_pieces(shares: Shares, least: int, estimates: splitting.Estimates, pie
 class Spare:
     """They lie between the server's first piece and the workers'. The server takes them from its end."""
 
-    def __init__(self, shares: Shares, samples: int, least: int, forward: Mapping[WorkerId, Estimate]) -> None:
+    def __init__(self, shares: Shares, samples: int, least: int, forward: Mapping[WorkerId, ExpectedTime]) -> None:
         """`shares` has the first pieces, and grows with what is taken."""
         self.left = range(shares[SERVER], shares[SERVER] + samples - sum(shares.values()))
         self._shares, self._samples, self._least = shares, samples, least

@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 from itertools import product
 from statistics import NormalDist
 
-from paramserver.core.cost import Estimate, last_to_end
+from paramserver.core.cost import ExpectedTime, last_to_end
 from paramserver.core.work import WorkerId
 
 Shares = dict[WorkerId, int]
 """Samples by machine, in the batch's order."""
 
-Estimates = Mapping[WorkerId, Sequence[Estimate]]
+Estimates = Mapping[WorkerId, Sequence[ExpectedTime]]
 """By machine and phase. Their sizes are in samples."""
 
 _MOVES = 4
@@ -46,7 +46,7 @@ def seconds(shares: Shares, estimates: Estimates) -> float:
     return sum(_seconds_of_phase(phase, list(shares.values())) for phase in phases)
 
 
-def _seconds_of_phase(estimates: Sequence[Estimate], sizes: Sequence[int]) -> float:
+def _seconds_of_phase(estimates: Sequence[ExpectedTime], sizes: Sequence[int]) -> float:
     """The calls that move weights or gradients are the same for all workers."""
     often = max((each.often for each in estimates if each.wire), default=1.0)
     if often == 1:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, StrEnum, auto
 
-from paramserver.core.cutting import Turn
+from paramserver.core.cutting import TurnLoss
 
 WorkerId = int
 
@@ -81,7 +81,7 @@ class Task:
     state: TaskState = TaskState.OPEN
     round: Sequence["Task"] = field(default=(), repr=False)
     """In `sync`, the shares of its batch, if there are several."""
-    followed: Sequence[Turn] = ()
+    followed: Sequence[TurnLoss] = ()
     """What its answer said of its loss."""
     allowance: float | None = None
     """The seconds that it may take, if it is a trial or the server is waiting for it."""

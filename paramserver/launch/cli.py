@@ -154,7 +154,7 @@ def _find(keys: Keys) -> Address:
 
 
 def _ask(arguments: argparse.Namespace) -> int:
-    from paramserver.monitor import commands
+    from paramserver.monitor import check_command, status_command
 
     given, flags = _given(arguments), _flags(arguments)
     source = given if given.keys() & {"token", "trust"} else flags
@@ -166,9 +166,9 @@ def _ask(arguments: argparse.Namespace) -> int:
     if arguments.command == "check":
         from paramserver.launch import environments
 
-        commands.check(flags.get("server"), keys, _find, environments.outlook)
+        check_command.check(flags.get("server"), keys, _find, environments.outlook)
     else:
-        commands.status(flags.get("server"), keys, _find, as_json=arguments.json)
+        status_command.status(flags.get("server"), keys, _find, as_json=arguments.json)
     return 0
 
 

@@ -42,7 +42,7 @@ class KnownRun:
     wanted_at: float = 0.0
 
 
-class Choice:
+class RunChooser:
     """The rules alone."""
 
     def __init__(self, standby: bytes) -> None:
@@ -75,7 +75,7 @@ class KnownRuns:
         self.standby = secrets.token_bytes(16)
         self.runs: dict[Address, KnownRun] = {}
         self.taken: KnownRun | None = None
-        self.choice = Choice(self.standby)
+        self.choice = RunChooser(self.standby)
         self._keys, self._name = keys, name
 
     def connect(self, address: Address) -> None:

@@ -32,7 +32,7 @@ GIVE_UP = {1: 78, 2: 79}
 """By the supervisor's exit status, that of a child which has shown an error that another child would meet too."""
 
 
-class Orders(msgspec.Struct):
+class ChildSettings(msgspec.Struct):
     standby: bytes
     modules: list[str]
     gpus_file: str = ""
@@ -54,7 +54,7 @@ class Interpreter(NamedTuple):
 class Child:
     """As its supervisor sees it."""
 
-    def __init__(self, settings: Settings, interpreter: Interpreter, orders: Orders) -> None:
+    def __init__(self, settings: Settings, interpreter: Interpreter, orders: ChildSettings) -> None:
         self.interpreter, self.orders = interpreter, orders
         options = [f"--cache={settings.cache}B", *[f"--name={settings.name}"] * bool(settings.name)]
         variables = {**os.environ, "PARAMSERVER_TRUST": str(settings.trust)}
@@ -71,7 +71,7 @@ class Child:
 
     def send_to(self, server: Address, modules: list[str]) -> None:
         assert self.process.stdin
-        self.orders = Orders(self.orders.standby, modules, server=str(server))
+        self.orders = ChildSettings(self.orders.standby, modules, server=str(server))
         # One that has just ended is seen to have, at the next look.
         with contextlib.suppress(OSError):
             os.write(self.process.stdin.fileno(), msgspec.json.encode(self.orders) + b"\n")
@@ -95,7 +95,7 @@ def _import(modules: Sequence[str]) -> None:
 def serve(settings: Settings, encoded: str) -> int:
     from paramserver.launch import one_run
 
-    orders, device = msgspec.json.decode(encoded, type=Orders), None
+    orders, device = msgspec.json.decode(encoded, type=ChildSettings), None
     try:
         device = one_run.device_for(settings.device)
         if orders.gpus_file and (others := one_run.other_gpus(device)):
@@ -107,7 +107,7 @@ def serve(settings: Settings, encoded: str) -> int:
         if not (line := sys.stdin.buffer.readline()):
             return 0
         context.end_with_parent()
-        orders = msgspec.json.decode(line, type=Orders)
+        orders = msgspec.json.decode(line, type=ChildSettings)
         _import(orders.modules)
         # It is the supervisor that decides when to give up.
         settings = replace(settings, server=server_address(orders.server), wait=2 * known_runs.SILENCE)

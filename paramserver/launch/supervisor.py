@@ -14,7 +14,7 @@ from paramserver.launch import environments, pausing
 from paramserver.launch.discovery import Finder, Lookout
 from paramserver.launch.environments import Installer
 from paramserver.launch.known_runs import KnownRun, KnownRuns
-from paramserver.launch.standby_child import GIVE_UP, Child, Interpreter, Orders
+from paramserver.launch.standby_child import GIVE_UP, Child, ChildSettings, Interpreter
 from paramserver.monitor import console
 from paramserver.protocol import limits, messages
 from paramserver.protocol.errors import Error
@@ -53,6 +53,8 @@ class Supervisor:
         self._gpus_file = None if settings.device else pausing.folder() / f"{self._known.standby.hex()}.gpus"
         self._others: list[tuple[Supervisor, threading.Thread]] = []
         self._child: Child | None = None
+        self._lacking: list[messages.Need] = []
+        """Of what the latest run needed, when this worker prepared for it."""
         self._found: list[Address] = []
         self._latest: tuple[Interpreter, list[str]] = Interpreter(), []
         """The next run is likely to need what the latest did."""
@@ -154,7 +156,7 @@ class Supervisor:
             self._start_child(Interpreter.now(interpreter.python), modules)
 
     def _start_child(self, interpreter: Interpreter, modules: list[str]) -> Child:
-        orders = Orders(self._known.standby, modules, str(self._gpus_file or ""))
+        orders = ChildSettings(self._known.standby, modules, str(self._gpus_file or ""))
         self._child = Child(self._settings, interpreter, orders)
         return self._child
 
@@ -259,7 +261,8 @@ class Supervisor:
         assert run.needs
         needs = run.needs
         self._known.taken, python, trouble = run, None, ""
-        if (lacking := requirements.lacking(needs)) and self._settings.no_install:
+        self._lacking = lacking = requirements.lacking(needs)
+        if lacking and self._settings.no_install:
             trouble = f"It has --no-install, and lacks {environments.describe(needs, lacking, every=True)}."
         elif lacking:
             installer = Installer(needs, lacking, partial(StatusClient, run.server.address, self._keys))
@@ -306,12 +309,12 @@ class Supervisor:
             child = self._start_child(interpreter, [])
         log.info("Taking the run at %s.", run.server.address)
         child.send_to(run.server.address, modules)
-        run.awaits_its_end, lacking = True, requirements.lacking(needs)
+        run.awaits_its_end = True
         while child.process.poll() is None and not run.loss:
             self._tick()
             assert run.needs
             grown, needs = run.needs.packages != needs.packages, run.needs
-            if not (run.loss or self._stays(run)) or (grown and requirements.lacking(needs) != lacking):
+            if not (run.loss or self._stays(run)) or (grown and requirements.lacking(needs) != self._lacking):
                 if not (grown or self._paused):
                     log.info("Leaving this run for another, which has more use for this worker.")
                 self._stop_child(told=False)

@@ -10,7 +10,7 @@ from statistics import median
 
 from paramserver.checkpoint.resuming import OpenLoop
 from paramserver.core import events as ev
-from paramserver.core.cutting import Cutting, Term, Turn
+from paramserver.core.cutting import Cutting, Term, TurnLoss
 from paramserver.core.engine import Engine
 from paramserver.core.loops import Loops
 from paramserver.core.work import Kind, Lease, Rules, Task
@@ -26,7 +26,7 @@ from paramserver.server.aggregator import Aggregator, Expected
 from paramserver.server.buffers import BufferMerge
 from paramserver.server.chain_sum import layout_for
 from paramserver.server.compression import Shapes, UpdateCost
-from paramserver.server.driver import Brief, Driver, Front, Pending
+from paramserver.server.driver import Brief, Driver, Front, OpenLease
 from paramserver.server.listener import FromPeer
 from paramserver.server.peer import Peer
 from paramserver.server.reduction import Reduction
@@ -130,7 +130,7 @@ class Serving(Front):
         else:
             self.driver.tell(ev.AtLoop(peer.id, ready.lookahead))
 
-    def answered(self, pending: Pending, answer: messages.Answer, *, complete: bool) -> ev.Event:
+    def answered(self, pending: OpenLease, answer: messages.Answer, *, complete: bool) -> ev.Event:
         peer, totals = pending.peer, answer.totals or messages.TurnTotals()
         self._push_bytes = pending.pushed_bytes or self._push_bytes
         if answer.handed_back:
@@ -149,7 +149,9 @@ class Serving(Front):
             transfer += max(0.0, totals.waited - held)
         self._monitor.answered(peer.id, pending.lease.granted_at, answer.busy, held)
         followed = [
-            Turn(samples, weight, [Term(printable(term[0]), *term[1:]) for term in terms], mixes and printable(mixes))
+            TurnLoss(
+                samples, weight, [Term(printable(term[0]), *term[1:]) for term in terms], mixes and printable(mixes)
+            )
             for samples, weight, terms, mixes in totals.followed
         ]
         return ev.Pushed(peer.id, answer.lease, totals.weight, answer.busy, transfer, totals.turns, complete, followed)
@@ -163,7 +165,7 @@ class Serving(Front):
     def _step_bytes(self, peer: Peer) -> float:
         return sum(peer.link_bytes(self._push_bytes, min(peer.download_bytes, 2 * self._push_bytes)))
 
-    def rejected(self, pending: Pending, error: ProtocolError) -> ev.Rejected:
+    def rejected(self, pending: OpenLease, error: ProtocolError) -> ev.Rejected:
         reason = printable(str(error))
         log.warning("A push from %s was refused: %s.", str(pending.peer).replace("Worker", "worker", 1), reason)
         return ev.Rejected(pending.peer.id, pending.lease.id, reason)
@@ -216,7 +218,7 @@ class Serving(Front):
             return list(map(self._order.compact, task.turns))
         start, [share] = task.round[0].turns[0].start, task.turns
         batch = self._order.at(range(start, task.round[-1].turns[0].stop))
-        return [indices.Part(batch, share.start - start, share.stop - start)]
+        return [indices.ShareIndices(batch, share.start - start, share.stop - start)]
 
     def _seat(self, lease: Lease) -> tuple[Relay, int]:
         tasks = lease.task.round
@@ -245,7 +247,7 @@ class Serving(Front):
             self._reduction.sum.close()
         self._reduction = None
 
-    def committed(self, pending: Pending, staleness: int) -> None:
+    def committed(self, pending: OpenLease, staleness: int) -> None:
         lease, answer = pending.lease, pending.answer
         assert answer and pending.reduction
         totals = answer.totals or messages.TurnTotals()

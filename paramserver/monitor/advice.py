@@ -10,7 +10,7 @@ from paramserver.core.modes import MODES, Pushes
 from paramserver.core.outlook import LARGER
 from paramserver.monitor.console import UNLISTED
 from paramserver.monitor.formatting import duration
-from paramserver.monitor.status import RECENT_SECONDS, RECENT_UPDATES, Monitor, Timing
+from paramserver.monitor.status import RECENT_SECONDS, RECENT_UPDATES, Monitor, UpdateTiming
 from paramserver.server.compression import NONE, Compression, Shapes, UpdateCost
 from paramserver.settings import Settings
 
@@ -42,7 +42,7 @@ class LinkTime(NamedTuple):
     """With what `--compress auto` would choose, unless a codec is in use."""
 
 
-def advise(timing: Timing, mode: str | None, link: LinkTime | None, steps_in_loop: int | None) -> Advice | None:
+def advise(timing: UpdateTiming, mode: str | None, link: LinkTime | None, steps_in_loop: int | None) -> Advice | None:
     """`link` is None where no weights cross a network, or that is not what takes the time.
 
     `mode` is None under `parallel`, whose engine says itself what would make a worker useful.
@@ -77,7 +77,7 @@ def advise(timing: Timing, mode: str | None, link: LinkTime | None, steps_in_loo
     return None
 
 
-def _on_network(timing: Timing, mode: str, link: LinkTime, steps_in_loop: int | None) -> Advice | None:
+def _on_network(timing: UpdateTiming, mode: str, link: LinkTime, steps_in_loop: int | None) -> Advice | None:
     parts = timing.split()
     step, network = sum(parts.values()), parts["network"]
     options = []
@@ -135,7 +135,7 @@ class Advisor:
         self.current = advice.text if advice and advice.limit in self.given else None
         self._suspect = advice.limit if advice else None
 
-    def _link(self, timing: Timing, steps_in_loop: int | None, measure: Measure) -> LinkTime | None:
+    def _link(self, timing: UpdateTiming, steps_in_loop: int | None, measure: Measure) -> LinkTime | None:
         monitor, parts = self._monitor, timing.split()
         if parts["network"] < LIMITING * sum(parts.values()):
             return None

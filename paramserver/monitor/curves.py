@@ -70,7 +70,7 @@ Place = tuple[int | None, int, float]
 """A line's epoch, version and time."""
 
 
-class Span(msgspec.Struct, array_like=True, gc=False):
+class Interval(msgspec.Struct, array_like=True, gc=False):
     count: int
     stepped: dict[str, Point]
     """The loss, and the keywords of `run.step`."""
@@ -84,19 +84,19 @@ class Span(msgspec.Struct, array_like=True, gc=False):
     seal: tuple[int, int] = (0, 0)
     """The length and the checksum of the line before `end`."""
 
-    def then(self, later: "Span") -> "Span":
+    def then(self, later: "Interval") -> "Interval":
         def joined(ours: dict[str, Point], theirs: dict[str, Point]) -> dict[str, Point]:
             return ours | {name: ours[name].then(point) if name in ours else point for name, point in theirs.items()}
 
         figures = joined(self.stepped, later.stepped), joined(self.logged, later.logged), self.latest | later.latest
         epoch_end = self.epoch_end or later.epoch_end
-        return Span(self.count + later.count, *figures, later.last, epoch_end, later.end, later.seal)
+        return Interval(self.count + later.count, *figures, later.last, epoch_end, later.end, later.seal)
 
 
 class _Summary(msgspec.Struct):
     format: int
     width: int
-    spans: list[Span]
+    spans: list[Interval]
 
 
 def label(logged: str, stepped: Collection[str]) -> str:
@@ -110,7 +110,7 @@ class Curves:
     def __init__(self, directory: Path) -> None:
         self._directory = directory
         self._lock = threading.Lock()
-        self._spans: list[Span] = []
+        self._spans: list[Interval] = []
         self._width = 1
         with contextlib.suppress(OSError, ValueError, msgspec.DecodeError):
             saved = msgspec.msgpack.decode((directory / SUMMARY).read_bytes(), type=_Summary)
@@ -168,7 +168,7 @@ class Curves:
             self._saved = min(self._saved, self._read)
             self._width = max((span.count for span in self._spans), default=1)
 
-    def _span(self, group: Sequence[Line], earlier: Sequence[Span]) -> Span:
+    def _span(self, group: Sequence[Line], earlier: Sequence[Interval]) -> Interval:
         logging = [line for line in group if line.logged]
         latest = {name: (line.version, value) for line in logging for name, value in (line.logged or {}).items()}
         latest = {name: latest[name] for name in self._admitted(latest)}
@@ -181,7 +181,7 @@ class Curves:
         epoch_end = earlier[-1].last if earlier and earlier[-1].last[0] != group[0].epoch else None
         if not epoch_end and group[0].epoch != group[-1].epoch:
             epoch_end = next(ends)
-        return Span(len(group), _present(stepped), _present(logged), latest, _place(group[-1]), epoch_end)
+        return Interval(len(group), _present(stepped), _present(logged), latest, _place(group[-1]), epoch_end)
 
     def _admitted(self, names: Collection[str]) -> list[str]:
         self._names.update(islice((name for name in names if name not in self._names), NAMES - len(self._names)))
@@ -197,7 +197,7 @@ class Curves:
                 partial.replace(self._directory / SUMMARY)
                 self._saved = self._read
 
-    def _all(self) -> tuple[list[Span], bool]:
+    def _all(self) -> tuple[list[Interval], bool]:
         """The spans up to the last line, and whether a sample stands in for a part that is yet to be read."""
         with self._lock, contextlib.suppress(OSError), (self._directory / lines.NAME).open("rb") as file:
             end, last = _last_line(file)

@@ -12,7 +12,7 @@ from paramserver.protocol.errors import Error
 KILLED = "Its process ended without a word: it was killed, ran out of memory, or the machine went down."
 
 
-class Script:
+class ScriptFrame:
     """Python shows an exit handler neither a SystemExit nor its status. Only the script's frame tells of one."""
 
     def __init__(self) -> None:
@@ -30,7 +30,7 @@ class Script:
         return None if returned else f"{code.co_filename}, line {frame.f_lineno}"
 
 
-def of(error: BaseException | None, script: Script) -> tuple[str, str]:
+def of(error: BaseException | None, script: ScriptFrame) -> tuple[str, str]:
     """The state, and the reason."""
     match error:
         case None if place := script.exited_at():

@@ -11,14 +11,14 @@ from paramserver.monitor.console import log
 LINES = 200
 
 
-class Entry(NamedTuple):
+class JournalEntry(NamedTuple):
     number: int
     time: float
     warning: bool
     text: str
 
 
-_entries: deque[Entry] = deque(maxlen=LINES)
+_entries: deque[JournalEntry] = deque(maxlen=LINES)
 _numbers = itertools.count()
 
 
@@ -27,13 +27,13 @@ def mark() -> int:
     return next(_numbers)
 
 
-def since(number: int) -> list[Entry]:
+def since(number: int) -> list[JournalEntry]:
     return [entry for entry in _entries.copy() if entry.number > number]
 
 
 def _note(line: logging.LogRecord) -> bool:
     if not hasattr(line, "unlisted"):
-        _entries.append(Entry(next(_numbers), time.time(), line.levelno >= logging.WARNING, line.getMessage()))
+        _entries.append(JournalEntry(next(_numbers), time.time(), line.levelno >= logging.WARNING, line.getMessage()))
     return True
 
 

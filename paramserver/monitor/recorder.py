@@ -62,7 +62,7 @@ class Recorder:
         self._warned = False
         self._closing = threading.Event()
         self._thread: threading.Thread | None = None
-        self._script = endings.Script()
+        self._script = endings.ScriptFrame()
 
     def _read_earlier(self) -> None:
         """The directory is this process's now, so a start that has no ending was killed."""

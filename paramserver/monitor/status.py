@@ -90,7 +90,7 @@ class UpdateRecord(NamedTuple):
     time: float
 
 
-class Timing(NamedTuple):
+class UpdateTiming(NamedTuple):
     """Of one update, or summed over several."""
 
     seconds: float
@@ -163,7 +163,7 @@ class Monitor:
         self._samples = 0
         self._latest = figures.totals
         self._pushes: list[tuple[float, float]] = []
-        self._timings: deque[tuple[Timing, list[Spent]]] = deque(maxlen=512)
+        self._timings: deque[tuple[UpdateTiming, list[Spent]]] = deque(maxlen=512)
         self._spent: deque[Spent] = deque(maxlen=4096)
         """Since the latest update."""
         self._timed_codec = compression.name
@@ -224,7 +224,7 @@ class Monitor:
         self._spent.append((worker, busy, max(0.0, now - max(granted_at, record.heard_at) - busy - held)))
         record.heard_at = now
 
-    def _timed(self, timing: Timing | None) -> None:
+    def _timed(self, timing: UpdateTiming | None) -> None:
         spent = [self._spent.popleft() for _ in range(len(self._spent))]
         if timing:
             self._timings.append((timing, spent))
@@ -266,7 +266,7 @@ class Monitor:
         finally:
             self.waited, self._awaiting = self.waited + time.perf_counter() - began, False
 
-    def stepped(self, update: UpdateRecord, timing: Timing | None) -> None:
+    def stepped(self, update: UpdateRecord, timing: UpdateTiming | None) -> None:
         """An update of a parallel script."""
         self.updates += 1
         self._samples += update.samples
@@ -294,16 +294,16 @@ class Monitor:
             workers = max(1, len(self.workers))
             # A round waits for its slowest worker. Without rounds, the workers' times lie side by side.
             busy, loading = max(pushes) if self.mode.policy.rounds else (work / workers, loading / workers)
-            timing = Timing(now - self._began, steps, samples, busy, loading, now - stepping_since, work)
+            timing = UpdateTiming(now - self._began, steps, samples, busy, loading, now - stepping_since, work)
         self._timed(timing)
         self._began = now
 
-    def recent(self) -> Timing | None:
+    def recent(self) -> UpdateTiming | None:
         """The latest updates with the present workers and codec, summed."""
         return self._recent()[0]
 
-    def _recent(self) -> tuple[Timing | None, list[Spent]]:
-        chosen, spent = list[Timing](), list[Spent]()
+    def _recent(self) -> tuple[UpdateTiming | None, list[Spent]]:
+        chosen, spent = list[UpdateTiming](), list[Spent]()
         seconds = 0.0
         for timing, leases in reversed(self._timings.copy()):
             if seconds >= RECENT_SECONDS and len(chosen) >= RECENT_UPDATES:
@@ -311,7 +311,7 @@ class Monitor:
             chosen.append(timing)
             spent += leases
             seconds += timing.seconds
-        total = Timing(*map(sum, zip(*chosen, strict=True))) if chosen else None
+        total = UpdateTiming(*map(sum, zip(*chosen, strict=True))) if chosen else None
         return total if total and total.steps and total.seconds > 0 else None, spent
 
     def loop_progress(self) -> tuple[int, int | None]:

@@ -4,7 +4,7 @@ import contextlib
 import gc
 import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -14,7 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from paramserver.core.planner import Planner
 from paramserver.launch.hosting import Host
 from paramserver.monitor.speedup import Speedup
-from paramserver.monitor.status import RECENT_SECONDS, Timing, UpdateRecord
+from paramserver.monitor.status import RECENT_SECONDS, UpdateRecord, UpdateTiming
 
 RECENT_CALLS = 8
 """Figures are of the latest calls that cover both this many and RECENT_SECONDS."""
@@ -30,11 +30,11 @@ _WATCHED = 4
 class Spreading(NamedTuple):
     """Of one target, lately."""
 
-    parts: list[str]
+    parts: Sequence[str] = ()
     """Those that are spread, unless the whole is."""
-    fraction: float
+    fraction: float = 1.0
     """Of its time, that they take."""
-    best_change: str | None
+    best_change: str | None = None
 
 
 class _Call(NamedTuple):
@@ -180,7 +180,7 @@ class Accounting:
         if self._updated_at is not None:
             seconds = now - self._updated_at
             busy = max(0.0, seconds - self._server - (self.monitor.waited - self._waited))
-            timing = Timing(
+            timing = UpdateTiming(
                 seconds, 1, samples, busy, 0.0 if self._by_hand else self._loading or 0.0, self._server, busy
             )
         self._updated_at = self._idle_since = now
@@ -214,8 +214,8 @@ class Accounting:
         return longest.best_change if longest else None
 
     def _target(self, name: str, counts: dict[str | None, int]) -> dict[str, Any]:
-        parts, fraction, _ = self.spreading.get(name, ([], 1.0, None))
-        return {"name": name, "spread": counts.pop(None, 0), "whole": counts, "parts": parts, "fraction": fraction}
+        parts, fraction, _ = self.spreading.get(name, Spreading())
+        return {"name": name, "spread": counts.pop(None, 0), "whole": counts, "parts": [*parts], "fraction": fraction}
 
     def figures(self) -> dict[str, Any]:
         """It may be called on any thread."""

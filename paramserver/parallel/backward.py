@@ -17,7 +17,7 @@ from paramserver.parallel import accumulation, graph_nodes
 from paramserver.parallel.accumulation import Account, Owed
 from paramserver.parallel.gradient_sum import GradientSum
 from paramserver.parallel.remote import RemoteCall, Unanswered
-from paramserver.parallel.replay import Add, Part, Replay
+from paramserver.parallel.replay import Add, AssignedPiece, Replay
 from paramserver.parallel.report import Report
 from paramserver.parallel.stopwatch import Stopwatch
 from paramserver.parallel.unread import Unread
@@ -53,8 +53,8 @@ class Backward:
         self,
         replay: Replay,
         verdict: Verdict,
-        parts: Sequence[Part],
-        shares: Mapping[WorkerId, Sequence[Part]],
+        parts: Sequence[AssignedPiece],
+        shares: Mapping[WorkerId, Sequence[AssignedPiece]],
         report: Report,
     ) -> None:
         """`parts` are in the batch's order, and `shares` in each worker's. Both may grow until `connect`."""
@@ -62,15 +62,15 @@ class Backward:
         self._verdict, self._parts, self._shares, self._report = verdict, parts, shares, report
         self._workers: Workers | None = None
         self._remote: RemoteCall | None = None
-        self._whole: Part | None = None
+        self._whole: AssignedPiece | None = None
         """The batch as one part, for when no share can be replayed without the others."""
         self._noted: dict[int, Tensor] = {}
-        self._seeds: dict[Part, dict[int, Tensor]] = {}
+        self._seeds: dict[AssignedPiece, dict[int, Tensor]] = {}
         self._asked: list[WorkerId] = []
         self._accounts: dict[WorkerId, Account] = {}
         self._total, self._why_replayed = GradientSum(), _LOST
         self._early = self._conditions.guess and Early(self._conditions.guess)
-        self._early_parts: list[Part] = []
+        self._early_parts: list[AssignedPiece] = []
         self._early_total = GradientSum()
         self._undo: Moment | None = None
         self._together = False
@@ -78,7 +78,7 @@ class Backward:
         self.timed: Callable[[float], None] | None = None
         """Is told the seconds of the server's own backward."""
 
-    def run_early(self, part: Part, computed: Computed, leaves: Sequence[Tensor]) -> None:
+    def run_early(self, part: AssignedPiece, computed: Computed, leaves: Sequence[Tensor]) -> None:
         """For a piece whose graph cannot be kept. An error here is left for the true backward to raise again."""
         tracer, machine, real = computed.tracer, self._held.machine, self._replay.leaves(part)
         seeds = self._early and self._early.seeds(
@@ -99,11 +99,17 @@ class Backward:
             self._early = None
 
     def connect(
-        self, shares: Sequence[Computed], alike: Sequence[int], whole: Callable[[], Part], order: int, *, in_graph: int
+        self,
+        shares: Sequence[Computed],
+        alike: Sequence[int],
+        whole: Callable[[], AssignedPiece],
+        order: int,
+        *,
+        in_graph: int,
     ) -> bool:
         """Put these shares' tensors into the graph, but for the first few. False if none of them needs a gradient."""
         held, self._alike = self._held, alike
-        self._outputs: list[tuple[Part, int]] = []
+        self._outputs: list[tuple[AssignedPiece, int]] = []
         reached: dict[int, Tensor] = {}
         tensors = dict(zip(self._parts, (share.tensors for share in shares), strict=True))
         for part, share in list(zip(self._parts, shares, strict=True))[in_graph:]:
@@ -266,7 +272,7 @@ class Backward:
         if accumulates and self._pushes:
             owed.push(program.target, but=bundles)
 
-    def _own_backward(self, part: Part, computed: Computed, seeds: Seeds) -> None:
+    def _own_backward(self, part: AssignedPiece, computed: Computed, seeds: Seeds) -> None:
         held, real, began = self._held, self._replay.leaves(part), time.perf_counter()
         if computed.tracer.runs_in_backward and not self._undo:
             self._undo = held.machine.moment(held.snapshot)._replace(snapshot=None)
@@ -288,7 +294,7 @@ class Backward:
         if self.timed:
             self.timed(devices.now(held.device) - began)
 
-    def _postpone(self, part: Part, computed: Computed, seeds: Seeds) -> None:
+    def _postpone(self, part: AssignedPiece, computed: Computed, seeds: Seeds) -> None:
         assert self._workers
         owed, seeds = self._owed(part, seeds, (), _OVERWRITTEN), _copied(seeds)
         backward = partial(
@@ -296,7 +302,7 @@ class Backward:
         )
         self._workers.workforce.accumulation.postpone(backward, owed)
 
-    def _owed(self, part: Part, seeds: Seeds, exchanged: Sequence[Summaries], why: str = _LOST) -> Owed:
+    def _owed(self, part: AssignedPiece, seeds: Seeds, exchanged: Sequence[Summaries], why: str = _LOST) -> Owed:
         assert self._workers
         size, seeds = self._replay.pin([part], self._fingerprints()), _copied(seeds)
         replay = partial(self._replay.late_gradients, part, seeds, exchanged, self._parts.index(part))
@@ -332,7 +338,7 @@ class Backward:
             torch.autograd.backward([each[0] for each in hidden], [each[1] for each in hidden], retain_graph=True)
         return gradients
 
-    def _add_early(self, seeds: Mapping[Part, Seeds]) -> Container[Part]:
+    def _add_early(self, seeds: Mapping[AssignedPiece, Seeds]) -> Container[AssignedPiece]:
         guessed, parts, total = self._early, self._early_parts, self._early_total
         self._early, self._early_parts, self._early_total = None, [], GradientSum()
         factor = guessed.factor([seeds.get(part, {}) for part in parts]) if guessed and parts else None
@@ -343,7 +349,7 @@ class Backward:
             self._total.add(tensor, early.scaled(gradient, factor), own=True)
         return parts
 
-    def _add_pushes(self, seeds: Mapping[Part, Seeds]) -> None:
+    def _add_pushes(self, seeds: Mapping[AssignedPiece, Seeds]) -> None:
         assert self._remote is not None and self._workers is not None
         pushes, by_key = self._remote.gradients(), self._workers.program.differentiable
         found: list[tuple[Tensor, Tensor]] = []
@@ -388,7 +394,10 @@ class Backward:
                 self._workers.workforce.set_aside(worker, self._workers.program, reason)
 
     def _close_accounts(
-        self, seeds: Mapping[Part, Seeds], missing: Mapping[WorkerId, set[int]], faults: Mapping[WorkerId, Any] = {}
+        self,
+        seeds: Mapping[AssignedPiece, Seeds],
+        missing: Mapping[WorkerId, set[int]],
+        faults: Mapping[WorkerId, Any] = {},
     ) -> None:
         assert self._workers and self._remote
         owed = self._workers.workforce.accumulation
@@ -416,7 +425,7 @@ class Backward:
         with self._held.lock:
             self._replay.gradients(self._whole, seeds, self._total.add, whole=True)
 
-    def _compute_again(self, part: Part, seeds: Seeds, counted: Container[int] = ()) -> None:
+    def _compute_again(self, part: AssignedPiece, seeds: Seeds, counted: Container[int] = ()) -> None:
         """`counted` has the ids of the tensors whose gradient from this part is in the total already."""
         if part.worker is not None:
             self._report.replayed[self._why_replayed] += 1

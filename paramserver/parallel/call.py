@@ -21,7 +21,7 @@ from paramserver.parallel.further_pieces import FurtherPieces
 from paramserver.parallel.meeting import Interrupted
 from paramserver.parallel.reads import Reads, Withheld
 from paramserver.parallel.remote import RemoteCall, Unanswered
-from paramserver.parallel.replay import Part, Replay
+from paramserver.parallel.replay import AssignedPiece, Replay
 from paramserver.parallel.report import Report
 from paramserver.parallel.weight_copies import WeightCopies
 from paramserver.protocol.errors import ProtocolError
@@ -70,12 +70,12 @@ class Call:
         self._held, self._batch, self._conditions, self._verdict = held, batch, conditions, verdict
         self._tolerance, self._report = Tolerance.of(verdict.dtypes, [held.device.type]), report
         self._reads, self._copies = reads, copies
-        self._parts: list[Part] = []
+        self._parts: list[AssignedPiece] = []
         start, self._spare = 0, batch.size - sum(shares.values())
         for machine, total in shares.items():
             worker = None if machine == SERVER else machine
             for size in piece_sizes(total, most[machine], verdict.least):
-                self._parts.append(Part(self._cut(range(start, start + size)), worker))
+                self._parts.append(AssignedPiece(self._cut(range(start, start + size)), worker))
                 start += size
             start += self._spare * (machine == SERVER)
         self._sizes = [part.piece.size for part in self._parts]
@@ -127,8 +127,8 @@ class Call:
     def _cut(self, samples: range) -> Piece:
         return self._batch.piece(samples, self._held.state.names)
 
-    def _whole(self) -> Part:
-        return Part(self._cut(range(self._batch.size)), None)
+    def _whole(self) -> AssignedPiece:
+        return AssignedPiece(self._cut(range(self._batch.size)), None)
 
     def _finish(self, finite: bool) -> Any:
         held, parts, verdict, trains = self._held, self._parts, self._verdict, self._conditions.modes.gradients
@@ -204,7 +204,7 @@ class Call:
             return True
         return not all(map(numerics.finite, self._held.machine.buffers().values()))
 
-    def _own_share(self, part: Part) -> Computed:
+    def _own_share(self, part: AssignedPiece) -> Computed:
         held, piece = self._held, part.piece
         with contextlib.ExitStack() as stack:
             if apart := self._verdict.coupled and self._conditions.modes.gradients:
@@ -218,7 +218,7 @@ class Call:
         part.computed = computed
         return _detached(computed)
 
-    def _on_the_server(self, part: Part, exchange: Exchange) -> Computed:
+    def _on_the_server(self, part: AssignedPiece, exchange: Exchange) -> Computed:
         """Without keeping its activations."""
         held, part.worker, part.repeats = self._held, None, True
         with held.isolated(part.piece) as (piece, leaves):
@@ -233,7 +233,7 @@ class Call:
         output = trees.mapped(computed.output, lambda leaf: dropped.get(id(leaf), leaf))
         return replace(computed, tensors=left.tensors, excerpts=left.excerpts, output=output)
 
-    def _collect(self, answered: Mapping[WorkerId, Bundle | Unanswered]) -> dict[Part, Computed]:
+    def _collect(self, answered: Mapping[WorkerId, Bundle | Unanswered]) -> dict[AssignedPiece, Computed]:
         assert self._remote
         leases = {worker: [(answered.get(worker, Unanswered()), list(parts))] for worker, parts in self._shares.items()}
         further = zip(self._further.of_workers, self._remote.further_outputs(), strict=True) if self._further else ()
@@ -244,10 +244,10 @@ class Call:
         return {part: each for worker in leases for part, each in self._of_worker(worker, leases[worker]).items()}
 
     def _of_worker(
-        self, worker: WorkerId, leases: Sequence[tuple[Bundle | Unanswered, Sequence[Part]]]
-    ) -> dict[Part, Computed]:
+        self, worker: WorkerId, leases: Sequence[tuple[Bundle | Unanswered, Sequence[AssignedPiece]]]
+    ) -> dict[AssignedPiece, Computed]:
         """If any of its answers is missing, the server computes its whole share."""
-        results: dict[Part, Computed] = {}
+        results: dict[AssignedPiece, Computed] = {}
         for bundle, parts in leases:
             if isinstance(bundle, Bundle):
                 try:

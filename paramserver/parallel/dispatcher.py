@@ -29,7 +29,7 @@ from paramserver.protocol.text import printable
 from paramserver.server import link_schedule
 from paramserver.server.aggregator import NotFinitePush
 from paramserver.server.chains import ChainEnded
-from paramserver.server.driver import Brief, Driver, Front, Pending
+from paramserver.server.driver import Brief, Driver, Front, OpenLease
 from paramserver.server.listener import FromPeer
 from paramserver.server.peer import Peer
 from paramserver.server.relay import Relay
@@ -282,7 +282,7 @@ class Dispatcher(Front):
         self.replicas.publisher.forget_buckets()
         self.driver.post(self.replicas.publisher.release)
 
-    def answered(self, pending: Pending, answer: messages.Answer, *, complete: bool) -> ev.Event:
+    def answered(self, pending: OpenLease, answer: messages.Answer, *, complete: bool) -> ev.Event:
         task, peer = pending.lease.task, pending.peer
         assert isinstance(task, Assignment)
         if task.relay:
@@ -318,7 +318,7 @@ class Dispatcher(Front):
             log.info("%s ran out of memory, and now computes %s at a time.", peer, counted(held.most, "sample"))
         return True
 
-    def rejected(self, pending: Pending, error: ProtocolError) -> ev.Rejected:
+    def rejected(self, pending: OpenLease, error: ProtocolError) -> ev.Rejected:
         task, peer = pending.lease.task, pending.peer
         assert isinstance(task, Assignment)
         if not isinstance(error, NotFinitePush):
@@ -329,7 +329,7 @@ class Dispatcher(Front):
             self.set_aside(peer.id, task.program, f"its last {NOT_FINITE_IN_A_ROW} gradients held NaN or Inf.")
         return ev.Rejected(peer.id, pending.lease.id, str(error))
 
-    def committed(self, pending: Pending, staleness: int) -> None:
+    def committed(self, pending: OpenLease, staleness: int) -> None:
         if pending.reduction:
             self._not_finite.pop(pending.peer, None)
         if isinstance(task := pending.lease.task, Assignment) and task.background is not None:

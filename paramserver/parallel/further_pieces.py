@@ -7,7 +7,7 @@ from functools import partial
 
 from paramserver.core.spare import Spare
 from paramserver.core.work import SERVER, WorkerId
-from paramserver.parallel.replay import Part
+from paramserver.parallel.replay import AssignedPiece
 from paramserver.protocol.tensors.bundle import Bundle
 from paramserver.shares.compute import Piece
 from paramserver.shares.doubt import Doubt
@@ -15,7 +15,7 @@ from paramserver.shares.doubt import Doubt
 
 class FurtherPieces:
     def __init__(self, spare: Spare, cut: Callable[[range], Piece], request: Callable[[list[Piece]], Bundle]) -> None:
-        self.of_workers: list[Part] = []
+        self.of_workers: list[AssignedPiece] = []
         """In the order in which they were sent."""
         self._spare, self._cut, self._request = spare, cut, request
         self._lock, self._began = threading.Lock(), time.perf_counter()
@@ -25,21 +25,21 @@ class FurtherPieces:
             samples = how()
         return self._cut(samples) if samples else None
 
-    def for_server(self) -> Part | None:
+    def for_server(self) -> AssignedPiece | None:
         piece = self._take(partial(self._spare.take, SERVER, time.perf_counter() - self._began))
-        return piece and Part(piece, None)
+        return piece and AssignedPiece(piece, None)
 
     def for_worker(self, worker: WorkerId) -> tuple[int, Bundle | None] | None:
         """Its size and its request. There is none for a sample that cannot travel."""
         if not (piece := self._take(partial(self._spare.take, worker, time.perf_counter() - self._began))):
             return None
-        self.of_workers.append(Part(piece, worker))
+        self.of_workers.append(AssignedPiece(piece, worker))
         try:
             return piece.size, self._request([piece])
         except Doubt:
             return piece.size, None
 
-    def rest(self) -> Part | None:
+    def rest(self) -> AssignedPiece | None:
         """Once the workers have answered, or failed to."""
         piece = self._take(self._spare.rest)
-        return piece and Part(piece, None)
+        return piece and AssignedPiece(piece, None)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from paramserver.core.forecast import Work
+from paramserver.core.forecast import CallCost
 from paramserver.core.parts import Profile
 from paramserver.core.planner import Demand, Plan, Planner
 from paramserver.core.work import SERVER
@@ -240,7 +240,7 @@ def _profile(node: _Node, backward: Callable[[_Node], float], sizes: Mapping[tup
     calls, module = node.calls, node.module
     held = _held(module)
     trained = [each for each in held if each.requires_grad and node.output_gradients]
-    work = Work(
+    work = CallCost(
         samples=node.samples // calls,
         forward=node.seconds / calls,
         backward=backward(node) / calls,

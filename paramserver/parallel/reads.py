@@ -11,7 +11,7 @@ from torch import Tensor
 
 from paramserver.launch.interrupts import ctrl_c_postponed
 from paramserver.parallel import unread
-from paramserver.parallel.replay import Part, Replay
+from paramserver.parallel.replay import AssignedPiece, Replay
 from paramserver.parallel.weight_copies import WeightCopies
 from paramserver.shares import trees
 from paramserver.shares.answers import Opaque
@@ -92,11 +92,11 @@ class Reads:
 class Withheld:
     """The outputs of one call that stayed behind. Nothing here holds them, so that dropping them frees the rest."""
 
-    def __init__(self, reads: Reads, replay: Callable[[], Replay], parts: Sequence[Part]) -> None:
+    def __init__(self, reads: Reads, replay: Callable[[], Replay], parts: Sequence[AssignedPiece]) -> None:
         self._reads, self._replay, self._parts = reads, replay, parts
         self._fetches: list[Callable[[], Any]] = []
-        self._pinned: list[Part] = []
-        self._tensors: Callable[[Part], Mapping[int, Tensor]] | None = None
+        self._pinned: list[AssignedPiece] = []
+        self._tensors: Callable[[AssignedPiece], Mapping[int, Tensor]] | None = None
 
     def tensor(self, keys: Keys, indices: Sequence[int], layout: Layout | None, parts: Sequence[Tensor]) -> Tensor:
         replay = self._replay()
@@ -111,7 +111,7 @@ class Withheld:
         fetch = self._once(partial(_joined, layout, values, replay.held.device), keys)
         return unread.joined(layout, parts, replay.held.device, fetch)
 
-    def objects(self, output: Any, whole: Callable[[], Part], *, followed: bool) -> Any:
+    def objects(self, output: Any, whole: Callable[[], AssignedPiece], *, followed: bool) -> Any:
         """The joined output, with something that acts as each Opaque's value."""
         compute: list[Callable[[], Any]] = []
 
@@ -152,7 +152,7 @@ class _Once:
         return self._value
 
 
-def _withheld_of(replay: Replay, part: Part) -> dict[int, Tensor]:
+def _withheld_of(replay: Replay, part: AssignedPiece) -> dict[int, Tensor]:
     def work() -> dict[int, Tensor]:
         with replay.forward(part) as (computed, _):
             return {index: computed.tensors[index].detach().clone() for index in part.withheld}
@@ -160,7 +160,7 @@ def _withheld_of(replay: Replay, part: Part) -> dict[int, Tensor]:
     return replay.apart(work)
 
 
-def _one_of(tensors: Callable[[Part], Mapping[int, Tensor]], part: Part, index: int) -> Tensor:
+def _one_of(tensors: Callable[[AssignedPiece], Mapping[int, Tensor]], part: AssignedPiece, index: int) -> Tensor:
     return tensors(part)[index]
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from paramserver.core.forecast import Work
+from paramserver.core.forecast import CallCost
 from paramserver.parallel import forms
 from paramserver.parallel.dealing import refuse_arguments
 from paramserver.parallel.forms import Forms
@@ -27,7 +27,7 @@ _REPEATS, _SECONDS = 7, 3.0
 """The most times that each size is timed, and the seconds after which twice is enough."""
 
 
-def rehearse(target: Any, name: str, options: Options, arguments: Arguments, work: Work) -> dict[str, float]:
+def rehearse(target: Any, name: str, options: Options, arguments: Arguments, work: CallCost) -> dict[str, float]:
     """The fields of its Work that shares show better than a profile does. Raises the Doubt if it cannot be cut."""
     report = Report(name)
     rehearser = _Rehearser(Forms(target, None, report, threading.RLock()), options, None, report)

@@ -37,7 +37,7 @@ _CHANGED = (
 
 
 @dataclass(eq=False)
-class Part:
+class AssignedPiece:
     piece: Piece
     worker: WorkerId | None
     """Who holds its activations. With None and nothing `computed`, backward replays it on the server."""
@@ -101,7 +101,7 @@ class Replay:
         self.for_backward = Moment(tensors, Snapshot(self.held.state)) if changed else None
         return bool(changed)
 
-    def leaves(self, part: Part) -> list[Tensor]:
+    def leaves(self, part: AssignedPiece) -> list[Tensor]:
         return [*self.held.tensors, *part.piece.inputs]
 
     def is_current(self) -> bool:
@@ -120,7 +120,7 @@ class Replay:
             )
         return bool(changed)
 
-    def pin(self, parts: Sequence[Part], fingerprints: Mapping[int, bytes]) -> int:
+    def pin(self, parts: Sequence[AssignedPiece], fingerprints: Mapping[int, bytes]) -> int:
         """From here on the script may change the weights and the arguments. Returns the bytes that this took."""
         size = 0
         if self._weights is None:
@@ -131,7 +131,7 @@ class Replay:
         return size
 
     @contextlib.contextmanager
-    def as_pinned(self, part: Part) -> Iterator[bool]:
+    def as_pinned(self, part: AssignedPiece) -> Iterator[bool]:
         """Yields whether any weight had changed."""
         held, arguments = self.held, part.arguments or Moment((), None)
         changed = [saved for each in self._weights or () if (saved := each.if_changed())]
@@ -161,7 +161,7 @@ class Replay:
 
     @contextlib.contextmanager
     def forward(
-        self, part: Part, exchange: Exchange | None = None, gate: Gate | None = None, *, whole: bool = False
+        self, part: AssignedPiece, exchange: Exchange | None = None, gate: Gate | None = None, *, whole: bool = False
     ) -> Iterator[tuple[Computed, list[Tensor]]]:
         """Within it the target is as that forward left it. A `whole` part stands for all the shares."""
         held, machine, conditions = self.held, self.held.machine, self._for_the_whole if whole else self.conditions
@@ -189,7 +189,7 @@ class Replay:
         knowledge = self.conditions.knowledge._replace(guesses={})
         return self.conditions._replace(standing_for=self._sizes, knowledge=knowledge)
 
-    def output(self, part: Part, *, followed: bool) -> object:
+    def output(self, part: AssignedPiece, *, followed: bool) -> object:
         """Of the whole batch, with a graph of its own that ends at the script's tensors."""
         conditions = self._for_the_whole if followed else self.conditions._replace(whole=True, purpose="read")
         with self.as_pinned(part) as changed, self._moment.revisited():
@@ -199,7 +199,7 @@ class Replay:
             return self.held.machine.forward(part.piece, conditions._replace(modes=modes), Live()).output
 
     def gradients(
-        self, part: Part, seeds: Seeds, add: Add, exchange: Exchange | None = None, *, whole: bool = False
+        self, part: AssignedPiece, seeds: Seeds, add: Add, exchange: Exchange | None = None, *, whole: bool = False
     ) -> None:
         machine, real, conditions = self.held.machine, self.leaves(part), self.conditions
         gate = Gate() if torch.is_grad_enabled() else None
@@ -220,7 +220,9 @@ class Replay:
                 with graphs.gradients_to(lambda at, gradient: add(real[at], gradient), leaves, rare=False):
                     machine.backward(computed, seeds, conditions, retain=computed.tracer.met_a_graph)
 
-    def late_gradients(self, part: Part, seeds: Seeds, exchanged: Sequence[Summaries], place: int, add: Add) -> None:
+    def late_gradients(
+        self, part: AssignedPiece, seeds: Seeds, exchanged: Sequence[Summaries], place: int, add: Add
+    ) -> None:
         """Of the target's tensors, for a pinned part. With what was `exchanged`, it needs no other share."""
         rounds, held = iter(exchanged), set(map(id, self.held.tensors))
 
@@ -235,7 +237,7 @@ class Replay:
 
         self.apart(work)
 
-    def late_backward(self, part: Part, computed: Computed, seeds: Seeds, add: Add) -> None:
+    def late_backward(self, part: AssignedPiece, computed: Computed, seeds: Seeds, add: Add) -> None:
         """Through the graph that a pinned part has kept."""
         held, machine = self.held, self.held.machine
 
@@ -255,7 +257,7 @@ class Replay:
         if not same or (self.changed and backward) or not self._moment.is_whole(self.written):
             raise Error(_CHANGED)
 
-    def _refuse_another_result(self, part: Part, computed: Computed, differentiable: list[int]) -> None:
+    def _refuse_another_result(self, part: AssignedPiece, computed: Computed, differentiable: list[int]) -> None:
         self._refuse_changed_tensors()
         slack, same = 10 * self.tolerance.values, differentiable == list(part.differentiable)
         pairs = ((excerpt(computed.tensors[index]), then) for index, then in part.excerpts.items() if part.repeats)

@@ -177,5 +177,5 @@ def _alike(one: Program, other: Program) -> bool:
     )
 
 
-def _part(tensor: Tensor) -> messages.Part:
-    return messages.Part(buckets.NAMES[tensor.dtype], tuple(tensor.shape))
+def _part(tensor: Tensor) -> messages.DenseArray:
+    return messages.DenseArray(buckets.NAMES[tensor.dtype], tuple(tensor.shape))

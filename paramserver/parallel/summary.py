@@ -30,7 +30,7 @@ class Summary:
 
         `improvement` is for a target that is spread, and is no part of the log.
         """
-        self.spreading = Spreading([], 1.0, None)
+        self.spreading = Spreading()
         self._family, self._improvement = family, improvement
         self._shown: object = None
         self._shown_at = 0.0
@@ -71,9 +71,8 @@ class Summary:
             return
         if state != self._shown or time.perf_counter() - self._shown_at >= SECONDS:
             self._shown, self._shown_at = state, time.perf_counter()
-            self.spreading = (
-                Spreading([], 1.0, self._remedy(cause)) if cause else Spreading(names, fraction, self._improvement())
-            )
+            change = self._remedy(cause) if cause else self._improvement()
+            self.spreading = Spreading(best_change=change) if cause else Spreading(names, fraction, change)
         if state in self._said or len(self._said) >= _LINES:
             return
         self._said.add(state)

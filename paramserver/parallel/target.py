@@ -112,10 +112,10 @@ class Target(Entry):
             return f"{ACCUMULATE} Or use a larger batch."
         if cause is None or not cause.endswith(NO_GAIN):
             return f"As a whole it is not cut, because {way.doubt.cause}." if way.doubt and not cause else ""
-        timing, network = workforce.accounting.monitor.recent(), workforce.network()
-        use = outlook.Use(profile, way.selection.findings, way.selection.calls)
-        seconds, loading = (timing.seconds / timing.steps, timing.split()["loading"]) if timing else (0.0, 0.0)
-        step = outlook.Step([use], max(0.0, seconds - loading - use.seconds), loading)
+        step, network = (
+            self._step(outlook.Use(profile, way.selection.findings, way.selection.calls)),
+            workforce.network(),
+        )
         # Where the forecast is wrong already, as for workers that share the server's cores, it can rule nothing out.
         change, is_wrong = outlook.best_change(step, network), outlook.gain(step, network) >= outlook.HELPS
         return "" if is_wrong and not change else estimate.advice(change, helps=False)
@@ -124,11 +124,9 @@ class Target(Entry):
         way, workforce = self._parts and self._parts.latest, self._workforce
         if not (way and workforce and (profile := way.selection.profile)):
             return None
-        timing, measured = workforce.accounting.monitor.recent(), workforce.accounting.speedup.times()
-        if not (timing and measured):
+        if not (workforce.accounting.monitor.recent() and (measured := workforce.accounting.speedup.times())):
             return None
-        use, loading = outlook.Use(profile, way.selection.findings, way.selection.calls), timing.split()["loading"]
-        step = outlook.Step([use], max(0.0, measured * timing.seconds / timing.steps - loading - use.seconds), loading)
+        step = self._step(outlook.Use(profile, way.selection.findings, way.selection.calls), measured)
         # A forecast that misses the present gain says nothing of another.
         if abs(outlook.gain(step, network := workforce.network()) / measured - 1) > _FORECAST_ERROR:
             return None
@@ -137,6 +135,12 @@ class Target(Entry):
         lasts, self._change = change and self._change == change.kind, change and change.kind
         worthwhile = lasts and change and change.gain >= outlook.HELPS * measured
         return estimate.advice(change, helps=True) if worthwhile else None
+
+    def _step(self, use: outlook.Use, speedup: float = 1.0) -> outlook.Step:
+        """What the recent steps, which had this `speedup`, would be on the server alone."""
+        timing = self._workforce.accounting.monitor.recent() if self._workforce else None
+        seconds, loading = (timing.seconds / timing.steps, timing.split()["loading"]) if timing else (0.0, 0.0)
+        return outlook.Step([use], max(0.0, speedup * seconds - loading - use.seconds), loading)
 
     def stepped(self, optimizer: Optimizer) -> None:
         if isinstance(self.target, nn.Module) and not self.report.is_used:

@@ -18,13 +18,13 @@ from paramserver.core.work import SERVER
 from paramserver.parallel.backward import Backward, Workers
 from paramserver.parallel.reads import Reads, Withheld
 from paramserver.parallel.remote import RemoteCall, Unanswered
-from paramserver.parallel.replay import Part, Replay
+from paramserver.parallel.replay import AssignedPiece, Replay
 from paramserver.parallel.report import Report
 from paramserver.parallel.weight_copies import WeightCopies
 from paramserver.protocol.errors import ProtocolError
 from paramserver.protocol.tensors import devices, internals, numerics
 from paramserver.shares import check, graphs, intermediates, pickling, randomness, replies, trees, withholding
-from paramserver.shares.answers import Node, Opaque, Outcome
+from paramserver.shares.answers import Node, Opaque, PieceResult
 from paramserver.shares.compute import Computed, Conditions, Moment, Piece
 from paramserver.shares.doubt import Mismatch
 from paramserver.shares.following.exchange import Live
@@ -47,14 +47,14 @@ class Example:
 
     output: Any = None
     """Its containers, which a worker cannot send."""
-    answer: Outcome | None = None
+    answer: PieceResult | None = None
     strangers: list[weakref.ref[Tensor]] = field(default_factory=list)
     """The leaves of its graph that are neither the target's nor arguments."""
     is_known: bool = False
     varying: set[int] = field(default_factory=set)
     """The sites whose numbers change with the data."""
 
-    def unlike(self, answer: Outcome) -> set[int]:
+    def unlike(self, answer: PieceResult) -> set[int]:
         assert self.answer
         ours, theirs = self.answer.path, answer.path
         both = [site for site in ours.keys() & theirs.keys() if not math.isclose(ours[site][1], theirs[site][1])]
@@ -72,7 +72,7 @@ class WholeCall:
         copies: WeightCopies,
         report: Report,
     ) -> None:
-        self._held, self._part, self._verdict, self._example = held, Part(piece, None), verdict, example
+        self._held, self._part, self._verdict, self._example = held, AssignedPiece(piece, None), verdict, example
         self._reads, self._copies, self._report = reads, copies, report
         self._tolerance = Tolerance.of(verdict.dtypes, [held.device.type])
         self._fault: str | None = None

@@ -62,7 +62,7 @@ class Brief(NamedTuple):
 
 
 @dataclass(eq=False)
-class Pending:
+class OpenLease:
     """A lease, from its grant until its answer is committed or dropped."""
 
     lease: Lease
@@ -84,15 +84,15 @@ class Front(ABC):
     def brief(self, grant: ev.Grant, peer: Peer) -> Brief: ...
 
     @abstractmethod
-    def answered(self, pending: Pending, answer: messages.Answer, *, complete: bool) -> ev.Event:
+    def answered(self, pending: OpenLease, answer: messages.Answer, *, complete: bool) -> ev.Event:
         """What to tell the engine of an answer whose direct gradients are all staged, or have failed."""
 
     @abstractmethod
-    def rejected(self, pending: Pending, error: ProtocolError) -> ev.Rejected:
+    def rejected(self, pending: OpenLease, error: ProtocolError) -> ev.Rejected:
         """Its gradients must not be applied."""
 
     @abstractmethod
-    def committed(self, pending: Pending, staleness: int) -> None: ...
+    def committed(self, pending: OpenLease, staleness: int) -> None: ...
 
     @abstractmethod
     def hear(self, received: FromPeer) -> None:
@@ -120,7 +120,7 @@ class Driver:
         self._engine, self._front, self._listener, self._holdings = engine, front, listener, holdings
         self._trace, self._neighbours = trace, neighbours
         self._peers: dict[int, Peer] = {}
-        self._pending: dict[int, Pending] = {}
+        self._pending: dict[int, OpenLease] = {}
         self._summing: Reduction | None = None
         """The one whose sum is on the chain."""
         self._events: deque[ev.Event] = deque()
@@ -297,7 +297,7 @@ class Driver:
             for lease in reduction.sum.commit(reduction.places):
                 self.tell(ev.Completed(self._pending[lease].peer.id, lease))
 
-    def _take(self, pending: Pending, part: messages.Answer | messages.Gradients, received: FromPeer) -> None:
+    def _take(self, pending: OpenLease, part: messages.Answer | messages.Gradients, received: FromPeer) -> None:
         lease, reduction = pending.lease, pending.reduction
         if isinstance(part, messages.Answer):
             pending.answer, pending.bucket = part, received.bucket
@@ -318,7 +318,7 @@ class Driver:
             self._trace.add_worker(pending.peer, answer.spans, lease.granted_at, received.time)
             self._answered(pending, answer, received.time)
 
-    def _answered(self, pending: Pending, answer: messages.Answer, now: float) -> None:
+    def _answered(self, pending: OpenLease, answer: messages.Answer, now: float) -> None:
         lease, reduction, pending.told = pending.lease, pending.reduction, True
         total = reduction.sum if reduction and reduction.summed(lease.id) else None
         pending.pushed_bytes += total.size if total else 0
@@ -377,7 +377,7 @@ class Driver:
                 layout = [] if summing else list(brief.layout)
                 actions.append(messages.Push(reduction.codec, holding.counted, summing, layout))
                 reduction.places[lease.id], holding.counted = lease.task.turns[0].start, False
-            self._pending[lease.id] = Pending(lease, peer, reduction)
+            self._pending[lease.id] = OpenLease(lease, peer, reduction)
             orders = messages.Orders(lease.id, actions, self._neighbours(peer.machine), self._trace.on)
             if brief.relay:
                 peer.relays[lease.id] = brief.relay

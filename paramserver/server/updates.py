@@ -69,22 +69,22 @@ class PublishedRule(UpdateRule):
 
     def __init__(self, store: TrainingState) -> None:
         super().__init__(store)
-        self._digests: dict[int, bytes] = {}
+        self._fingerprints: dict[int, bytes] = {}
         """Of the tensors that only a hook could have changed, as the last step left them."""
 
     def begin_loop(self) -> None:
         super().begin_loop()
-        self._digests = {}
+        self._fingerprints = {}
 
     def apply(self, means: dict[int, Tensor], look_ahead: bool) -> Changed:
         model, optimizers = self.store.model, self.store.optimizers
         changes = self._foreseen(means)
         # A hook can change anything, such as a frozen target network, so the only way to know is to look.
         others = [i for i in range(len(model)) if changes.get(i, True) is not None] if optimizers.hooked else []
-        before = {index: self._digests.get(index) or devices.fingerprint(model[index]) for index in others}
+        before = {index: self._fingerprints.get(index) or devices.fingerprint(model[index]) for index in others}
         super().apply(means, look_ahead)
-        self._digests = {index: devices.fingerprint(model[index]) for index in others}
-        return changes | {index: None for index in others if self._digests[index] != before[index]}
+        self._fingerprints = {index: devices.fingerprint(model[index]) for index in others}
+        return changes | {index: None for index in others if self._fingerprints[index] != before[index]}
 
     def _foreseen(self, means: dict[int, Tensor]) -> Changed:
         changes: Changed = {}

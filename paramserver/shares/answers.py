@@ -45,7 +45,7 @@ class Digest(msgspec.Struct, array_like=True):
     sketches: list[list[float]]
 
 
-class Outcome(msgspec.Struct, array_like=True):
+class PieceResult(msgspec.Struct, array_like=True):
     output: Node
     summaries: list[Node]
     """Of the reductions that are joined afterwards, and then the other tensors that go into those. For a whole call,
@@ -70,7 +70,7 @@ class Outcome(msgspec.Struct, array_like=True):
 
 
 class Reply(msgspec.Struct, array_like=True):
-    answers: list[Outcome]
+    answers: list[PieceResult]
     """One for each piece of the share."""
     doubt: tuple[str, str] | None = None
     device_type: str = "cpu"

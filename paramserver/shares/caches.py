@@ -13,7 +13,7 @@ Cache = functools._lru_cache_wrapper
 _KEYWORDS = "the keywords follow"
 
 
-class Entries(Mapping[Any, Any]):
+class CacheView(Mapping[Any, Any]):
     """A live view. The garbage collector is the only way in."""
 
     def __init__(self, cache: Any) -> None:
@@ -51,11 +51,11 @@ def portable(cache: Any) -> list[tuple[Any, Any]]:
     """The entries, without the marker that is another object in each process."""
     return [
         (tuple(_KEYWORDS if type(each) is object else each for each in key) if type(key) is tuple else (key,), value)
-        for key, value in Entries(cache).items()
+        for key, value in CacheView(cache).items()
     ]
 
 
-class Copy:
+class CacheCopy:
     """It answers from the cache's entries, and adds none."""
 
     def __init__(self, on_miss: Callable[[], None] | None = None) -> None:

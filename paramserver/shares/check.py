@@ -22,7 +22,7 @@ from paramserver.shares.following import sites, survey
 from paramserver.shares.following.computing import MIXES
 from paramserver.shares.following.exchange import Exchange, Live, Logged, Wanted
 from paramserver.shares.following.sites import Keys, Site
-from paramserver.shares.following.survey import Reads, Survey
+from paramserver.shares.following.survey import Survey, ValuesRead
 from paramserver.shares.held import Held
 from paramserver.shares.joins import keys_of
 from paramserver.shares.tolerance import Tolerance, close, folded, norm
@@ -64,8 +64,8 @@ def check(
     verdict.least = 2
 
 
-def _survey(held: Held, batch: Batch, samples: list[int], conditions: Conditions, verdict: Verdict) -> Reads:
-    def run(chosen: list[int], reads: Reads) -> Survey:
+def _survey(held: Held, batch: Batch, samples: list[int], conditions: Conditions, verdict: Verdict) -> ValuesRead:
+    def run(chosen: list[int], reads: ValuesRead) -> Survey:
         with held.isolated(batch.piece(chosen, held.state.names)) as (piece, leaves):
             computed = held.machine.survey(piece, conditions, reads)
             found: Survey = computed.tracer

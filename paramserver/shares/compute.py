@@ -14,15 +14,15 @@ from torch import Tensor, nn
 from paramserver.protocol.errors import Error
 from paramserver.protocol.tensors import devices, internals
 from paramserver.shares import answers, caches, environment, graphs, randomness, withholding, written
-from paramserver.shares.answers import Outcome
+from paramserver.shares.answers import PieceResult
 from paramserver.shares.bounds import Bounds
 from paramserver.shares.doubt import Doubt, SetUp, Unready, side_effect
 from paramserver.shares.early import Guess
-from paramserver.shares.following.computing import Share
+from paramserver.shares.following.computing import ShareContext
 from paramserver.shares.following.exchange import Exchange, Live, doubled
 from paramserver.shares.following.follower import Follower
 from paramserver.shares.following.sites import Knowledge
-from paramserver.shares.following.survey import Reads, Survey
+from paramserver.shares.following.survey import Survey, ValuesRead
 from paramserver.shares.following.tags import Tag
 from paramserver.shares.following.tracer import Tracer
 from paramserver.shares.following.whole import Whole
@@ -82,7 +82,7 @@ class Conditions(NamedTuple):
     knowledge: Knowledge
     purpose: str = ""
     """"check", "trial", or "read" for an output that was left out. Empty for a real call."""
-    reads: Reads | None = None
+    reads: ValuesRead | None = None
     standing_for: Sequence[int] = ()
     fills_caches: bool = False
     """No plain call will, since the batch is too large for one."""
@@ -144,7 +144,7 @@ class Moment(NamedTuple):
 class Computed:
     """What one piece gave. Of a worker's, the server has only the answer and its tensors."""
 
-    answer: Outcome
+    answer: PieceResult
     tensors: list[Tensor]
     output: Any = None
     joins: Joins | None = None
@@ -160,7 +160,7 @@ class Computed:
     """By the index of each tensor that was withheld. In `tensors` it has its shape and no values."""
 
     @classmethod
-    def arrived(cls, answer: Outcome, tensors: Sequence[Tensor]) -> "Computed":
+    def arrived(cls, answer: PieceResult, tensors: Sequence[Tensor]) -> "Computed":
         """From `withholding.excerpted` tensors."""
         made = cls(answer, list(tensors), excerpts={index: tensors[index] for index in answer.withheld})
         for index, shape in answer.withheld.items():
@@ -223,12 +223,12 @@ class Machine:
             return self._forward(piece, conditions, Whole(), before, draws_for_good)
         buffers = {id(each): each for each in self.buffers().values()}
         how = conditions.own_statistics, conditions.standing_for, conditions.purpose, conditions.drawn_on_cpu
-        share = Share(piece.place, piece.size, conditions.total, self.generators, buffers, *how)
+        share = ShareContext(piece.place, piece.size, conditions.total, self.generators, buffers, *how)
         inputs = list(zip(piece.inputs, piece.tags, strict=True))
         follower = Follower(share, exchange, conditions.knowledge, inputs, conditions.reads)
         return self._forward(piece, conditions, follower, before, draws_for_good)
 
-    def survey(self, piece: Piece, conditions: Conditions, reads: Reads) -> Computed:
+    def survey(self, piece: Piece, conditions: Conditions, reads: ValuesRead) -> Computed:
         return self._forward(piece, conditions, Survey(piece.size, piece.inputs, reads), None, False)
 
     def _forward(
@@ -258,7 +258,9 @@ class Machine:
             for difference in given.differences() if given in to_restore else ():
                 raise side_effect(_argument(difference.name))
             tensors: list[Tensor] = []
-            answer = Outcome(answers.describe(output, tensors), [], {}, [], {}, list(drawn), watch.made_differentiable)
+            answer = PieceResult(
+                answers.describe(output, tensors), [], {}, [], {}, list(drawn), watch.made_differentiable
+            )
             changed = {key: saved for key, saved in watch.saved.items() if saved.differs()}
             differences = before.differences() if before in to_restore else []
             stored, replaced = self._record_changes(answer, differences, changed, buffers, watched)
@@ -289,7 +291,7 @@ class Machine:
                 _refuse_unseen_writes(watched, old_versions, watch.saved)
 
     def _describe_effects(
-        self, answer: Outcome, tensors: list[Tensor], tracer: Whole, others: Sequence[str], drawn: randomness.States
+        self, answer: PieceResult, tensors: list[Tensor], tracer: Whole, others: Sequence[str], drawn: randomness.States
     ) -> None:
         """Of a whole call, which may be the only one to have them. It can pass on values, and no `others`."""
         for name in others:
@@ -355,7 +357,7 @@ class Machine:
     def _copy_of(self, tracer: Tracer, cache: Any) -> Any:
         if not any(cache is each for each in self.state.caches):
             return cache
-        copy = caches.Copy(lambda: tracer.stop(Unready(f"the cache of {cache.__name__} had yet to be filled")))
+        copy = caches.CacheCopy(lambda: tracer.stop(Unready(f"the cache of {cache.__name__} had yet to be filled")))
         copy.fill(caches.contents(cache))
         return copy
 
@@ -368,7 +370,7 @@ class Machine:
 
     def _record_changes(
         self,
-        answer: Outcome,
+        answer: PieceResult,
         differences: Sequence[Difference],
         changed: Mapping[int, Saved],
         buffers: Mapping[str, Tensor],

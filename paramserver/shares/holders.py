@@ -10,7 +10,7 @@ _MISSING = object()
 _CACHES = ("__slotnames__", "__annotations__", "__dict__", "__weakref__", "_abc_impl", "__warningregistry__")
 
 
-class Entries(MutableMapping[str, Any]):
+class UsedGlobals(MutableMapping[str, Any]):
     """Some names of a dict: the globals that a function uses."""
 
     def __init__(self, whole: dict[str, Any], names: Sequence[str]) -> None:

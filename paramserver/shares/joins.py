@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from paramserver.shares import answers
-from paramserver.shares.answers import Node, Outcome
+from paramserver.shares.answers import Node, PieceResult
 from paramserver.shares.doubt import Doubt, side_effect
 from paramserver.shares.following import reductions
 from paramserver.shares.following.computing import MIXES
@@ -36,7 +36,7 @@ class Joins:
         self,
         follower: Follower,
         knowledge: Knowledge,
-        answer: Outcome,
+        answer: PieceResult,
         tensors: list[Tensor],
         buffers: Mapping[str, Tensor],
         replaced: Mapping[str, Tensor],
@@ -106,7 +106,7 @@ class Joins:
         forms = [tuple(each[:4]) if isinstance(each, Layout) else () for each in self.outputs.values()]
         answer.path[OUTPUTS] = hash((*forms, len(summaries), len(constants))), 0.0, False
 
-    def values(self, answers: Sequence[Outcome], tensors: Sequence[Sequence[Tensor]]) -> list[Tensor]:
+    def values(self, answers: Sequence[PieceResult], tensors: Sequence[Sequence[Tensor]]) -> list[Tensor]:
         """Of the formula. The first share is the one whose joins these are."""
         # The summaries are an answer's last tensors.
         shares = [own[len(own) - len(each.summaries) :] for each, own in zip(answers, tensors, strict=True)]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from paramserver.shares import randomness
-from paramserver.shares.answers import Outcome
+from paramserver.shares.answers import PieceResult
 from paramserver.shares.compute import Computed, Machine
 from paramserver.shares.doubt import Doubt, New, side_effect
 from paramserver.shares.following import sites
@@ -20,7 +20,7 @@ SAME_PATH = (
 )
 
 
-def differing_sites(one: Outcome, other: Outcome, tolerance: float) -> list[int]:
+def differing_sites(one: PieceResult, other: PieceResult, tolerance: float) -> list[int]:
     if one.path == other.path:
         return []
     return [

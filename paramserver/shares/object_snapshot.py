@@ -119,7 +119,7 @@ class Snapshot:
     def differences(self) -> list[Difference]:
         state, found = self.state, []
         for holder, old in self._changed():
-            if isinstance(holder, caches.Entries):
+            if isinstance(holder, caches.CacheView):
                 continue
             if isinstance(old, list):
                 found.append(Difference(state.names[id(holder)], holder, ABSENT, old, list(holder)))
@@ -138,7 +138,7 @@ class Snapshot:
         if self.holds():
             return
         for holder, old in list(self._changed()):
-            if not isinstance(holder, caches.Entries):
+            if not isinstance(holder, caches.CacheView):
                 _refill(holder, old)
         for array, data, objects in self._arrays:
             if isinstance(array, bytearray):
@@ -201,7 +201,7 @@ def replace_everywhere(state: State, kind: Any, replace: Callable[[Any], Any]) -
     concerns = functools.cache(lambda each: issubclass(each, (kind, *_WRAPPERS)))
     holder: Any
     for holder in filter(len, (*state.mappings, *state.collections)):
-        if isinstance(holder, set | caches.Entries):
+        if isinstance(holder, set | caches.CacheView):
             continue
         values, items = (holder.values(), holder.items()) if hasattr(holder, "items") else (holder, enumerate(holder))
         for key, value in list(compress(items, map(concerns, map(type, values)))):

@@ -98,7 +98,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(thing, torch.autocast) and thing.device == self._device.type:
             return rebuild.autocast, (self._device, thing.fast_dtype, *internals.autocast_switches(thing))
         if isinstance(thing, caches.Cache) and not packages.is_importable(thing):
-            return caches.Copy, (), caches.contents(thing), None, None, caches.Copy.fill
+            return caches.CacheCopy, (), caches.contents(thing), None, None, caches.CacheCopy.fill
         if isinstance(thing, os._Environ):
             return getattr, (os, "environ" if thing is os.environ else "environb")
         if isinstance(thing, functools.cached_property):

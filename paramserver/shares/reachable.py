@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 from paramserver.protocol.tensors import internals
 from paramserver.shares import caches, packages, randomness
-from paramserver.shares.holders import Attributes, Entries, Namespace, names_mentioned, names_used
+from paramserver.shares.holders import Attributes, Namespace, UsedGlobals, names_mentioned, names_used
 
 WRAPPERS: weakref.WeakSet[Any] = weakref.WeakSet()
 """The functions that `parallel` returned. Inside a target, each stands for what it wraps."""
@@ -193,8 +193,8 @@ class State:
             if not packages.is_importable(thing):
                 self.caches.append(thing)
                 self._reach(thing.__wrapped__, name)
-                self._hold(caches.Entries(thing), f"the cache of {thing.__wrapped__.__name__}", "{0}")
-        elif kind is caches.Copy:
+                self._hold(caches.CacheView(thing), f"the cache of {thing.__wrapped__.__name__}", "{0}")
+        elif kind is caches.CacheCopy:
             self._reach(thing.__wrapped__, name)
         elif isinstance(thing, _UNCHANGING) or kind.__module__ == "typing":
             self._reach(kind, name)
@@ -224,7 +224,7 @@ class State:
             return
         used, named = names_used(function.__code__)
         imported = [each or function.__globals__.get("__package__") or "" for each in named]
-        self._hold(Entries(function.__globals__, used), "", "{1}")
+        self._hold(UsedGlobals(function.__globals__, used), "", "{1}")
         self.packages.update(imported)
         self._mentioned |= names_mentioned(function.__code__)
         for top in {each.partition(".")[0] for each in imported if packages.is_own(each)}:

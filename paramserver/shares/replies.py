@@ -10,7 +10,7 @@ from torch import Tensor
 from paramserver.protocol.errors import ProtocolError
 from paramserver.protocol.tensors.bundle import Bundle
 from paramserver.protocol.text import printable
-from paramserver.shares.answers import Node, Outcome, Places, Reply
+from paramserver.shares.answers import Node, PieceResult, Places, Reply
 from paramserver.shares.compute import Machine, Piece
 
 T = TypeVar("T")
@@ -51,7 +51,7 @@ def forward(bundle: Bundle, pieces: Sequence[Piece], machine: Machine) -> tuple[
     return reply, tensors
 
 
-def _check_answer(answer: Outcome, tensors: Sequence[Tensor], piece: Piece, machine: Machine) -> None:
+def _check_answer(answer: PieceResult, tensors: Sequence[Tensor], piece: Piece, machine: Machine) -> None:
     used: list[int] = []
     for node in (answer.output, *answer.summaries):
         _check_node(node, tensors, used, _DEPTH)
@@ -82,7 +82,7 @@ def _check_node(node: Node, tensors: Sequence[Tensor], used: list[int], depth: i
         _check_node(child, tensors, used, depth - 1)
 
 
-def differentiable(answer: Outcome) -> list[int]:
+def differentiable(answer: PieceResult) -> list[int]:
     """The indices of the answer's tensors that need a gradient."""
 
     def among(node: Node) -> list[int]:

@@ -12,7 +12,7 @@ from paramserver.shares.doubt import New, side_effect
 from paramserver.shares.early import Guess
 from paramserver.shares.following import sites
 from paramserver.shares.following.sites import Keys, Knowledge, Site
-from paramserver.shares.following.survey import Reads
+from paramserver.shares.following.survey import ValuesRead
 from paramserver.shares.following.tracer import Tracer
 from paramserver.shares.joins import OUTPUTS, name_of
 
@@ -101,7 +101,7 @@ class Verdict:
     def environment(self) -> dict[str, str | None]:
         return {name: os.environ.get(name) for name in self.variables}
 
-    def learn(self, found: Mapping[int, Site], reads: Reads, outputs: Mapping[Keys, int | None]) -> None:
+    def learn(self, found: Mapping[int, Site], reads: ValuesRead, outputs: Mapping[Keys, int | None]) -> None:
         """From one survey."""
         special, guesses = dict(self.knowledge.sites), dict(self.knowledge.guesses)
         for site, new in found.items():

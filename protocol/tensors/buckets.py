@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from paramserver.protocol.errors import ProtocolError
-from paramserver.protocol.messages import Elements, Entry, Part
+from paramserver.protocol.messages import DenseArray, Elements, ManifestEntry
 from paramserver.protocol.tensors import devices
 from paramserver.protocol.transport.memory import ALIGNMENT, Bucket, allocate
 from paramserver.protocol.transport.shared_memory import Pool
@@ -95,10 +95,10 @@ def blank(items: Sequence[Item], pool: Pool | None = None, source: torch.device 
 
 
 @functools.lru_cache(maxsize=_LAYOUTS)
-def _layout_for(likes: _Likes) -> tuple[list[Entry], int, Elements, NDArray[np.int64]]:
+def _layout_for(likes: _Likes) -> tuple[list[ManifestEntry], int, Elements, NDArray[np.int64]]:
     """The entries, the size, and the places of the padding."""
     entries = [
-        Entry(key, form, tuple(Part(NAMES[dtype], tuple(shape)) for dtype, shape in parts))
+        ManifestEntry(key, form, tuple(DenseArray(NAMES[dtype], tuple(shape)) for dtype, shape in parts))
         for key, form, parts in likes
     ]
     size, gaps = 0, list[int]()
@@ -148,7 +148,7 @@ def unpack(bucket: Bucket) -> list[Item]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _measured(part: Part) -> tuple[torch.dtype, int, int]:
+def _measured(part: DenseArray) -> tuple[torch.dtype, int, int]:
     if (dtype := DTYPES.get(part.dtype)) is None:
         raise ProtocolError(f"an unknown dtype, {part.dtype!r:.30}")
     if math.prod(filter(None, part.shape)) > 2**48:

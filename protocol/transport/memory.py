@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 import xxhash
 
-from paramserver.protocol.messages import Elements, Entry, Payload
+from paramserver.protocol.messages import Elements, ManifestEntry, Payload
 from paramserver.protocol.transport.shared_memory import Segment
 
 ALIGNMENT = 64
@@ -26,7 +26,7 @@ _free: deque[mmap.mmap] = deque(maxlen=_REUSED)
 class Bucket:
     """Tensors laid end to end. Bytes that are filled never change while anyone may send them."""
 
-    entries: list[Entry]
+    entries: list[ManifestEntry]
     data: memoryview
     segment: Segment | None = None
     elements: Elements = "b1"

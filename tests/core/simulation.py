@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate, chain, count
 
 from paramserver.core import events as ev
-from paramserver.core.cutting import Cutting, Turn
+from paramserver.core.cutting import Cutting, TurnLoss
 from paramserver.core.engine import Engine
 from paramserver.core.ledger import Ledger
 from paramserver.core.loops import Loops
@@ -347,7 +347,7 @@ class Simulation:
                 self.send(machine, download + busy, ev.Uploading(worker, lease.id))
             chained = POLICIES[self.mode].rounds and rng.random() < 0.4
             weight = rng.choice([0, 1, 1, 1]) if not self.exchanges or rng.random() < 0.1 else 1
-            followed = [Turn(lease.task.size, weight, (), "it mixes" if self.mixes() else None)]
+            followed = [TurnLoss(lease.task.size, weight, (), "it mixes" if self.mixes() else None)]
             push = ev.Pushed(worker, lease.id, weight, busy, download, complete=not chained, followed=followed)
             self.send(machine, 2 * download + busy, push)
             if chained:

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from paramserver.core import spare
-from paramserver.core.cost import Estimate, Timing
+from paramserver.core.cost import ExpectedTime, Timing
 from paramserver.core.dealer import Dealer
 from paramserver.core.period import Period
 from paramserver.core.planner import Demand, Plan, Planner, Route
@@ -70,7 +70,7 @@ def test_no_call_leaves_where_that_gains_nothing(worker, calls):
 
 
 def estimates(machines, swing):
-    return {machine: [Estimate(0.0, 1 / 48, swing), Estimate(0.0, 2 / 48, swing)] for machine in machines}
+    return {machine: [ExpectedTime(0.0, 1 / 48, swing), ExpectedTime(0.0, 2 / 48, swing)] for machine in machines}
 
 
 @pytest.mark.parametrize(

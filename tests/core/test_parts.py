@@ -3,7 +3,7 @@
 import pytest
 
 from paramserver.core import forecast, outlook, parts, selection
-from paramserver.core.forecast import Network, Work
+from paramserver.core.forecast import CallCost, Network
 from paramserver.core.outlook import Step, Use
 from paramserver.core.parts import WHOLE, Findings, Part, Profile
 from paramserver.core.selection import Selection
@@ -14,7 +14,7 @@ GBIT, SLOW, QUICK = (Network(1, rate) for rate in (117e6, 14e6, 11e9))
 def layer(path, seconds, megabytes, *, samples=32, passing=1e5, **how):
     weights = megabytes * 1e6
     sizes = {"held": weights, "trained": weights, "compressed": weights / 100, "inputs": passing, "outputs": passing}
-    return Profile(path, Work(samples, seconds / 3, 2 * seconds / 3, gradients=2 * passing, **sizes), **how)
+    return Profile(path, CallCost(samples, seconds / 3, 2 * seconds / 3, gradients=2 * passing, **sizes), **how)
 
 
 def holding(path, *children, **how):

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from paramserver.core import splitting
-from paramserver.core.cost import Cost, Estimate, FixedPart, Timing, last_to_end
+from paramserver.core.cost import Cost, ExpectedTime, FixedPart, Timing, last_to_end
 from paramserver.core.planner import Demand, Planner, Route
 from paramserver.core.work import SERVER
 from paramserver.monitor import unused
@@ -111,7 +111,7 @@ def test_even_shares_differ_by_one_at_most_and_are_never_too_small():
 
 
 def steady(pace, **more):
-    return Estimate(0.0, pace, swing=0.0, **more)
+    return ExpectedTime(0.0, pace, swing=0.0, **more)
 
 
 def test_the_server_needs_no_transfer_so_it_takes_more():
@@ -134,7 +134,7 @@ def test_the_split_is_within_two_percent_of_the_best_of_all():
     for _ in range(20):
         links = [{"delay": chance.uniform(0, 0.1), "wire": chance.uniform(0, 0.3)} for _ in range(2)]
         estimates = {
-            each: [Estimate(0.01, phase * pace, **({} if each == SERVER else links[phase - 1])) for phase in (1, 2)]
+            each: [ExpectedTime(0.01, phase * pace, **({} if each == SERVER else links[phase - 1])) for phase in (1, 2)]
             for each, pace in ((each, chance.uniform(0.005, 0.03)) for each in (SERVER, 0, 1))
         }
         every = ({SERVER: own, 0: first, 1: 48 - own - first} for own in range(1, 47) for first in range(1, 48 - own))
@@ -143,7 +143,7 @@ def test_the_split_is_within_two_percent_of_the_best_of_all():
 
 
 def test_the_time_of_the_last_machine_is_that_of_drawn_times():
-    chance, shares = random.Random(0), [(Estimate(0.1, pace, 0.15), 10) for pace in (0.1, 0.11, 0.09, 0.05)]
+    chance, shares = random.Random(0), [(ExpectedTime(0.1, pace, 0.15), 10) for pace in (0.1, 0.11, 0.09, 0.05)]
     drawn = [max(each.seconds(size) * chance.gauss(1, 0.15) for each, size in shares) for _ in range(5000)]
     assert last_to_end(shares) == pytest.approx(sum(drawn) / len(drawn), rel=0.01)
 

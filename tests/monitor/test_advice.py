@@ -9,7 +9,7 @@ import torch
 
 from paramserver.monitor import record
 from paramserver.monitor.advice import LinkTime, advise
-from paramserver.monitor.status import Timing
+from paramserver.monitor.status import UpdateTiming
 from tests.harness import until
 from tests.monitor.observing import WATCHED, ask, start, stop
 from tests.parallel.comparing import batches, float64, train
@@ -19,7 +19,7 @@ from tests.parallel.test_parts import Mixing
 
 def timing(computing=0.0, loading=0.0, server=0.0, network=0.0):
     busy = computing + loading
-    return Timing(busy + server + network, 1, 64, busy, loading, server, 2 * busy)
+    return UpdateTiming(busy + server + network, 1, 64, busy, loading, server, 2 * busy)
 
 
 @pytest.mark.parametrize(

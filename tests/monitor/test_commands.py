@@ -9,7 +9,7 @@ import time
 import pytest
 
 from paramserver.launch import cli
-from paramserver.monitor.commands import describe
+from paramserver.monitor.status_command import describe
 from paramserver.protocol import messages
 from paramserver.protocol.errors import Error
 from paramserver.protocol.transport.addresses import server_address

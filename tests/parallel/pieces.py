@@ -1,6 +1,6 @@
 """In the place of `Planner.even` and `Spare.take`, these hold half of each share back wherever that is allowed."""
 
-from paramserver.core.cost import Estimate
+from paramserver.core.cost import ExpectedTime
 from paramserver.core.planner import Planner
 from paramserver.core.work import SERVER
 
@@ -9,7 +9,7 @@ def holding_back(planner, demand, workers, even=Planner.even):
     plan = even(planner, demand, workers)
     first = {machine: max(demand.least, size // 2) for machine, size in plan.shares.items()}
     if demand.in_pieces and plan.workers and demand.samples - sum(first.values()) >= demand.least:
-        plan.shares, plan.estimates = first, plan.estimates or {each: [Estimate(1, 1)] * 2 for each in first}
+        plan.shares, plan.estimates = first, plan.estimates or {each: [ExpectedTime(1, 1)] * 2 for each in first}
     return plan
 
 

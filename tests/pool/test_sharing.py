@@ -74,14 +74,17 @@ def run(name, *takers, wanted=True):
 
 def test_only_the_latest_worker_moves_and_only_to_even_things_out():
     full, one, empty = run(b"full", b"a", b"b"), run(b"one", b"c"), run(b"empty")
-    assert known_runs.Choice(b"d").best([full, empty, one], 0) is empty
-    assert [known_runs.Choice(each).should_leave(full, [full, empty], 0, 0) for each in (b"a", b"b")] == [False, True]
-    assert not known_runs.Choice(b"b").should_leave(full, [full, one], 0, 0)
-    assert not known_runs.Choice(b"c").should_leave(one, [one, empty], 0, 0)
+    assert known_runs.RunChooser(b"d").best([full, empty, one], 0) is empty
+    assert [known_runs.RunChooser(each).should_leave(full, [full, empty], 0, 0) for each in (b"a", b"b")] == [
+        False,
+        True,
+    ]
+    assert not known_runs.RunChooser(b"b").should_leave(full, [full, one], 0, 0)
+    assert not known_runs.RunChooser(b"c").should_leave(one, [one, empty], 0, 0)
 
 
 def test_a_worker_that_gets_no_share_tries_another_run_and_does_not_swing_back():
-    choice, idle, busy = known_runs.Choice(b"a"), run(b"idle", b"a"), run(b"busy", b"b", b"c")
+    choice, idle, busy = known_runs.RunChooser(b"a"), run(b"idle", b"a"), run(b"busy", b"b", b"c")
     assert not choice.should_leave(idle, [idle], 100, 0) and not choice.should_leave(idle, [idle, busy], 1, 0)
     assert choice.should_leave(idle, [idle, busy], 100, 0) and choice.best([idle, busy], 1) is busy
     assert not choice.should_leave(run(b"busy", b"b", b"c", b"a"), [run(b"idle")], 100, 200)

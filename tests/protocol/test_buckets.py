@@ -27,7 +27,7 @@ from tests.protocol.properties import seeded
     st.sampled_from([0, 1, 63, 64, 128, 192, 1024]),
 )
 def test_any_layout_gives_tensors_inside_the_bucket_or_a_protocol_error(layout, size):
-    entries = [m.Entry(0, SET, (m.Part(dtype, tuple(shape)),)) for dtype, shape in layout]
+    entries = [m.ManifestEntry(0, SET, (m.DenseArray(dtype, tuple(shape)),)) for dtype, shape in layout]
     with contextlib.suppress(ProtocolError):
         items = buckets.unpack(Bucket(entries, allocate(size)))
         assert [list(item.parts[0].shape) for item in items] == [shape for _, shape in layout]

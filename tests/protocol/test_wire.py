@@ -23,7 +23,7 @@ from paramserver.protocol.transport.keys import Keys
 from paramserver.protocol.transport.transfers import Channel
 from tests.protocol.properties import seeded
 
-PAYLOAD = m.Payload([m.Entry(0, SET, (m.Part("float32", (2, 3)),))], 64)
+PAYLOAD = m.Payload([m.ManifestEntry(0, SET, (m.DenseArray("float32", (2, 3)),))], 64)
 SAMPLES = [
     m.Hello(m.VERSION, "0.1.0", "2.13.0", "pc", b"x" * 16, [m.TensorSpec("w", "float32", (2, 3), False)]),
     m.Welcome(1, 2, "sync", 15.0, False),

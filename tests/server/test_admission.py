@@ -180,7 +180,7 @@ GOOD = Item(0, SET, (torch.ones(16, dtype=torch.float64),))
 @pytest.mark.parametrize(
     ("payload", "reason"),
     [
-        (payload(m.Entry(0, SET, (m.Part("float64", (16,)),)), 64), "its bytes do not fill"),
+        (payload(m.ManifestEntry(0, SET, (m.DenseArray("float64", (16,)),)), 64), "its bytes do not fill"),
         (packed(GOOD, Item(1, SET, (torch.ones(3, dtype=torch.float64),))), "not the model's"),
         (packed(GOOD, Item(1, "int8", (torch.ones(3),))), "int8 form"),
         (packed(GOOD, GOOD), "repeated"),

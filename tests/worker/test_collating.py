@@ -5,7 +5,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from paramserver.protocol import indices
-from paramserver.protocol.indices import Part
+from paramserver.protocol.indices import ShareIndices
 from paramserver.worker.loops.collating import Collator, Uncut
 
 BATCH = [3, 1, 4, 6, 2, 5]
@@ -24,7 +24,10 @@ def test_a_share_has_the_rows_of_the_whole_batch_wherever_the_samples_are(start,
         names = [str(len(each)) for each in samples]
         return {"rows": rows.roll(1, 0), "columns": (pad_sequence(samples), rows.numpy()), "names": names, "kind": 7}
 
-    found, whole = collator(collate)[0](Part(BATCH, start, stop)), collate([torch.arange(n) + 1.0 for n in BATCH])
+    found, whole = (
+        collator(collate)[0](ShareIndices(BATCH, start, stop)),
+        collate([torch.arange(n) + 1.0 for n in BATCH]),
+    )
     assert torch.equal(found["rows"], whole["rows"][start:stop])
     assert torch.equal(found["columns"][0], whole["columns"][0][:, start:stop])
     assert (found["columns"][1] == whole["columns"][1][start:stop]).all()
@@ -33,11 +36,13 @@ def test_a_share_has_the_rows_of_the_whole_batch_wherever_the_samples_are(start,
 
 def test_a_number_that_could_be_the_batchs_or_the_shares_is_not_guessed():
     collate, _ = collator(lambda samples: (pad_sequence(samples, True), max(map(len, samples))))
-    assert isinstance(collate(Part(BATCH, 0, 2)), Uncut)
+    assert isinstance(collate(ShareIndices(BATCH, 0, 2)), Uncut)
 
 
 def test_samples_that_are_laid_end_to_end_are_collated_by_share():
-    found, lengths = collator(lambda samples: (torch.cat(samples), list(map(len, samples))))[0](Part(BATCH, 0, 2))
+    found, lengths = collator(lambda samples: (torch.cat(samples), list(map(len, samples))))[0](
+        ShareIndices(BATCH, 0, 2)
+    )
     assert (found.tolist(), lengths) == ([1, 2, 3, 1], [3, 1])
 
 
@@ -45,7 +50,7 @@ def test_samples_that_are_laid_end_to_end_are_collated_by_share():
 def test_the_whole_batch_is_loaded_only_while_it_could_matter(chance, wholes):
     collate, loaded = collator(lambda samples: torch.stack([each.sum() for each in samples]) * (chance() < 2))
     for _ in range(40):
-        assert collate(Part(BATCH, 0, 2)).tolist() == [6, 1]
+        assert collate(ShareIndices(BATCH, 0, 2)).tolist() == [6, 1]
     assert loaded.count(6) == wholes
 
 
@@ -55,15 +60,15 @@ def test_a_function_that_changes_its_samples_finds_them_unchanged_each_time():
         lambda keys: [{"x": table[key]} for key in keys],
         lambda samples: torch.stack([each.pop("x").mul_(2) for each in samples]).roll(1),
     )
-    assert collate(Part(BATCH, 0, 2)).tolist() == [10, 6]
+    assert collate(ShareIndices(BATCH, 0, 2)).tolist() == [10, 6]
 
 
 def test_the_pieces_of_one_batch_load_it_once():
     collate, loaded = collator(pad_sequence)
-    assert [collate(Part(BATCH, start, start + 2)).shape for start in (0, 2, 4)] == [(6, 2)] * 3
+    assert [collate(ShareIndices(BATCH, start, start + 2)).shape for start in (0, 2, 4)] == [(6, 2)] * 3
     assert loaded == BATCH
 
 
 def test_a_part_travels_with_its_batch():
-    [part] = indices.unpack(indices.pack([Part(BATCH, 1, 3)], [], [[]])).indices
-    assert part == Part(BATCH, 1, 3) != Part(BATCH[:4], 1, 3) and list(part) == [1, 4]
+    [part] = indices.unpack(indices.pack([ShareIndices(BATCH, 1, 3)], [], [[]])).indices
+    assert part == ShareIndices(BATCH, 1, 3) != ShareIndices(BATCH[:4], 1, 3) and list(part) == [1, 4]

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, default_collate
 
-from paramserver.protocol.indices import Part
+from paramserver.protocol.indices import ShareIndices
 from paramserver.shares import randomness, trees
 
 _PROOF = 8
@@ -32,10 +32,10 @@ class Collator:
     def __init__(self, fetch: Callable[[list[Any]], Any], collate: Callable[[Any], Any]) -> None:
         self._fetch, self._collate = fetch, collate
         self._parts, self._crosses = 0, False
-        self._kept: tuple[Part, Any, Any] | None = None
+        self._kept: tuple[ShareIndices, Any, Any] | None = None
         """The whole batch's samples and what they were collated to, for the next piece of `max_share`."""
 
-    def __call__(self, part: Part) -> Any:
+    def __call__(self, part: ShareIndices) -> Any:
         self._parts += 1
         if self._parts > _PROOF and self._parts.bit_count() > 1 and not self._crosses:
             return self._collate(self._fetch(list(part)))
@@ -60,7 +60,7 @@ class Collator:
             return own
         return Uncut(own) if cutting.unclear else rows
 
-    def _whole(self, part: Part) -> tuple[Any, Any]:
+    def _whole(self, part: ShareIndices) -> tuple[Any, Any]:
         kept, self._kept = self._kept, None
         if kept and kept[0].batch == part.batch and kept[0].start + len(kept[0]) == part.start:
             _, samples, whole = kept
@@ -77,7 +77,7 @@ class Collator:
 class _Cutting:
     """Finds the share in each part of the whole batch, by what has another size when the share is collated alone."""
 
-    def __init__(self, part: Part, collated: Callable[[int, int], Any]) -> None:
+    def __init__(self, part: ShareIndices, collated: Callable[[int, int], Any]) -> None:
         self._sizes, self._start, self._collated = (len(part.batch), len(part)), part.start, collated
         self.differs = False
         """From the share that was collated alone."""

@@ -21,8 +21,8 @@ from paramserver.protocol.tensors import internals
 from paramserver.shares import trees
 from paramserver.shares.following import analysis, batch_norm, layers, losses
 from paramserver.shares.following.exchange import Gather
-from paramserver.shares.following.operations import SUMMED, Draws, Reduces
-from paramserver.shares.following.reductions import Reduction
+from paramserver.shares.following.operations import SUMMED, Reduces, WouldDraw
+from paramserver.shares.following.reductions import BatchReduction
 from paramserver.shares.following.sites import Locator
 from paramserver.shares.following.survey import is_number_read
 from paramserver.shares.following.tags import UNTAGGED, Layout, Own, Tags
@@ -105,7 +105,7 @@ class TurnFollower(BackgroundMode):
         self._eagerly.close()
         self._locator.release()
 
-    def end(self, weight: float) -> cutting.Turn:
+    def end(self, weight: float) -> cutting.TurnLoss:
         self.stop()
         terms = [
             cutting.Term(each.where, each.factor(), _rounding(each.gradients[0]), each.is_mean and not each.scaled)
@@ -119,7 +119,7 @@ class TurnFollower(BackgroundMode):
                 self._refuse_a_buffer(buffer, f"the buffer {name} is given a reduction over the share")
         if len(terms) > limits.TERMS:
             self._mixes = f"its loss has more than {limits.TERMS} reductions over the batch"
-        return cutting.Turn(self._samples, weight, terms[: limits.TERMS], self._mixes)
+        return cutting.TurnLoss(self._samples, weight, terms[: limits.TERMS], self._mixes)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -162,7 +162,7 @@ class TurnFollower(BackgroundMode):
         if _SOMEWHERE in tags:
             return self._unfollowed(call, call.run(), name)
         finding, result = analysis.run(call, tags)
-        if isinstance(finding.stop, Draws):
+        if isinstance(finding.stop, WouldDraw):
             finding, result = analysis.run(call, tags, seeded=True)
         if finding.stop is None:
             for tensor, tag in zip(tensors_in(result), finding.tags, strict=False):
@@ -272,7 +272,7 @@ class TurnFollower(BackgroundMode):
             return call.run()
         self._exchanges = number = self._exchanges + 1
 
-        def resolve(reduction: Reduction, backward: bool) -> Tensor:
+        def resolve(reduction: BatchReduction, backward: bool) -> Tensor:
             # The share's gradient will be multiplied by its weight, which is in proportion to this.
             scale = self._weight_so_far() if backward else 1.0
             own = reduction.summaries[0] * scale if scale else torch.zeros_like(reduction.summaries[0])
@@ -290,7 +290,7 @@ class TurnFollower(BackgroundMode):
         return self._scale
 
 
-def refuse_pieces(pieces: Sequence[cutting.Turn], known: str | None = None) -> None:
+def refuse_pieces(pieces: Sequence[cutting.TurnLoss], known: str | None = None) -> None:
     """Those of one whole batch, which `max_share` leaves no other way to compute."""
     if len(pieces) > 1 and (reason := known or cutting.objection(pieces)):
         raise UsageError(f"The pieces of max_share do not add up to their batch, because {reason}. Or raise max_share.")

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 from paramserver.protocol import limits
-from paramserver.protocol.indices import Part
+from paramserver.protocol.indices import ShareIndices
 from paramserver.protocol.tensors import internals
 from paramserver.worker.loops import seeding
 from paramserver.worker.loops.collating import Collator, Uncut, needs_whole_batches
@@ -51,8 +51,8 @@ class Feed:
         edges = [len(keys) * piece // count for piece in range(count + 1)]
         if not self.needs_whole_batches:
             return [keys[start:stop] for start, stop in pairwise(edges)]
-        batch, first = (keys.batch, keys.start) if isinstance(keys, Part) else (keys, 0)
-        return [Part(batch, first + start, first + stop) for start, stop in pairwise(edges)]
+        batch, first = (keys.batch, keys.start) if isinstance(keys, ShareIndices) else (keys, 0)
+        return [ShareIndices(batch, first + start, first + stop) for start, stop in pairwise(edges)]
 
     def expect(self, pieces: Sequence[Keys]) -> None:
         """These will probably be loaded next, in this order."""
@@ -310,7 +310,7 @@ class _Reader(Dataset[Any]):
             return None
         if not self._batched:
             return self._collate(self.dataset[keys[0]])
-        return self._collator(keys) if isinstance(keys, Part) else self._collate(_fetch(self.dataset, keys))
+        return self._collator(keys) if isinstance(keys, ShareIndices) else self._collate(_fetch(self.dataset, keys))
 
 
 def _fetch(dataset: Any, keys: Keys) -> Any:

@@ -57,7 +57,7 @@ class _Turns:
     values: Totals = field(default_factory=Totals)
     steps: int = 0
     """Of the worker's own optimizer."""
-    followed: list[cutting.Turn] = field(default_factory=list)
+    followed: list[cutting.TurnLoss] = field(default_factory=list)
 
 
 class Session(ActionLoop[Turn]):

@@ -2,7 +2,7 @@
 
 from itertools import islice
 
-from paramserver.core.cost import Estimate
+from paramserver.core.cost import ExpectedTime
 from paramserver.core.policies.policy import SMALLEST_SHARE
 from paramserver.core.policies.sync import Round, SyncPolicy
 from paramserver.core.roster import Member
@@ -62,7 +62,7 @@ class LocalPolicy(SyncPolicy):
         return turns
 
 
-def steps_for(estimates: list[Estimate | None], most: int, turn_size: float) -> list[int]:
+def steps_for(estimates: list[ExpectedTime | None], most: int, turn_size: float) -> list[int]:
     """How many steps each worker fits into the time that the fastest needs for `most`."""
     deadline = min((each.seconds(most * turn_size) for each in estimates if each), default=0)
     return [

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-from paramserver.core.cost import Estimate
+from paramserver.core.cost import ExpectedTime
 from paramserver.core.cutting import Cutting
 from paramserver.core.failures import enough_workers_at_risk, tried_enough
 from paramserver.core.ledger import Ledger
@@ -32,7 +32,7 @@ class Policy(ABC):
         """Accepted for the next update."""
         self.unassigned: dict[Task, None] = {}
 
-    def estimate(self, member: Member) -> Estimate | None:
+    def estimate(self, member: Member) -> ExpectedTime | None:
         """Of its time by samples, once it has been timed."""
         cost = self.planner.record(member.id).costs[0]
         return cost.estimate if cost else None

@@ -57,7 +57,7 @@ class Alone(Role):
         self._replica = Replica(store.model)
         self._gradients = GradientWatch(store.model)
         self._follower, self._own_statistics = TurnFollower(store.model.model), settings.batch_norm == "share"
-        self._pieces: list[cutting.Turn] = []
+        self._pieces: list[cutting.TurnLoss] = []
         self._groups = self._samples = 0
         self._split = False
         self._schedules: list[object] = []

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from paramserver.protocol.tensors import internals
 from paramserver.shares.following import experiment, indexing, layers, rules
-from paramserver.shares.following.operations import SUMMED, Crosses, Draws, Operation, Reduces, Stop
+from paramserver.shares.following.operations import SUMMED, Crosses, Operation, Reduces, Stop, WouldDraw
 from paramserver.shares.following.tags import Layout, Own, Tag
 from paramserver.shares.following.torch_calls import TorchCall, tensors_in
 
@@ -154,7 +154,7 @@ class _Analysis(internals.UncompiledDispatchMode):
                 if (result := func.decompose(*args, **op.kwargs)) is not NotImplemented:
                     return result
         if op.draws and not self._seeded:
-            raise Draws
+            raise WouldDraw
         tags = [tag for tag in map(self.tag, op.tensors) if tag]
         self.read_a_number |= op.name == "_local_scalar_dense"
         if not _BY_VALUES.isdisjoint(func.tags):

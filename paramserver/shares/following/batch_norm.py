@@ -10,9 +10,9 @@ from torch.autograd.function import once_differentiable
 from paramserver.protocol.tensors import internals
 from paramserver.shares import graphs
 from paramserver.shares.following import reductions
-from paramserver.shares.following.reductions import Gathered, Reduction
+from paramserver.shares.following.reductions import BatchReduction, Gathered
 
-Resolve = Callable[[Reduction, bool], Tensor]
+Resolve = Callable[[BatchReduction, bool], Tensor]
 """Gives a reduction's value for the whole batch. Its second argument says that this is the backward one."""
 
 
@@ -35,7 +35,7 @@ def normalized(given: Mapping[str, Any], resolve: Resolve, is_void: Callable[[],
     """To differentiate it twice raises, unless by then the result `is_void`, and will not be used."""
     x, momentum = given["input"], given["momentum"]
     with torch.no_grad():
-        mean, squares, count = resolve(Reduction([_summary(x.detach())], _combined), False)
+        mean, squares, count = resolve(BatchReduction([_summary(x.detach())], _combined), False)
         # As in torch, the running statistics change with no new version.
         if (running := given["running_mean"]) is not None:
             running.data.lerp_(mean.to(running.dtype), momentum)

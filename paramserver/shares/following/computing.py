@@ -13,10 +13,10 @@ from paramserver.shares import randomness
 from paramserver.shares.doubt import Doubt
 from paramserver.shares.following import analysis, batch_norm, draws, reductions
 from paramserver.shares.following.analysis import Finding
-from paramserver.shares.following.exchange import Exchange, Live, Request, alone
-from paramserver.shares.following.operations import SUMMED, Draws, LooksUp, Reduces
-from paramserver.shares.following.pending import Formula, Pending, Step
-from paramserver.shares.following.reductions import Reduction
+from paramserver.shares.following.exchange import Exchange, ExchangeRequest, Live, alone
+from paramserver.shares.following.operations import SUMMED, LooksUp, Reduces, WouldDraw
+from paramserver.shares.following.pending import DeferredOperation, Formula, Pending
+from paramserver.shares.following.reductions import BatchReduction
 from paramserver.shares.following.tags import UNTAGGED, Layout, Own, Rows, Tags
 from paramserver.shares.following.torch_calls import TorchCall, tensors_in, with_results
 from paramserver.shares.following.tracer import Tracer
@@ -42,7 +42,7 @@ _FILLS = frozenset({"__setitem__", "masked_fill", "masked_fill_"})
 _DIVISIONS = frozenset({"div", "div_", "__truediv__", "__itruediv__"})
 
 
-class Share(NamedTuple):
+class ShareContext(NamedTuple):
     place: int
     size: int
     total: int
@@ -59,7 +59,7 @@ class Share(NamedTuple):
 
 
 class Computing(Tracer):
-    def __init__(self, share: Share, exchange: Exchange) -> None:
+    def __init__(self, share: ShareContext, exchange: Exchange) -> None:
         super().__init__()
         self.share, self.tags = share, Tags()
         self.exchanges, self.first_exchange = 0, ""
@@ -122,7 +122,7 @@ class Computing(Tracer):
             if set(finding.tags) != {SUMMED} or call.written is not None:
                 raise self.crossing()
             return self.reduced(reductions.summed(result)), (finding.numbers, finding.amount)
-        if isinstance(finding.stop, Draws):
+        if isinstance(finding.stop, WouldDraw):
             return self._draw(call, tags, site)
         if isinstance(finding.stop, Reduces):
             return self._reduce(call, tags, finding.stop), (0, sum(abs(x) for x in call.numbers if abs(x) < 1e30))
@@ -193,7 +193,7 @@ class Computing(Tracer):
             return None
         if finding.stop or finding.reads or not (finding.tags or written is not None):
             return None
-        step = Step(functools.partial(_on_copies, call.later(), at), operands=operands, linear=linear)
+        step = DeferredOperation(functools.partial(_on_copies, call.later(), at), operands=operands, linear=linear)
         result = result if written is None else call.run()
         for place, tensor in enumerate(tensors_in(result if written is None else written)):
             if written is not None or not any(tensor is each for each in call.tensors):
@@ -211,10 +211,10 @@ class Computing(Tracer):
         zeroed = call.name in _FILLS and bool(tags[0]) and type(call.args[-1]) in (int, float) and not call.args[-1]
         return len(pending) == 1 and (call.name in _SCALINGS or divided or zeroed)
 
-    def pending(self, reduction: Reduction) -> Pending:
-        return Pending(Step(reduction.combine, summaries=reduction.summaries, linear=reduction.linear))
+    def pending(self, reduction: BatchReduction) -> Pending:
+        return Pending(DeferredOperation(reduction.combine, summaries=reduction.summaries, linear=reduction.linear))
 
-    def reduced(self, reduction: Reduction) -> Any:
+    def reduced(self, reduction: BatchReduction) -> Any:
         step = self.pending(reduction).step
         own = [[each] for each in step.summaries]
         result = own[0][0].clone() if reduction.linear else reduction.combine(own)
@@ -258,7 +258,7 @@ class Computing(Tracer):
             else:
                 self.exchanges, self.first_exchange = self.exchanges + 1, self.first_exchange or self.where()
                 self.exchanges_gradients |= differentiable or self.in_backward
-                request = Request(number or self.exchanges, formula, summaries, constants, differentiable)
+                request = ExchangeRequest(number or self.exchanges, formula, summaries, constants, differentiable)
                 values = self._exchange.values(request)
         self.tag_all(values, None)
         return values
@@ -310,7 +310,7 @@ class Computing(Tracer):
             number = self.exchanges + 1
             self.exchanges_gradients |= torch.is_grad_enabled() and given["input"].requires_grad
 
-            def resolve(reduction: Reduction, backward: bool) -> Tensor:
+            def resolve(reduction: BatchReduction, backward: bool) -> Tensor:
                 wanted = [self.pending(reduction)]
                 return self.exchange(wanted, differentiable=False, number=~number if backward else number)[0]
 
@@ -356,7 +356,7 @@ class Computing(Tracer):
             finding, result = analysis.run(call, tags)
             if not finding.stop:
                 return result
-            if isinstance(finding.stop, Draws):
+            if isinstance(finding.stop, WouldDraw):
                 return self._drawn(call, tags, place, reseeds=False)[1]
         return call.run()
 

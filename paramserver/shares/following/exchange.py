@@ -72,7 +72,7 @@ def _piece(found: Sequence[tuple[str, tuple[int, ...], bytearray]], own: Sequenc
     return tensors
 
 
-class Request(NamedTuple):
+class ExchangeRequest(NamedTuple):
     number: int
     """The same in every share. An exchange in backward has the complement of its forward's."""
     formula: Formula
@@ -86,7 +86,7 @@ class Exchange(ABC):
         self.log: Log = []
 
     @abstractmethod
-    def values(self, request: Request) -> list[Tensor]: ...
+    def values(self, request: ExchangeRequest) -> list[Tensor]: ...
 
 
 class Live(Exchange):
@@ -97,7 +97,7 @@ class Live(Exchange):
         super().__init__()
         self.gather, self._detached = gather, detached
 
-    def values(self, request: Request) -> list[Tensor]:
+    def values(self, request: ExchangeRequest) -> list[Tensor]:
         number, formula, summaries, constants, differentiable = request
         if self.gather is alone:
             shares: Summaries = [summaries]
@@ -145,7 +145,7 @@ class _Gathered(graphs.Ours):
 class Wanted(BaseException):
     """The log has run out. It is no Exception, so that a target cannot swallow it."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: ExchangeRequest) -> None:
         self.request = request
 
 
@@ -155,9 +155,9 @@ class Logged(Exchange):
     def __init__(self, log: Log) -> None:
         super().__init__()
         self.log = log
-        self.requests: list[Request] = []
+        self.requests: list[ExchangeRequest] = []
 
-    def values(self, request: Request) -> list[Tensor]:
+    def values(self, request: ExchangeRequest) -> list[Tensor]:
         request = request._replace(summaries=[each.detach() for each in request.summaries])
         if len(self.requests) >= len(self.log):
             raise Wanted(request)

@@ -16,7 +16,7 @@ from paramserver.protocol.tensors import internals
 from paramserver.shares import graphs, tolerance
 from paramserver.shares.doubt import Doubt, New
 from paramserver.shares.following import analysis, indexing, layers, losses, packing, reductions, sites, survey
-from paramserver.shares.following.computing import Computing, Share
+from paramserver.shares.following.computing import Computing, ShareContext
 from paramserver.shares.following.draws import generator_of
 from paramserver.shares.following.exchange import Exchange
 from paramserver.shares.following.operations import Crosses
@@ -45,11 +45,11 @@ _ALIKE_FOR_EACH = _GATHERING | {
 class Follower(Computing):
     def __init__(
         self,
-        share: Share,
+        share: ShareContext,
         exchange: Exchange,
         knowledge: Knowledge,
         inputs: Sequence[tuple[Tensor, Any]],
-        reads: survey.Reads | None,
+        reads: survey.ValuesRead | None,
     ) -> None:
         """`reads` are for the check, which goes the way that the whole batch went."""
         super().__init__(share, exchange)

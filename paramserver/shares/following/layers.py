@@ -6,7 +6,7 @@ from typing import Any
 from torch.nn import functional as F
 
 from paramserver.shares.following import packing
-from paramserver.shares.following.operations import Crosses, Draws, paired
+from paramserver.shares.following.operations import Crosses, WouldDraw, paired
 from paramserver.shares.following.tags import Layout
 from paramserver.shares.following.torch_calls import TorchCall
 
@@ -75,7 +75,7 @@ def _recurrent(call: TorchCall, layouts: Layouts, seeded: bool) -> Any:
     packed = not isinstance(call.args[3], bool)
     layers, dropout, training = call.args[4 + packed : 7 + packed]
     if dropout and training and layers > 1 and not seeded:
-        raise Draws
+        raise WouldDraw
     states = 2 if call.name == "lstm" else 1
     if packed:
         if any(layouts[2 + states :]):

@@ -41,7 +41,7 @@ class LooksUp(Stop):
     """Each sample picks rows of its first operand by their places in the whole batch."""
 
 
-class Draws(Stop):
+class WouldDraw(Stop):
     pass
 
 

@@ -18,7 +18,7 @@ from paramserver.shares.torch_modes import Modes
 _order = itertools.count()
 
 
-class Step:
+class DeferredOperation:
     def __init__(
         self,
         compute: Callable[[Any], Any],
@@ -41,7 +41,7 @@ class Step:
 class Pending(NamedTuple):
     """The tag of a tensor that holds only what this share alone would give."""
 
-    step: Step
+    step: DeferredOperation
     place: int = 0
 
 
@@ -58,7 +58,7 @@ class Formula:
 
     def __init__(self, wanted: Sequence[Pending], summaries: list[Tensor], constants: list[Tensor]) -> None:
         """Fills the two lists. Constants are the same in every share, and need a gradient."""
-        steps: dict[Step, int] = {}
+        steps: dict[DeferredOperation, int] = {}
         queue = list(wanted)
         while queue:
             step, place = queue.pop()

@@ -16,22 +16,22 @@ Gathered = Sequence[Sequence[Tensor]]
 """For each summary, every share's."""
 
 
-class Reduction(NamedTuple):
+class BatchReduction(NamedTuple):
     summaries: Sequence[Tensor]
     combine: Callable[[Gathered], Any]
     linear: bool = False
 
 
-def summed(part: Tensor) -> Reduction:
-    return Reduction([part], lambda gathered: functools.reduce(torch.add, gathered[0]), linear=True)
+def summed(part: Tensor) -> BatchReduction:
+    return BatchReduction([part], lambda gathered: functools.reduce(torch.add, gathered[0]), linear=True)
 
 
-def gathered_whole(part: Tensor, layout: Layout) -> Reduction:
-    return Reduction([part], lambda gathered: layout.joined(gathered[0]))
+def gathered_whole(part: Tensor, layout: Layout) -> BatchReduction:
+    return BatchReduction([part], lambda gathered: layout.joined(gathered[0]))
 
 
-def over_shares(part: Tensor, reduce: Callable[[Tensor], Tensor]) -> Reduction:
-    return Reduction([part], lambda gathered: reduce(torch.stack(list(gathered[0]))))
+def over_shares(part: Tensor, reduce: Callable[[Tensor], Tensor]) -> BatchReduction:
+    return BatchReduction([part], lambda gathered: reduce(torch.stack(list(gathered[0]))))
 
 
 class _Reducing(NamedTuple):
@@ -58,20 +58,20 @@ def _wide(x: Tensor) -> Tensor:
     return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
 
 
-def _sum(r: _Reducing) -> Reduction:
+def _sum(r: _Reducing) -> BatchReduction:
     if r.name == "count_nonzero":
         return summed(r.by(torch.sum, r.x != 0))
     return summed(getattr(torch, r.name)(r.x, r.dims, keepdim=r.keepdim, dtype=r.given["dtype"]))
 
 
-def _mean(r: _Reducing) -> Reduction:
+def _mean(r: _Reducing) -> BatchReduction:
     if r.part is not None:
         return summed(r.by(torch.mean) * r.part)
-    dtype = r.x.dtype
-    return Reduction([r.by(torch.sum, _wide(r.x)), r.number(r.entries)], lambda g: (sum(g[0]) / sum(g[1])).to(dtype))  # type: ignore[union-attr]
+    dtype, summaries = r.x.dtype, [r.by(torch.sum, _wide(r.x)), r.number(r.entries)]
+    return BatchReduction(summaries, lambda g: (sum(g[0]) / sum(g[1])).to(dtype))  # type: ignore[union-attr]
 
 
-def _extreme(r: _Reducing) -> Reduction | None:
+def _extreme(r: _Reducing) -> BatchReduction | None:
     largest, x = r.name.endswith("max"), r.x
     reduce = torch.amax if largest else torch.amin
     if r.name in ("max", "min") and "dim" in r.given:
@@ -79,9 +79,9 @@ def _extreme(r: _Reducing) -> Reduction | None:
         return None
     if not r.entries:
         nothing = r.by(torch.sum).to(x.dtype) + _bounds(x)[not largest]
-        return Reduction([nothing, torch.zeros_like(nothing, dtype=torch.int64)], functools.partial(_tied, reduce))
+        return BatchReduction([nothing, torch.zeros_like(nothing, dtype=torch.int64)], functools.partial(_tied, reduce))
     ties = r.by(torch.sum, x.detach() == reduce(x.detach(), r.dims, keepdim=True))
-    return Reduction([r.by(reduce), ties], functools.partial(_tied, reduce))
+    return BatchReduction([r.by(reduce), ties], functools.partial(_tied, reduce))
 
 
 def _bounds(x: Tensor) -> tuple[float, float]:
@@ -101,19 +101,19 @@ def _tied(reduce: Any, gathered: Gathered) -> Tensor:
     return extreme + (moved * weights).sum(0) / weights.sum(0).clamp(min=1)
 
 
-def _truth(r: _Reducing) -> Reduction:
+def _truth(r: _Reducing) -> BatchReduction:
     reduce = torch.all if "all" in r.name else torch.any
     return over_shares(r.by(reduce), lambda stacked: reduce(stacked, 0))
 
 
-def _logsumexp(r: _Reducing) -> Reduction:
+def _logsumexp(r: _Reducing) -> BatchReduction:
     # A share whose entries are all masked would have a gradient that is no number.
     masked = (r.x == -math.inf).all(r.dims, keepdim=True)
     part = r.by(torch.logsumexp, r.x.masked_fill(masked, 0))
     return over_shares(part.masked_fill(masked.view(part.shape), -math.inf), lambda stacked: stacked.logsumexp(0))
 
 
-def _norm(r: _Reducing) -> Reduction | None:
+def _norm(r: _Reducing) -> BatchReduction | None:
     order = r.given.get("ord")
     if order is None or not 0 < order < math.inf:
         return None
@@ -128,7 +128,7 @@ def moments(means: Tensor, squares: Tensor, counts: Tensor) -> tuple[Tensor, Ten
     return mean, (squares + counts * (means - mean).square()).sum(0), total
 
 
-def _variance(r: _Reducing) -> Reduction | None:
+def _variance(r: _Reducing) -> BatchReduction | None:
     name, dtype, correction, x = r.name, r.x.dtype, r.given.get("correction"), _wide(r.x)
     if x.is_complex():
         return None
@@ -144,10 +144,10 @@ def _variance(r: _Reducing) -> Reduction | None:
             spread = torch.where(spread == 0, 0, torch.where(spread == 0, 1, spread).sqrt())
         return (spread.to(dtype), mean.to(dtype)) if name.endswith("mean") else spread.to(dtype)
 
-    return Reduction([own.view(squares.shape), squares, r.number(r.entries)], combine)
+    return BatchReduction([own.view(squares.shape), squares, r.number(r.entries)], combine)
 
 
-_WAYS: dict[str, Callable[[_Reducing], Reduction | None]] = {
+_WAYS: dict[str, Callable[[_Reducing], BatchReduction | None]] = {
     **dict.fromkeys(("sum", "nansum", "count_nonzero"), _sum),
     **dict.fromkeys(("max", "min", "amax", "amin"), _extreme),
     **dict.fromkeys(("all", "any", "_is_all_true", "_is_any_true"), _truth),
@@ -159,7 +159,7 @@ _WAYS: dict[str, Callable[[_Reducing], Reduction | None]] = {
 _ALSO_CALLED = dict.fromkeys(("norm", "linalg_norm"), "linalg_vector_norm") | {"special_logsumexp": "logsumexp"}
 
 
-def of(call: TorchCall, found: Reduces, part: float | None) -> Reduction | None:
+def of(call: TorchCall, found: Reduces, part: float | None) -> BatchReduction | None:
     """None unless the function is just this one operation, and the operation has summaries."""
     if _ALSO_CALLED.get(call.name, call.name) != found.name or found.name not in _WAYS:
         return None

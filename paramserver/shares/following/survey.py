@@ -22,7 +22,7 @@ from paramserver.shares.following.torch_calls import READS, TorchCall, tensors_i
 from paramserver.shares.following.tracer import Tracer
 
 Shape = tuple[int, ...]
-Reads = Mapping[int, Sequence[Any]]
+ValuesRead = Mapping[int, Sequence[Any]]
 """By site, each number that was read there from a tensor."""
 
 TRUTHS = {"equal": torch.all, "allclose": torch.all, "__contains__": torch.any}
@@ -40,7 +40,7 @@ def is_number_read(call: TorchCall) -> bool:
 
 
 class Survey(Tracer):
-    def __init__(self, samples: int, inputs: Iterable[Tensor], given: Reads) -> None:
+    def __init__(self, samples: int, inputs: Iterable[Tensor], given: ValuesRead) -> None:
         super().__init__()
         self.samples = samples
         self.occurrences: dict[int, list[_Occurrence]] = {}

@@ -16,7 +16,7 @@ import xxhash
 from torch import Tensor
 
 from paramserver.protocol import limits
-from paramserver.protocol.messages import Summaries, Summary
+from paramserver.protocol.messages import ArraySummary, Summaries
 
 _ELEMENTS = 2048
 """Of a larger array, this many are read."""
@@ -56,19 +56,19 @@ def of_parts(value: Any) -> Summaries:
     return {name: summary for name, part in islice(parts(value), _MOST_PARTS) if (summary := of_part(part))}
 
 
-def of_part(part: Any) -> Summary | None:
+def of_part(part: Any) -> ArraySummary | None:
     """None for what has no values to compare."""
     if isinstance(part, str | bytes | PurePath):
         # Each machine may keep its files in another folder.
         text = re.split(r"[/\\]", str(part).strip())[-1]
-        return Summary((), (float(xxhash.xxh32_intdigest(text.encode(errors="replace"))),), 0.0, f"{text!r:.40}")
+        return ArraySummary((), (float(xxhash.xxh32_intdigest(text.encode(errors="replace"))),), 0.0, f"{text!r:.40}")
     # Such as a sparse or quantized tensor, or a ragged list. A check must not fail a script that would train.
     with contextlib.suppress(Exception):
         return _of_array(part.as_subclass(Tensor) if isinstance(part, Tensor) else np.asarray(part))
     return None
 
 
-def _of_array(array: Any) -> Summary | None:
+def _of_array(array: Any) -> ArraySummary | None:
     size, rounding = math.prod(array.shape), _ROUNDING
     places = (_PLACES * size).astype(np.int64) if size > _ELEMENTS else None
     if isinstance(array, Tensor):
@@ -92,10 +92,10 @@ def _of_array(array: Any) -> Summary | None:
     if size >= _SIGNAL:
         tolerance += _DECODING * math.sqrt(max(0.0, squares - float(numbers.sum()) ** 2 / len(numbers)))
     figures = np.einsum("ij,j", _DIRECTIONS[:, : len(numbers)], numbers)
-    return Summary(shape[: limits.DIMENSIONS], tuple(figures.tolist()), tolerance, shown)
+    return ArraySummary(shape[: limits.DIMENSIONS], tuple(figures.tolist()), tolerance, shown)
 
 
-def same(one: Summary | None, other: Summary | None) -> bool:
+def same(one: ArraySummary | None, other: ArraySummary | None) -> bool:
     if one is None or other is None:
         return one is other
     if one.shape != other.shape or len(one.figures) != len(other.figures):
@@ -103,7 +103,7 @@ def same(one: Summary | None, other: Summary | None) -> bool:
     return math.dist(one.figures, other.figures) <= max(one.tolerance, other.tolerance)
 
 
-def contrast(on_worker: Summary, on_server: Summary) -> str:
+def contrast(on_worker: ArraySummary, on_server: ArraySummary) -> str:
     if on_worker.shown == on_server.shown:
         return "has other values on the worker than on the server"
     return f"is {on_worker.shown} on the worker and {on_server.shown} on the server"
