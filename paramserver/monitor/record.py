@@ -7,6 +7,7 @@ import platform
 import socket
 import sys
 import time
+from collections.abc import Mapping
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -95,11 +96,14 @@ class Record(msgspec.Struct):
         return msgspec.structs.replace(self, starts=[*self.starts[:-1], start], events=[*self.events, event])
 
     def not_finite(self) -> str | None:
-        """A sentence, if training has diverged. Under `join` that raises, but `parallel` leaves it to the script."""
-        loss = self.logged.get("loss", 0.0)
-        if "loss (logged)" not in self.results and (loss is None or not math.isfinite(loss)):
-            return "The loss is NaN or Inf."
-        return "The weights are NaN." if (self.status or {}).get("parallel", {}).get("nan_weights") else None
+        return why_diverged({} if "loss (logged)" in self.results else self.logged, self.status or {})
+
+
+def why_diverged(logged: Mapping[str, float | None], status: Mapping[str, Any]) -> str | None:
+    """A sentence, if training has. Under `join` that raises, but `parallel` leaves it to the script."""
+    if (loss := logged.get("loss", 0.0)) is None or not math.isfinite(loss):
+        return "The loss is NaN or Inf."
+    return "The weights are NaN." if status.get("parallel", {}).get("nan_weights") else None
 
 
 class _Header(msgspec.Struct):

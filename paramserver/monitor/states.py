@@ -10,7 +10,7 @@ import psutil
 
 from paramserver.monitor import endings
 from paramserver.monitor.formatting import counted, duration
-from paramserver.monitor.record import WRITE_EVERY, Record
+from paramserver.monitor.record import WRITE_EVERY, Record, why_diverged
 from paramserver.protocol import system
 
 ENDED = ("finished", "failed", "stopped", "killed", "exited", "unknown")
@@ -22,8 +22,19 @@ class RunState(NamedTuple):
     next_step: str = ""
 
 
-def of_status(status: Mapping[str, Any] | None) -> RunState:
-    """Of a run that is going on. One that trains alone has no status."""
+def of_status(status: Mapping[str, Any]) -> RunState:
+    return _going_on(status, why_diverged(status.get("logged", {}) if "parallel" in status else {}, status))
+
+
+def _going_on(status: Mapping[str, Any] | None, diverged: str | None) -> RunState:
+    state = _activity(status)
+    if diverged and state.name in ("training", "script"):
+        return RunState("diverged", diverged, "Unless it recovers, stop it, and try a lower learning rate.")
+    return state
+
+
+def _activity(status: Mapping[str, Any] | None) -> RunState:
+    """A run that trains alone has no status."""
     if not status:
         return RunState("training")
     if stalled := status.get("stalled"):
@@ -59,9 +70,7 @@ def of_record(record: Record | None, directory: Path, *, ours: bool = False) -> 
         return RunState("finished", start.ending.reason)
     if start.ending:
         return RunState(start.ending.state, start.ending.reason, _resuming(directory, record))
-    going = of_status(record.status)
-    if diverged and going.name in ("training", "script"):
-        going = RunState("diverged", diverged, "Unless it recovers, stop it, and try a lower learning rate.")
+    going = _going_on(record.status, diverged)
     # A container may share the host's name and not its processes, so a record that is fresh counts for more.
     if ours or age < 1.5 * WRITE_EVERY:
         return going

@@ -14,6 +14,7 @@ _STATES = {
     "waiting": "Waiting for workers",
     "script": "In the script",
     "stalled": "Stalled",
+    "diverged": "Diverged",
 }
 _PARALLEL_PARTS = {"loading": "loading and the script", "server": "optimizer", "network": "waiting for workers"}
 _OF_THE_SERVER = ("samples/s", "share", "of all samples")

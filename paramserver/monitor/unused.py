@@ -24,7 +24,7 @@ def explain(why: LeftOut, unit: str, compression: Compression) -> str:
     without = duration(why.without)
     link = f"its {formatting.rate(why.rate * 8e-6)} Mbit/s link" if why.rate else ""
     codec = "" if compression.scheme or compression.automatic else "--compress auto, "
-    remedy = f"It would help with {codec}a faster link or a larger batch."
+    remedy = f"It might help with {codec}a faster link or a larger batch."
     if not why.samples:
         return (
             f"weights and gradients take {duration(why.link)} on {link}, and a whole {unit} takes {without} without "
@@ -37,8 +37,8 @@ def explain(why: LeftOut, unit: str, compression: Compression) -> str:
     if link and why.link > why.computing:
         return f"{times} Its transfers take {duration(why.link)} on {link}, beside {share}. {remedy}"
     if why.computing >= why.without and why.samples <= SMALLEST_SHARE:
-        return f"{times} It needs {share}. It would help with a larger batch."
+        return f"{times} It needs {share}. It might help with a larger batch."
     return (
-        f"{times} It needs {share}, and sharing out costs more than that saves. It would help with a larger batch"
+        f"{times} It needs {share}, and sharing out costs more than that saves. It might help with a larger batch"
         + ("." if link else ", or with cores or a machine of its own.")
     )

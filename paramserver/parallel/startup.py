@@ -69,6 +69,7 @@ def _workforce_for(keywords: dict[str, Any]) -> Workforce | None:
     if started and started.run and not current:
         raise UsageError("parallel() was called after join(). Call it before, and pass join() the same model.")
     if current and not started and "role" in script and current.fixed_among(script):
+        check_workers(ranks.choose_settings(script, trusted=True), None, trusted=True)
         log.warning("The settings have changed, so the server starts again. What was parallel before now runs alone.")
         current.close(None)
     if current:

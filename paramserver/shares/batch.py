@@ -59,7 +59,7 @@ class Batch:
             return along if along is not None and value.shape[along] == self.size else None
         if (parts := _parts(value, dim)) is None:
             return None
-        if isinstance(value, list | tuple) and len(value) == self.size and trees.children(dim) is None:
+        if _is_sequence(value) and len(value) == self.size and trees.children(dim) is None:
             # With two samples, [x, y] has an item for each sample too. Its tensors decide.
             arrays = [each for each in trees.leaves(value) if isinstance(each, Tensor | np.ndarray)]
             nested = arrays and all(self._find(each, dim) is not None for each in arrays)
@@ -218,13 +218,18 @@ def _first_length(value: Any, dim: Any, args: object) -> int | None:
     """Of the first list or tuple whose items are alike in type, and hold tensors or arrays."""
     if dim is None or isinstance(value, Tensor):
         return None
-    if dim == 0 and isinstance(value, list | tuple) and value is not args and len(set(map(type, value))) == 1:
+    if dim == 0 and _is_sequence(value) and value is not args and len(set(map(type, value))) == 1:
         # A pair of lists is the images and their targets.
         pair = len(value) == 2 and isinstance(value[0], list | tuple) and len(value[0]) == len(value[1])
         if not pair and any(isinstance(each, Tensor | np.ndarray) for each in trees.leaves(value[0])):
             return len(value)
     lengths = (_first_length(part, inner, args) for part, inner in _parts(value, dim) or ())
     return next((each for each in lengths if each is not None), None)
+
+
+def _is_sequence(value: Any) -> bool:
+    """Its items may be samples. Those of a named tuple, such as a PackedSequence, are fields."""
+    return isinstance(value, list) or type(value) is tuple
 
 
 def _values(container: Any) -> list[Any]:

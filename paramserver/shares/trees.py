@@ -8,6 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
+from paramserver.shares.doubt import Doubt, raised
+
 
 def children(value: Any, *, fields: bool = False) -> dict[Any, Any] | None:
     """By key or position. None for a leaf, which a dataclass is unless `fields` is set."""
@@ -47,6 +49,14 @@ def leaves(value: Any, *, fields: bool = False) -> Iterator[Any]:
 
 def rebuilt(like: Any, values: Sequence[Any]) -> Any:
     """A container of the type and keys of `like`."""
+    try:
+        return _rebuilt(like, values)
+    except TypeError as error:
+        cause = f"it takes or returns a {type(like).__name__}, which cannot be made from its items ({raised(error)})"
+        raise Doubt(cause, "Use a plain tuple, list or dict there.") from None
+
+
+def _rebuilt(like: Any, values: Sequence[Any]) -> Any:
     if isinstance(like, tuple):
         return getattr(type(like), "_make", type(like))(values)
     if type(like) is list:

@@ -87,7 +87,7 @@ def seconds_in(text):
     ("name", "cause"),
     [
         ("slow link", "weights and gradients take .* 125 Mbit/s link"),
-        ("100 times slower", r"It needs .* to compute \d+ samples?\. It would help with a larger batch"),
+        ("100 times slower", r"It needs .* to compute \d+ samples?\. It might help with a larger batch"),
         ("shared cores", "sharing out costs more than that saves"),
         ("exchanges, far away", "Its transfers take"),
         ("crowded link", "Its transfers take .* link"),

@@ -139,6 +139,8 @@ def test_a_parallel_cell_is_interrupted_edited_and_run_again_with_the_same_worke
     notebook.wait_for("step 5 True")
     notebook.manager.interrupt_kernel()
     assert "KeyboardInterrupt" in notebook.finish() and "False" not in notebook.output
+    notebook.begin('paramserver.parallel(plain, role="server", workers=1)')
+    assert notebook.finish() == "UsageError"
     begin("sin", 3)
     assert notebook.finish().endswith("step 0 True\nstep 1 True\nstep 2 True\nby workers 12\n")
     notebook.begin("from paramserver.parallel import startup; startup.current.close(None)")

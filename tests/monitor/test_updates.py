@@ -12,6 +12,7 @@ from paramserver.core.modes import MODES
 from paramserver.monitor import pace, progress, record, states
 from paramserver.monitor.reporter import Reporter
 from paramserver.monitor.status import Monitor
+from paramserver.monitor.status_command import describe
 from paramserver.parallel import accounting
 from paramserver.protocol.tensors.average import Totals
 from paramserver.server.compression import Compression
@@ -199,6 +200,14 @@ def test_a_steps_time_is_split_as_the_server_spends_it(script):
     status = script.reporter.status()
     assert status["step_seconds"] == {"loading": 1, "computing": 2, "network": 3, "server": 4}
     assert progress.facts(status, 0) == ["update 3", "2.0 samples/s", "0 workers"]
+
+
+def test_status_says_as_the_page_does_that_a_run_has_diverged(script):
+    script.call(training=False)
+    status = script.reporter.status()
+    assert states.of_status(status | {"logged": {"loss": 1.0}}).name == "training"
+    for change in ({"logged": {"loss": float("nan")}}, {"parallel": status["parallel"] | {"nan_weights": True}}):
+        assert describe(status | change)[0].startswith("Diverged: parallel")
 
 
 def test_a_script_that_does_other_things_is_not_stalled_and_a_call_that_hangs_is(script):

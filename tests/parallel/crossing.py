@@ -441,6 +441,34 @@ def sequences_before_samples(parallel):
     return [train(parallel(Around(forward, **layers), **each), data=batches(2)) for each in ({}, {"max_share": 1})]
 
 
+@case(stays=".")
+def a_packed_sequence_as_the_argument(parallel):
+    model = parallel(nn.LSTM(4, 3))
+
+    def loss(*lengths):
+        return model(rnn.pack_sequence([torch.randn(each, 4) for each in lengths], False))[0].data.square().sum()
+
+    # It has four fields, and here it also has four rows, or four sequences.
+    return train(model, loss, [(2, 5, 4, 4, 1), (1, 2, 1), (3, 1, 2, 2)])
+
+
+class Pair(tuple):
+    def __new__(cls, first, second):
+        return super().__new__(cls, (first, second))
+
+
+@case(stays="cannot be made from its items")
+def an_argument_that_cannot_be_made_from_its_items(parallel):
+    model = parallel(Around(lambda self, pair: F.cross_entropy(self.net(pair[0]), pair[1])))
+    return train(model, lambda x, y: model(Pair(x, y)))
+
+
+@case(stays="cannot be made from its items")
+def so_too_an_output(parallel):
+    model = parallel(Around(lambda self, x: Pair(self.net(x), x)))
+    return train(model, lambda x, y: F.cross_entropy(model(x)[0], y))
+
+
 @case
 def packed_sequences(parallel):
     def forward(self, x, lengths):

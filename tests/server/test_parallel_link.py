@@ -30,7 +30,7 @@ def test_a_worker_whose_link_is_too_slow_gets_no_share_and_the_log_says_why(lab,
     hosts = lan(2, "10mbit").hosts
     server = lab.parallel_server(linked.__file__, 1500, options=["--min-workers", 1], host=hosts[0])
     lab.bare_worker(server, host=hosts[1])
-    server.wait_for(r"gets no share: weights and gradients take .* Mbit/s link.* would help with --compress auto")
+    server.wait_for(r"gets no share: weights and gradients take .* Mbit/s link.* might help with --compress auto")
     assert hosts[0].bytes()[0] + hosts[0].bytes()[1] < 4 * SIZE
 
 
