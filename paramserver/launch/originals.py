@@ -2,8 +2,10 @@
 
 import atexit
 import functools
+import gc
 import importlib
 import importlib.util
+import io
 import os
 import shutil
 import sys
@@ -77,12 +79,32 @@ class Originals:
         if os.getpid() != self._process or not self._folder:
             return
         with self._lock:
-            self._busy = True
+            self._busy, undone = True, []
             for path, copy in self._copies.items():
-                path.parent.mkdir(parents=True, exist_ok=True)
-                # The script may still have it open.
-                path.unlink(missing_ok=True)
-                shutil.move(copy, path)
-            self._folder.rmdir()
-            log.info("The script had changed %s. That is undone.", listed([path.name for path in self._copies]))
+                try:
+                    _put_back(copy, path)
+                    undone.append(path.name)
+                except OSError as error:
+                    log.warning(
+                        "The script changed %s, which cannot be undone (%s). Its original is %s.", path, error, copy
+                    )
+            if len(undone) == len(self._copies):
+                self._folder.rmdir()
+            if undone:
+                log.info("The script had changed %s. That is undone.", listed(undone))
             self._folder = None
+
+
+def _put_back(copy: Path, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # The script may still have it open, and what it writes then must not reach the original.
+    try:
+        path.unlink(missing_ok=True)
+    except PermissionError:
+        # Windows deletes no open file, and the collector lists no frozen object.
+        gc.unfreeze()
+        for file in [each for each in gc.get_objects() if type(each) is io.FileIO and not each.closed]:
+            if os.path.samestat(os.fstat(file.fileno()), path.stat()):
+                file.close()
+        path.unlink()
+    shutil.move(copy, path)

@@ -80,6 +80,19 @@ def test_what_the_script_overwrites_or_deletes_is_put_back(lab):
     assert not list(lab.folder.glob("before-estimate*"))
 
 
+def test_a_file_that_cannot_be_put_back_is_kept_and_holds_up_no_other(lab):
+    for name in ("blocked", "model.pt"):
+        (lab.folder / name).write_text(name)
+    damage = (
+        '\n    import os\n    os.remove("blocked"), os.mkdir("blocked"), torch.save(1, "model.pt")\n    class Sleeping'
+    )
+    text = SCRIPT.format(pace=0.002, rows=1, output="self.body(x)", steps=3, loading=0)
+    output = lab.start("paramserver", "estimate", lab.script(text.replace("\n    class Sleeping", damage))).finish()
+    [kept] = lab.folder.glob("before-estimate*/*")
+    assert (kept.read_text(), (lab.folder / "model.pt").read_text()) == ("blocked", "model.pt")
+    assert "cannot be undone" in output and kept.name in output
+
+
 def test_a_script_that_trains_in_another_thread(lab):
     script = lab.script("""
         import threading, torch, paramserver
