@@ -41,7 +41,7 @@ def _seconds(work: Callable[[], object]) -> float:
 def costs(model: nn.Module, batch: Batch, samples: int, rounds: int) -> Figures:
     """The first check, a later one, and what following and watching add to the forward of a share."""
     held, verdict = Held({"model": model}, batch.device, threading.RLock()), Verdict()
-    conditions = Conditions(Modes.now(held.device), batch.size, Reading(), False, {}, {}, verdict.knowledge)
+    conditions = Conditions(Modes.now(held.device), batch.size, Reading(hides=True), False, {}, {}, verdict.knowledge)
     checked = partial(check.check, held, batch, [range(batch.size)], conditions, verdict, random.Random(0))
     first, verdict.thorough = _seconds(checked), True
     later = _seconds(checked)

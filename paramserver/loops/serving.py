@@ -207,7 +207,7 @@ class Serving(Front):
         return Brief(
             [turns],
             indices.pack(self._indices(task), [self._indices(each)[0] for each in grant.upcoming], rates),
-            self.publisher.weights_for(peer.id, shares_memory=not peer.remote, packs=peer.packs),
+            self.publisher.weights_for(peer.id, shares_memory=not peer.remote, packs=self._listener.chains.packs(peer)),
             reduction=self._reduction,
             chains=chains,
             relay=self._seat(grant.lease) if task.round else None,

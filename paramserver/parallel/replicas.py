@@ -108,7 +108,8 @@ class Replicas:
     def weights_for(self, peer: Peer, keys: list[int]) -> list[WeightBucket]:
         lacking = self.holdings.lacking(peer.id, keys)
         least = bucket_bytes(sum(self._tensors[key].nbytes for key in lacking)) if peer.remote else 0
-        return self.publisher.buckets_for(peer.id, keys, shares_memory=not peer.remote, packs=peer.packs, least=least)
+        packs = self._listener.chains.packs(peer)
+        return self.publisher.buckets_for(peer.id, keys, shares_memory=not peer.remote, packs=packs, least=least)
 
     def overlaps(self, program: Program, weights: Sequence[WeightBucket], seconds: float) -> bool:
         """Whether forward should begin before these are all there."""

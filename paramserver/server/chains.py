@@ -43,7 +43,7 @@ class ChainEnded(NamedTuple):
 
 
 class Chains:
-    """It runs on the I/O thread. The driver reads `ready`."""
+    """It runs on the I/O thread. The driver reads `ready` and `packs`."""
 
     def __init__(self, schedule: LinkSchedule, tell: Callable[[Peer, ChainEnded], None]) -> None:
         self.ready: Chain | None = None
@@ -59,6 +59,11 @@ class Chains:
         self._unconfirmed = 0
         self._sum: int | None = None
         self._pause = 0.5
+
+    def packs(self, peer: Peer) -> bool:
+        """Whether its weights are made for packing. A chain can carry them only if its members get the same."""
+        chain = self.ready
+        return (chain.members[0] if chain and peer in chain.members else peer).packs
 
     def form(self, members: tuple[Peer, ...], now: float) -> None:
         if self._chain and (not self.ready or self._chain.members == members):

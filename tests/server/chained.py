@@ -16,6 +16,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 import paramserver
+from paramserver.server.peer import Peer
 from tests.harness import until
 
 SCRIPT = Path(__file__)
@@ -57,6 +58,9 @@ def plain(model, optimizer, loader, done):
 
 def train(front):
     logging.getLogger("paramserver").setLevel(logging.DEBUG)
+    if Path("packing-differs").exists():
+        # As on links that are about as quick as packing is.
+        Peer.packs = property(lambda peer: bool(peer.id % 2), lambda *_: None)
     model, optimizer, loader = experiment()
     if front == "parallel":
         steps = plain(paramserver.parallel(model, strict=False), optimizer, loader, lambda _: Path("stop").exists())
