@@ -283,7 +283,7 @@ def own_cost(read: Reader) -> str:
         ("`parallel`, on a server with no worker", ("no-worker", "parallel")),
     ):
         if run := read(*place):
-            rows.append([label, f"{added(run):+.1%} of the plain loop's time"])
+            rows.append([label, f"{added(run):+z.1%} of the plain loop's time"])
     for name, run in read.contenders("max-share").items():
         losses = " and ".join(f"{each:.4f}" for each in run["losses"])
         result = f"{over(run, 'ms', 'plain_ms'):.2f} of the time of accumulating by hand, with losses of {losses}"
