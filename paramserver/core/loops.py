@@ -190,6 +190,8 @@ class Loops(Scheduler):
     def release(self, member: Member) -> None:
         if self.policy:
             self.policy.release(member)
+        if member.id not in self.roster.members:
+            self.planner.records.pop(member.id, None)
 
     def rejected(self, member: Member, task: Task, reason: str, now: float) -> None:
         self._instruct(self._failures.rejected(member, task, Failure(member.id, reason), now))

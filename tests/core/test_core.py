@@ -103,6 +103,17 @@ def test_a_dead_workers_share_is_computed_once():
     assert len(cluster.given(ev.Update)) == len(cluster.given(ev.Finish)) == 1
 
 
+@pytest.mark.parametrize("policy", [SyncPolicy, AsyncPolicy])
+def test_the_timings_of_a_lost_worker_are_not_kept(policy):
+    cluster = Cluster(batches(8, 4), workers=2, policy=policy)
+    cluster.wait(0.1)
+    cluster.answer(0), cluster.answer(1)
+    records = cluster.core.scheduler.planner.records
+    assert 0 in records
+    cluster.die(0)
+    assert 0 not in records and 1 in records
+
+
 def test_with_no_worker_left_a_newcomer_finishes_the_batch():
     cluster = Cluster(batches(8, 1), workers=2)
     cluster.answer(1)
