@@ -71,8 +71,10 @@ class Summary:
             return
         if state != self._shown or time.perf_counter() - self._shown_at >= SECONDS:
             self._shown, self._shown_at = state, time.perf_counter()
-            change = self._remedy(cause) if cause else self._improvement()
-            self.spreading = Spreading(best_change=change) if cause else Spreading(names, fraction, change)
+            if cause:
+                self.spreading = Spreading(best_change=self._remedy(cause))
+            else:
+                self.spreading = Spreading(names, fraction, self._improvement())
         if state in self._said or len(self._said) >= _LINES:
             return
         self._said.add(state)

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from paramserver.core import outlook
 from paramserver.launch.interrupts import ctrl_c_postponed
 from paramserver.monitor import estimate
+from paramserver.monitor.status import UpdateTiming
 from paramserver.parallel import reads, repeated_draws, submodules
 from paramserver.parallel.entries import Entries, Entry
 from paramserver.parallel.parts import Parts
@@ -112,10 +113,8 @@ class Target(Entry):
             return f"{ACCUMULATE} Or use a larger batch."
         if cause is None or not cause.endswith(NO_GAIN):
             return f"As a whole it is not cut, because {way.doubt.cause}." if way.doubt and not cause else ""
-        step, network = (
-            self._step(outlook.Use(profile, way.selection.findings, way.selection.calls)),
-            workforce.network(),
-        )
+        use = outlook.Use(profile, way.selection.findings, way.selection.calls)
+        step, network = _step_alone(use, workforce.accounting.monitor.recent()), workforce.network()
         # Where the forecast is wrong already, as for workers that share the server's cores, it can rule nothing out.
         change, is_wrong = outlook.best_change(step, network), outlook.gain(step, network) >= outlook.HELPS
         return "" if is_wrong and not change else estimate.advice(change, helps=False)
@@ -124,9 +123,10 @@ class Target(Entry):
         way, workforce = self._parts and self._parts.latest, self._workforce
         if not (way and workforce and (profile := way.selection.profile)):
             return None
-        if not (workforce.accounting.monitor.recent() and (measured := workforce.accounting.speedup.times())):
+        timing, measured = workforce.accounting.monitor.recent(), workforce.accounting.speedup.times()
+        if not (timing and measured):
             return None
-        step = self._step(outlook.Use(profile, way.selection.findings, way.selection.calls), measured)
+        step = _step_alone(outlook.Use(profile, way.selection.findings, way.selection.calls), timing, measured)
         # A forecast that misses the present gain says nothing of another.
         if abs(outlook.gain(step, network := workforce.network()) / measured - 1) > _FORECAST_ERROR:
             return None
@@ -136,17 +136,17 @@ class Target(Entry):
         worthwhile = lasts and change and change.gain >= outlook.HELPS * measured
         return estimate.advice(change, helps=True) if worthwhile else None
 
-    def _step(self, use: outlook.Use, speedup: float = 1.0) -> outlook.Step:
-        """What the recent steps, which had this `speedup`, would be on the server alone."""
-        timing = self._workforce.accounting.monitor.recent() if self._workforce else None
-        seconds, loading = (timing.seconds / timing.steps, timing.split()["loading"]) if timing else (0.0, 0.0)
-        return outlook.Step([use], max(0.0, speedup * seconds - loading - use.seconds), loading)
-
     def stepped(self, optimizer: Optimizer) -> None:
         if isinstance(self.target, nn.Module) and not self.report.is_used:
             trained = {id(each) for group in optimizer.param_groups for each in group["params"]}
             if not trained.isdisjoint(map(id, self.target.parameters())):
                 self.report.never_called(yet=True)
+
+
+def _step_alone(use: outlook.Use, timing: UpdateTiming | None, speedup: float = 1.0) -> outlook.Step:
+    """What the steps of `timing`, which had this `speedup`, would be on the server alone."""
+    seconds, loading = (timing.seconds / timing.steps, timing.split()["loading"]) if timing else (0.0, 0.0)
+    return outlook.Step([use], max(0.0, speedup * seconds - loading - use.seconds), loading)
 
 
 def wrap(
