@@ -94,12 +94,14 @@ def test_any_fault_at_any_place_leaves_the_result_exact(lab, lan, front, first):
     run.finish()
 
 
+@pytest.mark.parametrize("packing_differs", [False, True])
 @pytest.mark.parametrize("front", ["join", "parallel"])
-def test_the_server_carries_one_packed_copy_and_those_who_cannot_chain_go_direct(lab, lan, front):
+def test_the_server_carries_one_packed_copy_and_those_who_cannot_chain_go_direct(lab, lan, front, packing_differs):
     network = lan(5, "100mbit")
     # Others cannot reach the first. If it is last in a chain that does no harm, so it is started first.
     network.hosts[1].firewall("drop")
-    (lab.folder / "packing-differs").touch()
+    if packing_differs:
+        (lab.folder / "packing-differs").touch()
     run = Run(lab, network, front, workers=4)
     run.wait(lambda: {2, 3, 4} <= set(run.chain()), "a chain")
     assert 1 not in run.chain()[:-1]
